@@ -14,8 +14,10 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.footprint import resident_bytes
 from ace_tiny.checkpoint.tokenizer import Tokenizer
+from ace_tiny.model.corrections import Apg
 from ace_tiny.model.noise import philox_noise
-from ace_tiny.model.sampler import MIN_FRAMES, Repaint, default_schedule
+from ace_tiny.model.sampler import MIN_FRAMES, Repaint, Velocity, published_sampling, sample, schedule
+from ace_tiny.model.solvers import solver
 from ace_tiny.model.weights import Weights
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.stages import calibration, quantizer
@@ -33,6 +35,7 @@ class Engine:
   def __init__(self, checkpoint: Checkpoint, choice: ModelChoice):
     self.checkpoint, self.tokenizer = checkpoint, Tokenizer(checkpoint.text)
     self.choice, self.adapter = choice, chosen_adapter(choice, checkpoint.dit.shapes)
+    self.sampling = published_sampling(checkpoint.dit.config, checkpoint.dit.name)
     precision = "int8-storage" if choice.precision == "auto" and checkpoint.dit.is_int8 else choice.precision
     self.ops = open_kernels(precision, choice.kernels, choice.graphs)
     # The VAE is a twentieth of the weights and the part most hurt by rounding, so INT8 leaves it at 16 bits.
@@ -97,8 +100,20 @@ class Engine:
     new = np.broadcast_to(repaint.distances() == 0, repaint.source.shape)
     context = np.hstack([np.where(new, silence[:length], repaint.source), new], dtype=np.float32)
     noise = philox_noise(seed, length)
-    steps, shift = default_schedule(self.checkpoint.dit.config)
-    return self.denoiser.denoise(noise, context, condition, steps=steps, shift=shift, repaint=repaint, on_step=on_step)[:frames]
+    steps, shift, guidance = self.sampling
+    if guidance <= 1:
+      return self.denoiser.denoise(noise, context, condition, steps=steps, shift=shift, repaint=repaint, on_step=on_step)[:frames]
+    velocity = self.guided_flow(context, condition, Apg(guidance))
+    for done, latents in enumerate(sample(velocity, noise, schedule(steps, shift), solver("euler", seed), None, repaint), 1):
+      if on_step:
+        on_step(done, latents.copy)
+    return latents[:frames]
+
+  def guided_flow(self, context: Floats, condition: Floats, apg: Apg) -> Velocity:
+    conditioned = self.denoiser.flow(context, condition)
+    # Cross-attention has no positions, so one row of the null condition is as good as many.
+    null = self.denoiser.flow(context, self.checkpoint.dit.read("null_condition_emb")[0].astype(np.float32), null=True)
+    return lambda x, t: apg(conditioned(x, t), null(x, t))
 
   def decode(self, latents: Floats, start: int = 0, stop: int | None = None) -> Iterator[Floats]:
     return self.codec.decode(latents, start, stop)
@@ -124,7 +139,7 @@ class Engine:
   def warm(self, frames: Iterable[int], condition_rows: int) -> None:
     """Load the DiT and the decoder, and compile and capture all that composing these lengths will run."""
     condition = np.zeros((condition_rows, self.checkpoint.dit.config.condition_width), np.float32)
-    self.denoiser.steps(*default_schedule(self.checkpoint.dit.config))  # These are kept, so they must be computed in earnest.
+    self.denoiser.steps(self.sampling.steps, self.sampling.shift)  # These are kept, so they must be computed in earnest.
     with self.ops.rehearsal(), np.errstate(all="ignore"):
       for length in frames:
         self.compose(condition, length, seed=0)

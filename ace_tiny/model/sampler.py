@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
   from tinygrad import Tensor
 
 TURBO_STEPS, TURBO_SHIFT = 8, 3.0
-BASE_STEPS, BASE_SHIFT = 50, 1.0
+BASE_STEPS, BASE_SHIFT, BASE_GUIDANCE = 50, 1.0, 7.0
 REPAINT_STRENGTH = 0.5  # the official "balanced" mode: injection on half of the steps, and a blend of 12 frames
 MIN_FRAMES = 128  # The official model composes at least this many, however few are asked for.
 
@@ -57,9 +57,17 @@ def faded(new: Floats, old: Floats, start: int, stop: int, fade: int, offset: in
   return np.where(weight > 0, weight * new + (1 - weight) * old, old)
 
 
-def default_schedule(config: DitConfig) -> tuple[int, float]:
-  """The steps and the shift."""
-  return (TURBO_STEPS, TURBO_SHIFT) if config.is_turbo else (BASE_STEPS, BASE_SHIFT)
+class Sampling(NamedTuple):
+  steps: int
+  shift: float
+  guidance: float  # 1 is none
+
+
+def published_sampling(config: DitConfig, name: str) -> Sampling:
+  """How a variant is meant to be run. Only its name tells that a turbo model was distilled for a shift of 1."""
+  if not config.is_turbo:
+    return Sampling(BASE_STEPS, BASE_SHIFT, BASE_GUIDANCE)
+  return Sampling(TURBO_STEPS, 1.0 if "shift1" in name.lower() else TURBO_SHIFT, 1.0)
 
 
 def schedule(steps: int, shift: float) -> list[float]:

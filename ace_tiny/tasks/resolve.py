@@ -5,7 +5,7 @@ import secrets
 from msgspec.structs import replace
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.model.sampler import MIN_FRAMES, default_schedule
+from ace_tiny.model.sampler import MIN_FRAMES, published_sampling
 from ace_tiny.tasks.canvas import Canvas, names_region
 from ace_tiny.tasks.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request
 from ace_tiny.units import FRAME_RATE, Floats, frames_in
@@ -42,7 +42,7 @@ def resolve(request: Request, checkpoint: Checkpoint, source: Floats | None = No
   """The request as it will be run. Resolving that again changes nothing."""
   request, dit = settle(request, source), checkpoint.dit
   require_able(request, dit.name, dit.config.is_turbo)
-  prompt, (steps, shift) = request.prompt(), default_schedule(dit.config)
+  prompt, (steps, shift, guidance) = request.prompt(), published_sampling(dit.config, dit.name)
   request = replace(
     request,
     lyrics=prompt.lyrics,
@@ -50,7 +50,7 @@ def resolve(request: Request, checkpoint: Checkpoint, source: Floats | None = No
     duration=request.duration or len(request.codes()) / CODE_RATE or DEFAULT_DURATION_S,
     inference_steps=len(request.timesteps()[1:]) or request.inference_steps or steps,
     shift=request.shift or shift,
-    guidance_scale=request.guidance_scale or 1.0,
+    guidance_scale=request.guidance_scale or guidance,
     synth_model=dit.store.path.name,
   )
   checkpoint.require_frames(max(canvas_of(request, source).frames, MIN_FRAMES))

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ace_tiny.model import sampler
 from ace_tiny.model.corrections import Apg, Dcw
 from ace_tiny.model.sampler import REPAINT_STRENGTH, Velocity
@@ -55,12 +53,9 @@ def _velocity(engine: "Engine", request: Request, staged: Staged, cover_steps: i
   apg, denoiser, steps = Apg(request.guidance_scale), engine.denoiser, itertools.count()
 
   def guided(view: View) -> Velocity:
-    conditioned = denoiser.flow(view.context, view.condition)
     if request.guidance_scale <= 1:
-      return conditioned
-    # Cross-attention has no positions, so one row of the null condition is as good as many.
-    null = denoiser.flow(view.context, engine.checkpoint.dit.read("null_condition_emb")[0].astype(np.float32), null=True)
-    return lambda x, t: apg(conditioned(x, t), null(x, t))
+      return denoiser.flow(view.context, view.condition)
+    return engine.guided_flow(view.context, view.condition, apg)
 
   current = guided(staged.view)
 

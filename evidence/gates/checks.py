@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ace_tiny.model.noise import philox_noise
-from ace_tiny.model.sampler import Repaint, default_schedule
+from ace_tiny.model.sampler import Repaint
 from ace_tiny.tasks.request import TaskType
 from ace_tiny.tasks.resolve import canvas_of, resolve
 from ace_tiny.tasks.sampling import sample
@@ -120,7 +120,7 @@ def _end_to_end(engine: "Engine", case: Case) -> Iterator[Output]:
     yield Output("condition", "encoder", staged.view.condition, case["condition"])
   latents = sample(engine, request, staged, philox_noise(request.seed, len(staged.view.context)), lambda *_: None)
   yield Output("latents", "latents from a seed", latents[: canvas.frames], case["latents"])
-  usual = (recipe.steps, recipe.shift, recipe.guidance, recipe.dcw) == (*default_schedule(engine.checkpoint.dit.config), 1, False)
+  usual = (recipe.steps, recipe.shift, recipe.guidance, recipe.dcw) == (*engine.sampling, False)
   if recipe.task == "repaint" and usual:
     played = engine.compose(staged.view.condition, canvas.frames, request.seed, source=source, region=canvas.region)
     yield Output("latents, as `play` composes them", "latents from a seed", played, case["latents"])

@@ -25,19 +25,20 @@ def source(name):
   return case("e2e_instrumental")["latents"][0, : 61 if name == "short_cover" else 150]
 
 
+UNGUIDED = {"guidance_scale": 1}
 # For each: our request, and the same in the oracle's words. Those in GUIDED run on a copy whose `is_turbo` is false.
 TASKS = {
-  "lego": ({"task_type": "lego", "track": "guitar"}, BASE | {"task_type": "lego", "track_name": "guitar"}),
+  "lego": ({"task_type": "lego", "track": "guitar"} | UNGUIDED, BASE | {"task_type": "lego", "track_name": "guitar"}),
   "lego_region": (
     {"task_type": "lego", "repainting_start": 2, "repainting_end": 4, "inference_steps": 6, "guidance_scale": 5},
     BASE | {"task_type": "lego", "region": (50, 100), "injected": 3, "blend": 12, "num_inference_steps": 6, "guidance_scale": 5},
   ),
   "extract": (
-    {"task_type": "extract", "track": "Backing Vocals", "caption": "", "inference_steps": 4},
+    {"task_type": "extract", "track": "Backing Vocals", "caption": "", "inference_steps": 4} | UNGUIDED,
     BASE | {"task_type": "extract", "track_name": "backing_vocals", "prompt": "", "num_inference_steps": 4},
   ),
   "complete": (
-    {"task_type": "complete", "track": "VOCALS | DRUMS", "inference_steps": 4},
+    {"task_type": "complete", "track": "VOCALS | DRUMS", "inference_steps": 4} | UNGUIDED,
     BASE | {"task_type": "complete", "complete_track_classes": ["vocals", "drums"], "num_inference_steps": 4},
   ),
   "cover_nofsq": ({"task_type": "cover-nofsq"}, TURBO | {"task_type": "extract", "instruction": COVER}),

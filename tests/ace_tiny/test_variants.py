@@ -1,0 +1,32 @@
+"""Each variant samples as its publishers say, in `generate` and in `play` alike."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from ace_tiny import Model, Request
+from ace_tiny.api import engine_of
+from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
+from ace_tiny.prompt import Prompt
+from tests.material import rel_rmse
+
+
+@pytest.mark.parametrize(
+  ("dit", "published", "wrong"),
+  [
+    ("turbo-shift1", {"inference_steps": 8, "shift": 1, "guidance_scale": 1}, {"shift": 3}),
+    ("sft", {"inference_steps": 50, "shift": 1, "guidance_scale": 7}, {"guidance_scale": 1}),
+  ],
+)
+def test_the_default_is_the_published_sampling(tmp_path, dit, published, wrong):
+  root = shutil.copytree(MINIATURE_FOLDER, tmp_path / "model")
+  config = (root / "acestep-v15-turbo").rename(root / f"acestep-v15-{dit}") / "config.json"
+  config.write_text(json.dumps(json.loads(config.read_text()) | {"is_turbo": "turbo" in dit}))
+  model = Model(root, dit=dit, precision="fp32")
+  default, named, other = (model.generate(Request("calm", duration=6, seed=3, **fields))[0] for fields in ({}, published, wrong))
+  engine = engine_of(model)
+  played = engine.compose(engine.condition(Prompt("calm"), "text2music", 6), 150, seed=3)
+  assert np.array_equal(default.latents, named.latents) and rel_rmse(played, named.latents) < 1e-5
+  assert rel_rmse(other.latents, named.latents) > 0.01
