@@ -1,10 +1,8 @@
 """`composer.stream`. Every process imports this package, so what it needs is imported when it is called."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
@@ -14,12 +12,15 @@ if TYPE_CHECKING:
 def stream(model: "Model", captions: str | Iterable[str], *, seed: int = 0) -> Iterator[Floats]:
   """PCM, [samples, 2] at 48 kHz, that joins without a seam. One caption goes on for ever; of several, each gets a section.
 
-  A section lasts about 28 s, or less where a fade was cut off. Nothing is composed until it is asked for.
+  It is the music that `play` makes. A section lasts about 28 s, and nothing is composed until it is asked for.
   """
+  import itertools
+
   from ace_tiny.api import engine_of
   from ace_tiny.audio.limiter import limited
+  from ace_tiny.prompt import Prompt
   from composer.backends.ace import Ace
-  from composer.sections import sections
+  from composer.daemon.on_demand import sections
 
   wanted = itertools.repeat(captions) if isinstance(captions, str) else captions
   return limited(sections(Ace(engine_of(model)), map(Prompt, wanted), seed))

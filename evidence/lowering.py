@@ -30,7 +30,14 @@ def count(engine: Engine) -> dict[str, Any]:
   """The first continuation compiles and captures. The second is the one that is counted."""
   ace, started = Ace(engine), time.process_time()
   prefix = np.zeros((GEOMETRY.prefix_frames, GEOMETRY.state_width), np.float32)
-  request = Compose(serial=1, prompt=Prompt("warm synthwave"), seed=1, window_frames=GEOMETRY.window_frames[-1], prefix=prefix)
+  request = Compose(
+    serial=1,
+    prompt=Prompt("warm synthwave"),
+    seed=1,
+    window_frames=GEOMETRY.window_frames[-1],
+    guard_frames=GEOMETRY.guard_frames,
+    prefix=prefix,
+  )
   ace.compose(request, lambda _: None)
   ready_s = time.process_time() - started
   with internals.watching() as submissions:

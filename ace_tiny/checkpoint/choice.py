@@ -5,12 +5,14 @@ import msgspec
 from device.precision import KernelChoice, Precision
 
 TRAINED = "ACE-Step/Ace-Step1.5"
+POCKET = "pocket"
 MINIATURE = "miniature"
 SEEDED = "seeded"
+BUILT_IN = (POCKET, MINIATURE, SEEDED)
 
 
 class ModelChoice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-  model: str = TRAINED  # a hub id, a folder, MINIATURE or SEEDED
+  model: str = TRAINED  # a hub id, a folder, or one of BUILT_IN
   dit: str = "turbo"
   precision: Precision = "auto"
   kernels: KernelChoice = "auto"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ace_tiny.checkpoint import catalogue, published, seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint, Part, open_planner
-from ace_tiny.checkpoint.choice import MINIATURE, SEEDED, TRAINED, ModelChoice
+from ace_tiny.checkpoint.choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.naming import DIT, KINDS, PLANNER, SUFFIX, TEXT, VAE, Kind, split_name
 from ace_tiny.checkpoint.published import NAME, SILENCE_FILE, TEXT_FOLDER, VAE_FOLDER
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+POCKET_FOLDER = Path(__file__).parent.parent / POCKET
 CONTENTS = f"{published.TURBO}, {VAE_FOLDER} and {TEXT_FOLDER}, as folders or GGUF files"
 
 
@@ -63,6 +64,18 @@ def has_planner(choice: ModelChoice) -> bool:
   return bool(root and catalogue.networks(root, PLANNER))
 
 
+def trained_planner_here(choice: ModelChoice) -> Part[TextConfig] | None:
+  """The usual planner, if it is trained and needs no download."""
+  if root := _local_root(choice):
+    here = bool(catalogue.networks(root, PLANNER))
+  else:
+    here = bool(published.repository(choice.model)) and _hub_network(choice, PLANNER, "").is_here()
+  if not here:
+    return None
+  planner = open_planner(catalogue.pick(root, PLANNER) if root else _hub_network(choice, PLANNER, "").fetch())
+  return None if seeded.is_seeded(planner) else planner
+
+
 def is_here(choice: ModelChoice) -> bool:
   """Whether `locate` has nothing to download or seed."""
   if _local_root(choice):
@@ -93,6 +106,8 @@ def open_folder(root: Path, dit: str, vae: str | None = None) -> Checkpoint:
 
 def _local_root(choice: ModelChoice) -> Path | None:
   """The folder that `--model` names, or None if it is `seeded` or a hub id."""
+  if choice.model.lower() == POCKET:
+    return POCKET_FOLDER
   if choice.model.lower() == MINIATURE:
     return seeded.MINIATURE_FOLDER
   if choice.model.lower() == SEEDED:
@@ -108,7 +123,7 @@ def _local_root(choice: ModelChoice) -> Path | None:
   if re.fullmatch(f"{NAME}/{NAME}", path, re.ASCII) and (published.repository(path) or not Path(path).parent.is_dir()):
     return None
   raise BadInput(
-    f"--model {choice.model}: there is no such folder. Give a folder, a hub id such as {TRAINED}, miniature or seeded."
+    f"--model {choice.model}: there is no such folder. Give a folder, a hub id such as {TRAINED}, pocket, miniature or seeded."
   )
 
 

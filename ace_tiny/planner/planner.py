@@ -18,7 +18,7 @@ from ace_tiny.planner.prompts import Prompts, is_instrumental, known_fields
 from ace_tiny.planner.replies import Description, Result
 from ace_tiny.planner.sampling import Sampler
 from ace_tiny.planner.tokens import Tokens
-from ace_tiny.prompt import INSTRUMENTAL, MAX_CHARACTERS
+from ace_tiny.prompt import INSTRUMENTAL, MAX_CHARACTERS, Prompt
 from ace_tiny.tasks.progress import Progress, watched
 from ace_tiny.tasks.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, Request
 from device.errors import BadInput
@@ -80,6 +80,20 @@ class Planner:
     total = max(job.most_tokens for job in jobs_for_codes)
     written = self._write(jobs_for_codes, self.tokens.codes, request.lm_cfg_scale, "writing audio codes", total, report)
     return [replace(plan, audio_codes=",".join(map(str, each))) for plan, each in zip(plans, written, strict=True)]
+
+  def describe(self, prompt: Prompt, seed: int | None, progress: Progress | None = None, *, enrich: bool = True) -> Prompt:
+    """The prompt with the tempo, key and metre that it lacks. With `enrich`, its caption is rewritten too."""
+    request = Request(
+      prompt.caption,
+      prompt.lyrics,
+      bpm=prompt.bpm or 0,
+      keyscale=prompt.keyscale or "",
+      timesignature=prompt.timesignature or "",
+      vocal_language=prompt.language,
+      use_cot_caption=enrich,
+      seed=-1 if seed is None else seed,
+    )
+    return self.plan(request, progress, codes=False)[0].prompt()
 
   def understand(self, codes: Sequence[int], request: Request | None = None, progress: Progress | None = None) -> Request:
     """A request that describes these codes, and holds them. Of `request` only the seeds and the sampling count."""

@@ -38,7 +38,10 @@ def left_off(take: Take) -> tuple[Resumed, Prompt]:
   if stop_frame < 1 or not last or not prompt:
     raise unclear
   rows = _rows(take, sections, geometry, max(0, stop_frame - geometry.prefix_frames), stop_frame)
-  return Resumed(rows, geometry, ready.provenance), msgspec.structs.replace(prompt, caption=last.caption)
+  began = next(iter(take.of(events.Began)), None)
+  lyrics, lyrics_from_s = (began.lyrics, began.lyrics_from_s) if began and began.lyrics is not None else (prompt.lyrics, 0.0)
+  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s + (stop_frame - len(rows)) * geometry.frame_s)
+  return resumed, msgspec.structs.replace(prompt, caption=last.caption, lyrics=lyrics)
 
 
 def _head_sample(take: Take) -> int:

@@ -1,15 +1,17 @@
 """ACE-Step 1.5 as a back end. Its state is its latents."""
 
+import contextlib
 import logging
 import math
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from ace_tiny.adapters.adapter import chosen_adapter
 from ace_tiny.checkpoint import locate
 from ace_tiny.checkpoint.seeded import is_untrained
-from ace_tiny.prompt import Task
+from ace_tiny.prompt import Prompt, Task
 from ace_tiny.units import FRAME_RATE, Floats
 from composer.backends.base import BackendSpec, Progress
 from composer.backends.geometry import GEOMETRY
@@ -44,6 +46,18 @@ class Ace:
       self._warm(frames, rows, progress)
     return timbre
 
+  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> Prompt | None:
+    """Only a trained planner that is on this machine is asked: none is downloaded for this."""
+    from ace_tiny.planner.planner import Planner
+
+    choice = self._engine.choice
+    if not (part := locate.trained_planner_here(choice)):
+      return None
+    progress("loading")
+    with contextlib.closing(Planner(part, choice)) as planner:
+      planned = planner.describe(prompt, seed, lambda *_: progress("loading"), enrich=False)
+    return msgspec.structs.replace(prompt, bpm=planned.bpm, keyscale=planned.keyscale)
+
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     engine, frames, prefix = self._engine, request.window_frames, request.prefix
     if request.source is not None:
@@ -55,7 +69,7 @@ class Ace:
     self._warm(frames, len(condition), progress)  # Only with lyrics can a new caption spill into another bucket.
     progress("composing")
     latents = engine.compose(condition, frames, request.seed, source=prefix, on_step=lambda *_: progress("composing"))
-    start, stop = request.span(GEOMETRY)
+    latents, (start, stop) = latents[: request.kept_frames], request.span(GEOMETRY)
     blocks = []
     for block in engine.decode(latents, start, stop):
       blocks.append(block)

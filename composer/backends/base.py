@@ -13,8 +13,9 @@ from typing import Any, Literal, Protocol
 import msgspec
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
-from composer.protocol.worker import Compose, Geometry, Hello
+from composer.protocol.worker import Compose, Geometry, Hello, Ready
 from device.errors import BadInput
 
 BACKENDS = {"ace": "composer.backends.ace", "files": "composer.backends.files", "sa3": "composer.backends.sa3"}
@@ -29,12 +30,22 @@ class Backend(Protocol):
   def prepare(self, hello: Hello, progress: Progress) -> Floats | None:
     """Load and compile all that composing needs. Return the timbre, which each request brings back."""
 
+  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> Prompt | None:
+    """The prompt with a tempo and a key, or None if there is no planner to choose them."""
+
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     """The state rows and the PCM that `request.span` describes."""
 
   def provenance(self) -> dict[str, str]: ...
 
   def device_bytes(self) -> int: ...
+
+
+def prepared(backend: Backend, hello: Hello, progress: Progress) -> Ready:
+  """The planner runs first, so that it has left the memory before the other networks load."""
+  planned = None if hello.planner_seed is None else backend.plan(hello.prompt, hello.planner_seed, progress)
+  timbre = backend.prepare(msgspec.structs.replace(hello, prompt=planned or hello.prompt), progress)
+  return Ready(geometry=backend.geometry, provenance=backend.provenance(), timbre=timbre, prepare_s=0.0, planned=planned)
 
 
 class BackendSpec(msgspec.Struct, frozen=True):

@@ -44,6 +44,7 @@ class Faulty:
   def __init__(self, inner: Backend, script: Script):
     self._inner, self._script = inner, script
     self.geometry, self.provenance, self.device_bytes = inner.geometry, inner.provenance, inner.device_bytes
+    self.plan = inner.plan
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats | None:
     progress("loading")
@@ -84,7 +85,7 @@ def _spoiled(pcm: Floats, fault: Fault) -> Floats:
     "silence": ([0], [0]),
     "gap": ([1, 1.1, 4, 4.1], [1, 0, 0, 1]),
     "fade": ([0.7 * end_s, 0.85 * end_s], [1, 0]),
-    "loud": ([0, 2, end_s - 2, end_s], [1, 4, 4, 1]),
+    "loud": ([0, 2, end_s - 2, end_s], [1, 3, 3, 1]),  # From any louder, its way back would be cut off as a fade.
     "quiet": ([0, 2, end_s - 2, end_s], [1, 0.3, 0.3, 1]),
   }
   gains: Floats = np.interp(np.arange(len(pcm)) / SAMPLE_RATE, *envelopes[fault]).astype(np.float32)

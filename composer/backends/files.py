@@ -13,9 +13,10 @@ import msgspec
 import numpy as np
 
 from ace_tiny.audio.files import read_audio, read_blocks
+from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, Floats
 from composer.backends.base import BackendSpec, Progress
-from composer.backends.geometry import GEOMETRY
+from composer.backends.geometry import GEOMETRY, unguarded
 from composer.listening.measure import Measure, lufs, moving_mean
 from composer.protocol.worker import Compose, Hello
 from device.errors import BadInput
@@ -54,7 +55,7 @@ class Track:
 
 
 class Files:
-  geometry = msgspec.structs.replace(GEOMETRY, state_width=3)
+  geometry = msgspec.structs.replace(unguarded(GEOMETRY), state_width=3)
 
   def __init__(self, folder: Path):
     self._folder = folder
@@ -66,12 +67,15 @@ class Files:
     if hello.reference is not None:
       raise BadInput("--composer files plays recordings as they are, and takes no timbre. Leave out --ref-audio.")
 
+  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> None:
+    return None
+
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     if request.source is not None:
       log.warning("--composer files cannot go on from --src-audio, and starts with a track of its own.")
     kept = [] if request.prefix is None else [(int(high) << 16 | int(low), int(frame)) for high, low, frame in request.prefix]
     following = self._following(kept[-1] if kept else None, self._playlist(request.prompt.caption), request.seed, progress)
-    spots = [*kept, *itertools.islice(following, request.window_frames - len(kept))]
+    spots = [*kept, *itertools.islice(following, request.kept_frames - len(kept))]
     progress("composing")
     start, stop = request.span(self.geometry)
     state = np.array([(*divmod(key, 1 << 16), frame) for key, frame in spots], np.float32)  # A float32 holds 24 bits.

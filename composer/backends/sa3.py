@@ -56,6 +56,9 @@ class StableAudio:
     if hello.reference is not None:
       raise BadInput("Stable Audio 3 takes no timbre. Leave out --ref-audio, or go on from the recording with --src-audio.")
 
+  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> None:
+    return None
+
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     given = request.source if request.prefix is None else request.prefix
     kept = np.zeros((0, CHANNELS), np.float32) if given is None else given.reshape(-1, CHANNELS)
@@ -64,7 +67,7 @@ class StableAudio:
     old_share = np.minimum(np.arange(len(kept), 0, -1, dtype=np.float32) / (CROSSFADE_FRAMES * FRAME_SAMPLES), 1)[:, None]
     pcm[: len(kept)] = old_share * kept + (1 - old_share) * pcm[: len(kept)]
     start, stop = request.span(self.geometry)
-    return pcm.reshape(request.window_frames, -1)[start:], pcm[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
+    return pcm.reshape(request.window_frames, -1)[start : request.kept_frames], pcm[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
 
   def provenance(self) -> dict[str, str]:
     versions = {"ace_tiny": __version__} | {name: importlib.metadata.version(name) for name in NEEDS}

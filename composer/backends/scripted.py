@@ -13,6 +13,7 @@ import zlib
 import msgspec
 import numpy as np
 
+from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, SAMPLE_RATE, Floats
 from composer.backends.base import BackendSpec, Progress
 from composer.backends.geometry import GEOMETRY
@@ -45,9 +46,12 @@ class Scripted(msgspec.Struct, dict=True, forbid_unknown_fields=True):
     if self.leaks:
       subprocess.Popen(["sleep", "3600"], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
 
+  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> None:
+    return None
+
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     kept = np.zeros((0, 3), np.float32) if request.prefix is None else request.prefix
-    frames, frame_s = request.window_frames - len(kept), self.geometry.frame_s
+    frames, frame_s = request.kept_frames - len(kept), self.geometry.frame_s
     for _ in range(STEPS):
       progress("composing")
       time.sleep(self.rtf * frames * frame_s / STEPS)

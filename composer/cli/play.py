@@ -96,6 +96,8 @@ def play(
   resumed = None
   if resume:
     resumed, last_prompt, composer, choice = resumption(archive, src_audio, composer, choice)
+    if prompt and prompt.lyrics != last_prompt.lyrics:
+      resumed = replace(resumed, lyrics_from_s=-len(resumed.rows) * resumed.geometry.frame_s)
     prompt = prompt if prompt or score_name else last_prompt
   brief = Brief(
     score=chosen_score(prompt, identity, score_name, state, role),

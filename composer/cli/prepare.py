@@ -15,7 +15,6 @@ from ace_tiny.cli.plan import planner_option
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.planner.planner import Planner
 from ace_tiny.prompt import Prompt
-from ace_tiny.tasks.request import Request
 from composer.backends.geometry import GEOMETRY
 from composer.daemon.brief import read_reference
 from composer.identity.conditions import Conditions
@@ -60,17 +59,8 @@ def prepare(
 
 def _planned(prompt: Prompt, planner: Planner, seed: int | None) -> Prompt:
   """With no audio codes: they describe one song of one length, and an identity plays for ever."""
-  request = Request(
-    prompt.caption,
-    prompt.lyrics,
-    bpm=prompt.bpm or 0,
-    keyscale=prompt.keyscale or "",
-    timesignature=prompt.timesignature or "",
-    vocal_language=prompt.language,
-    seed=-1 if seed is None else seed,
-  )
   with contextlib.closing(planner), progress_bar() as progress:
-    return planner.plan(request, progress, codes=False)[0].prompt()
+    return planner.describe(prompt, seed, progress)
 
 
 def _fitted(prompt: Prompt, tokenizer: Tokenizer) -> Prompt:

@@ -6,11 +6,14 @@ from pathlib import Path
 from ace_tiny.audio.files import read_audio, read_tail
 from ace_tiny.audio.reference import timbre_excerpt
 from ace_tiny.units import SAMPLE_RATE, Floats
+from composer.backends.geometry import GEOMETRY
+from composer.daemon.prompts import SectionPrompts
 from composer.defences import Defences
 from composer.identity.file import Identity
+from composer.identity.roles import AUTO, INTRO
 from composer.listening.measure import HOP_SAMPLES, Measure
 from composer.listening.silence import unfaded_samples
-from composer.protocol.worker import Geometry, Ready, same_model
+from composer.protocol.worker import Geometry, Hello, Ready, same_model
 from composer.score import Score
 from device.errors import BadInput
 
@@ -25,9 +28,12 @@ class Resumed:
   rows: Floats
   geometry: Geometry
   provenance: dict[str, str]
+  lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row
 
   def require_same_model(self, ready: Ready) -> None:
-    if ready.geometry != self.geometry or not same_model(ready.provenance, self.provenance):
+    """Its windows may have changed since, as long as its rows mean the same."""
+    rows, stored = ((geometry.frame_samples, geometry.state_width) for geometry in (ready.geometry, self.geometry))
+    if rows != stored or not same_model(ready.provenance, self.provenance):
       raise BadInput(
         "The archive was made by another model or adapter, and this one cannot go on from it. Give the options that it had."
       )
@@ -43,6 +49,26 @@ class Brief:
   reference: Floats | None = None  # PCM that gives the timbre
   identity: Identity | None = None
   defences: Defences = field(default_factory=Defences)
+
+  @property
+  def lyrics_from_s(self) -> float:
+    """How far the lyrics have come at the start of the timeline. They begin after the user's own audio."""
+    if self.resumed:
+      return self.resumed.lyrics_from_s
+    return 0.0 if self.source is None else -min(len(self.source) / SAMPLE_RATE, GEOMETRY.prefix_frames * GEOMETRY.frame_s)
+
+  def section_prompts(self) -> SectionPrompts:
+    return SectionPrompts(self.score.opening.prompt, self.score.roles, self.lyrics_from_s)
+
+  def hello(self, paced: bool) -> Hello:
+    """Music that goes on from something takes its tempo and key from that, and not from a planner."""
+    wish, identity = self.score.opening, self.identity.to_bytes() if self.identity else None
+    role = INTRO if wish.role == AUTO else wish.role
+    prompt = self.section_prompts().prompt(wish.prompt, role, 0, GEOMETRY.opening_frames * GEOMETRY.frame_s)
+    plans = not (prompt.bpm and prompt.keyscale) and self.source is None and not self.resumed and not identity
+    return Hello(
+      prompt=prompt, paced=paced, reference=self.reference, identity=identity, planner_seed=self.seed if plans else None
+    )
 
   def given_frames(self, geometry: Geometry) -> int:
     """How much of the opening is not new."""

@@ -10,7 +10,7 @@ from ace_tiny.units import SAMPLE_RATE
 from composer.daemon import events, policy, review
 from composer.daemon.brief import Brief
 from composer.daemon.timeline import Timeline
-from composer.identity.roles import AUTO, CLOSING, OUTRO, arranged_role, with_role
+from composer.identity.roles import AUTO, CLOSING, OUTRO, PLAIN, arranged_role
 from composer.listening.beats import Pulse
 from composer.listening.drift import Drift
 from composer.listening.silence import FLOOR_LUFS
@@ -18,11 +18,13 @@ from composer.protocol.control import Stopping
 from composer.protocol.renderer import Position, Release, Splice, Start, ToRenderer
 from composer.protocol.worker import Compose, Ready, Section, Timing
 from composer.score import Wish
+from device.errors import Failure
 
 RELEASE_S = 3.0
 LOOP_S = 8.0
 COLLAPSE_DB = 25.0  # A section this far under the last one counts as silent.
-REJECTIONS_TO_REANCHOR = 2
+MOST_REJECTIONS = 5  # in a row, when there is no listener to keep trying for
+NEW_PREDICTION_S = 1.0
 SEEDS = 2**63
 
 
@@ -48,6 +50,9 @@ class Conductor:
     self.playing = self.stopping = self.released = self.resting = False
     self.rejections = 0  # in a row
     self._timeline, self._position, self._speed, self._drift = Timeline(0), Position(), policy.Speed(), Drift()
+    self._prompts = brief.section_prompts()
+    self._dry_at_s: float | None = None
+    self._cuts = brief.defences.cutting
     self._granted: Wish | None = None  # the wish of the timeline's last section
     self._pulse, self._on_bar = Pulse(), False
     self._outro_until_frame = self._turns = 0  # The turns are those that the granted arrangement has had.
@@ -70,6 +75,8 @@ class Conductor:
       self._brief.resumed.require_same_model(ready)
     if self.ready is None:
       self._timeline, self._speed = Timeline(ready.geometry.state_width), policy.Speed(prepare_s=ready.prepare_s)
+      if ready.planned:
+        self._prompts.fix(ready.planned.bpm, ready.planned.keyscale)
     self.ready = ready
 
   def on_position(self, position: Position) -> None:
@@ -107,8 +114,11 @@ class Conductor:
       self.rejections += 1
       self._outro_failed |= job.plan.final and not job.request.opening
       self._log.add(events.Rejected(section.serial, str(unfit)))
-      if self.rejections >= REJECTIONS_TO_REANCHOR and self._sections:
-        self._loosen("rejections")
+      self._speed = self._speed.reviewed(lost_share=1.0)
+
+  def require_hope(self) -> None:
+    if self.rejections >= MOST_REJECTIONS:
+      raise Failure(f"{MOST_REJECTIONS} sections in a row were unfit to play. Try another caption, or --precision fp32.")
 
   def act(self) -> None:
     """Call after anything has happened."""
@@ -118,13 +128,21 @@ class Conductor:
       if self._outro_missed():
         self.release(RELEASE_S)
       return
-    if self._sections and not self.playing and policy.may_start(state := self._state()):
-      self.playing = True
-      self._log.add(events.Playing(policy.dry_in_s(state)))
-      self._to_renderer(Start())
+    self.start_if_buffered()
     state = self._state()
     if (plan := policy.decide(state)) and (self._brief.defences.refilling or not self.playing or state.buffer_s < 1):
       self._request(plan)
+      self._predict(state, plan)
+
+  def start_if_buffered(self) -> None:
+    if self._sections and not self.playing and policy.may_start(state := self._state()):
+      self.playing, self._dry_at_s = True, policy.dry_in_s(state)
+      self._log.add(events.Playing(self._dry_at_s))
+      self._to_renderer(Start())
+
+  def append(self, wish: Wish) -> None:
+    """From now on a wish follows all that is queued, where `steer` would cut into it."""
+    self.wish, self._cuts = wish, False
 
   def arrange(self, arrangement: tuple[str, ...] | None) -> None:
     """A drive's choice of roles. It gives way to a role that the listener holds."""
@@ -199,31 +217,47 @@ class Conductor:
       committed_s=position.committed / SAMPLE_RATE,
       finish_s=None if total is None else (position.head + total - position.played) / SAMPLE_RATE,
       busy=self.job is not None,
-      changed=self._brief.defences.cutting and self.wish != (self.job.wish if self.job else self._granted),
+      changed=self._cuts and self.wish != (self.job.wish if self.job else self._granted),
       bars=self._pulse if self._on_bar else None,
       urgent=self.wish.arrangement != CLOSING and position.committed < self._outro_until_frame * geometry.frame_samples,
       loose=self._reanchor or (self._granted is not None and self._granted.prompt != self.wish.prompt),
-      rejected=self.rejections > 0,
+      rejections=self.rejections,
       outro_failed=self._outro_failed,
       source_frames=self._brief.given_frames(geometry),
     )
 
+  def _role(self, plan: policy.Plan) -> str:
+    assert self.ready
+    if self.stopping:
+      return OUTRO
+    if self.wish.role != AUTO:
+      return self.wish.role
+    if plan.final and (self._sections or not plan.prefix_frames):
+      return OUTRO if self._sections else PLAIN  # A piece of one section is neither its intro nor its outro.
+    if turns := self.wish.arrangement:
+      return turns[self._turns % len(turns) if self._granted and self._granted.arrangement == turns else 0]
+    sung = self._prompts.sung_role((plan.start_frame + plan.end_frame) / 2 * self.ready.geometry.frame_s)
+    return sung or arranged_role(self._sections + (self._brief.given_frames(self.ready.geometry) > 0))
+
+  def _predict(self, state: policy.State, plan: policy.Plan) -> None:
+    dry_in_s = policy.dry_in_s(state, plan) if self.playing else None
+    before, now = self._dry_at_s, None if dry_in_s is None else state.head_s + dry_in_s
+    if before != now and (before is None or now is None or abs(now - before) > NEW_PREDICTION_S):
+      self._dry_at_s = now
+      self._log.add(events.Predicted(now))
+
   def _request(self, plan: policy.Plan) -> None:
     assert self.ready
-    geometry, opening, role = self.ready.geometry, not self._sections, self.wish.role
-    if self.stopping or (role == AUTO and plan.final and not opening):
-      role = OUTRO
-    elif role == AUTO and (turns := self.wish.arrangement):
-      role = turns[self._turns % len(turns) if self._granted and self._granted.arrangement == turns else 0]
-    elif role == AUTO:
-      role = arranged_role(self._sections + (self._brief.given_frames(geometry) > 0))
+    geometry, opening, role = self.ready.geometry, not self._sections, self._role(plan)
+    window_s = (plan.start_frame - plan.prefix_frames) * geometry.frame_s
     source = self._brief.source if opening else None
     resumed = self._brief.resumed.rows if self._brief.resumed else None
     request = Compose(
       serial=self._serial + 1,
-      prompt=with_role(self.wish.prompt, self._brief.score.roles[role]),
+      prompt=self._prompts.prompt(self.wish.prompt, role, window_s, window_s + plan.window_frames * geometry.frame_s),
       seed=(self._brief.seed + self._serial) % SEEDS,
       window_frames=plan.window_frames,
+      guard_frames=plan.guard_frames,
       timbre=self.ready.timbre,
       prefix=resumed if opening else self._timeline.before(plan.start_frame, plan.prefix_frames),
       source=None if source is None else source[-plan.prefix_frames * geometry.frame_samples :],
@@ -244,10 +278,18 @@ class Conductor:
     needed_samples, floor_lufs = None, FLOOR_LUFS
     if state.finish_s is not None and not self.stopping:
       needed_samples = round(state.finish_s * SAMPLE_RATE) - job.at_frame * frame_samples
-    if last and self._granted == job.wish and not (self.rejections or job.plan.final or job.wish.arrangement == CLOSING):
+    last = last if self._granted == job.wish and not self.rejections else None
+    if last and not (job.plan.final or job.wish.arrangement == CLOSING):
       floor_lufs = max(FLOOR_LUFS, last.loudness_lufs - COLLAPSE_DB)
     given_samples = job.plan.prefix_frames * frame_samples if job.request.opening else 0
-    fit = review.checked(fit, state.geometry, given_samples=given_samples, needed_samples=needed_samples, floor_lufs=floor_lufs)
+    if job.request.opening and not given_samples:
+      fit = review.without_leading_silence(fit, state.geometry)
+    may_dip = self.rejections > 0  # If it comes again, it may well be how this music goes.
+    fit = review.checked(
+      fit, state.geometry, given_samples=given_samples, needed_samples=needed_samples, floor_lufs=floor_lufs, may_dip=may_dip
+    )
+    if last and not self.stopping:
+      review.require_unfaded_start(fit, last)
     if fit.trimmed and not fit.final and policy.would_drain(state, job.at_frame + len(fit.section.state)):
       raise review.Unfit("what is left of it would replace music that the buffer needs")
     return fit
@@ -256,15 +298,15 @@ class Conductor:
     assert self.ready
     at_sample = job.at_frame * self.ready.geometry.frame_samples
     at_s = at_sample / SAMPLE_RATE
-    fit = review.analysed(fit, job.wish.prompt, at_s, self._pulse.at(at_s - 1e-3).grid)
-    gain_db = fit.measure.gain_db if self._brief.defences.levelling else 0.0
+    fit = review.analysed(fit, job.request.prompt, at_s, self._pulse.at(at_s - 1e-3).grid)
+    gain_db = self._drift_of(job).gain_db(fit.measure, job.role) if self._brief.defences.levelling else 0.0
     softer = fit.final or job.wish.arrangement == CLOSING  # as an outro is meant to be
     splice = Splice(
       at_sample=at_sample,
       pcm=fit.section.pcm,
       revision=job.request.serial,
       gain_db=min(gain_db, self._gain_db) if softer and self._sections else gain_db,
-      loop_samples=loop_samples(job.wish.prompt, fit.grid, at_s + len(fit.section.pcm) / SAMPLE_RATE),
+      loop_samples=loop_samples(job.request.prompt, fit.grid, at_s + len(fit.section.pcm) / SAMPLE_RATE),
       final=fit.final,
     )
     self.offer = job, fit, splice
@@ -277,8 +319,9 @@ class Conductor:
     self._turns = self._turns + 1 if self._granted and self._granted.arrangement == job.wish.arrangement else 1
     closing = job.wish.arrangement == CLOSING
     self._outro_until_frame = self._timeline.end_frame if closing else min(self._outro_until_frame, job.at_frame)
-    if self._granted is None or self._granted.prompt != job.wish.prompt:
-      self._drift = Drift()
+    self._drift = self._drift_of(job)
+    self._prompts.fix_as_heard(fit.grid, fit.key)
+    self._speed = self._speed.reviewed((job.plan.end_frame - self._timeline.end_frame) / job.plan.new_frames)
     if self._granted != job.wish:
       self._granted, self._granted_frame = job.wish, job.plan.start_frame
     self._sections, self.rejections, self._gain_db = self._sections + 1, 0, splice.gain_db
@@ -299,13 +342,13 @@ class Conductor:
       key=fit.key,
     )
     self._log.add(spliced, fit.section)
-    if not fit.final and (reason := self._drift.hear(fit.measure)):
-      self._loosen(reason)
-
-  def _loosen(self, reason: str) -> None:
-    if self._brief.defences.anchoring and not self._reanchor:
+    if not fit.final and (reason := self._drift.hear(fit.measure, job.role)) and self._brief.defences.anchoring:
       self._reanchor = True
       self._log.add(events.Reanchored(reason))
+
+  def _drift_of(self, job: Job) -> Drift:
+    """A new caption is judged afresh."""
+    return self._drift if self._granted and self._granted.prompt == job.wish.prompt else Drift()
 
 
 def loop_samples(prompt: Prompt, grid: Grid, end_s: float) -> int:

@@ -24,6 +24,8 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, tag_field=
 class Began(Event, frozen=True, kw_only=True):
   seed: int
   modelled_rtf: float | None  # None in a paced run
+  lyrics: str | None = None  # whole, where each request has only its part
+  lyrics_from_s: float = 0.0  # how far they have come at the start of the timeline
 
 
 class WorkerStarted(Event, frozen=True):
@@ -48,6 +50,7 @@ class Requested(Event, frozen=True, kw_only=True):
   start_frame: int
   prefix_frames: int
   window_frames: int
+  guard_frames: int = 0
   final: bool
 
 
@@ -97,6 +100,12 @@ class Reanchored(Event, frozen=True):
 
 class Playing(Event, frozen=True):
   dry_in_s: float | None
+
+
+class Predicted(Event, frozen=True):
+  """Where on the timeline the buffer is now expected to run dry, or None if it is not."""
+
+  dry_at_s: float | None
 
 
 class Heard(Event, frozen=True):

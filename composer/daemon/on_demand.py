@@ -1,4 +1,4 @@
-"""One section after another, each checked: the composer with no clock and no other process."""
+"""The conductor and the mixer in the caller's own process, with no clock: a section is composed when it is asked for."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -6,32 +6,52 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ace_tiny.prompt import Prompt
-from ace_tiny.units import Floats
-from composer.backends.base import Backend
-from composer.daemon import review
-from composer.listening.silence import FLOOR_LUFS
-from composer.protocol.worker import Compose, Section, Timing
-from device.errors import Failure
+from ace_tiny.units import SAMPLE_RATE, Floats
+from composer.backends.base import Backend, prepared
+from composer.daemon import events
+from composer.daemon.brief import Brief
+from composer.daemon.conductor import Conductor
+from composer.protocol.renderer import Advance, ToRenderer
+from composer.protocol.worker import Section, Timing
+from composer.renderer.mixer import Mixer
+from composer.score import Score, Wish
 
-ATTEMPTS = 5
-SEEDS = 2**63
+HELD_SAMPLES = 3 * SAMPLE_RATE  # stay unplayed, so that the next section can start earlier after a rejection
 
 
 def sections(backend: Backend, prompts: Iterable[Prompt], seed: int) -> Iterator[Floats]:
-  geometry, seeds = backend.geometry, itertools.count(seed)
-  state: Floats | None = None  # of the last window
-  for prompt in prompts:
-    prefix = None if state is None else state[-geometry.prefix_frames :]
-    frames = geometry.opening_frames if prefix is None else geometry.window_frames[-1]
-    for attempt in range(1, ATTEMPTS + 1):
-      request = Compose(serial=0, prompt=prompt, seed=next(seeds) % SEEDS, window_frames=frames, prefix=prefix)
-      rows, pcm = backend.compose(request, lambda stage: None)
-      try:
-        fit = review.as_it_came(Section(serial=0, state=rows, pcm=pcm, timing=Timing(0)), request, geometry)
-        section = review.checked(fit, geometry, given_samples=0, needed_samples=None, floor_lufs=FLOOR_LUFS).section
+  """The levelled sound of a section for each prompt, and then a fade."""
+  if (first := next(prompts := iter(prompts), None)) is None:
+    return
+  brief = Brief(score=Score(Wish(first)), seed=seed)
+  mixer = Mixer(brief.defences)
+
+  def to_mixer(message: ToRenderer) -> None:
+    assert not isinstance(message, Advance)
+    mixer.take(message)
+
+  conductor = Conductor(brief, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
+  conductor.on_ready(prepared(backend, brief.hello(paced=False), lambda _: None))
+  for prompt in itertools.chain([first], prompts):
+    conductor.append(Wish(prompt))
+    while True:
+      conductor.act()
+      assert conductor.job
+      state, pcm = backend.compose(request := conductor.job.request, lambda _: None)
+      conductor.on_section(Section(serial=request.serial, state=state, pcm=pcm, timing=Timing(0.0)), Timing(0.0))
+      conductor.on_position(mixer.position())
+      if not conductor.rejections:
         break
-      except review.Unfit as unfit:
-        if attempt == ATTEMPTS:
-          raise Failure(f"{ATTEMPTS} sections in a row were unfit, the last because {unfit}. Try another caption.") from unfit
-    state = section.state if prefix is None else np.concatenate([prefix[: -geometry.lag_frames], section.state])
-    yield section.pcm
+      conductor.require_hope()
+    conductor.start_if_buffered()
+    if blocks := list(_blocks(mixer, mixer.position().queued - HELD_SAMPLES)):
+      yield np.concatenate(blocks)
+    conductor.on_position(mixer.position())
+  mixer.play_out()
+  if blocks := list(_blocks(mixer, mixer.position().queued)):
+    yield np.concatenate(blocks)
+
+
+def _blocks(mixer: Mixer, until_sample: int) -> Iterator[Floats]:
+  while mixer.sounding and mixer.played < until_sample:
+    yield mixer.block()

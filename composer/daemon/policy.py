@@ -6,6 +6,7 @@ The 0.25 s is for handing the section over, and grows if that is seen to take lo
 
 import itertools
 import math
+import statistics
 from dataclasses import dataclass, replace
 
 from composer.listening.beats import Pulse
@@ -17,8 +18,12 @@ MOST_BUFFER_S = 120.0  # for a worker that barely keeps up
 MARGIN_S = 4.0
 KEEPS_UP_RTF = 0.95
 OUTRO_WITHIN_S = 15.0  # Nobody waits longer for a `stop` to begin.
+FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
 MOST_HANDOVER_S = 4.0
+SEAM_S = 0.1  # A loop begins this long before the music runs out.
 REMEMBERED = 4  # sections, for the speed
+REMEMBERED_LOSSES = 64
+BACK_UP_LAGS = 2  # for each rejection in a row
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,12 @@ class Plan:
   start_frame: int  # the first new one
   prefix_frames: int
   window_frames: int
+  guard_frames: int = 0
   final: bool = False
 
   @property
   def new_frames(self) -> int:
-    return self.window_frames - self.prefix_frames
+    return self.window_frames - self.prefix_frames - self.guard_frames
 
   @property
   def end_frame(self) -> int:
@@ -42,9 +48,27 @@ class Speed:
   recent: tuple[tuple[Plan, Timing], ...] = ()
   prepare_s: float = 0.0  # for the last caption that was not ready
   handover_s: float = 0.0  # from a result's coming to the renderer's answer
+  losses: tuple[float, ...] = ()  # of each section's new frames, the share that was trimmed or rejected
 
   def after(self, plan: Plan, timing: Timing) -> "Speed":
-    return Speed((*self.recent, (plan, timing))[-REMEMBERED:], timing.prepare_s or self.prepare_s, self.handover_s)
+    return replace(self, recent=(*self.recent, (plan, timing))[-REMEMBERED:], prepare_s=timing.prepare_s or self.prepare_s)
+
+  def reviewed(self, lost_share: float) -> "Speed":
+    return replace(self, losses=(*self.losses, lost_share)[-REMEMBERED_LOSSES:])
+
+  @property
+  def kept_share(self) -> float:
+    return 1 - statistics.fmean(self.losses or [0])
+
+  @property
+  def worst_loss(self) -> float:
+    """The most sections' worth of music that has been lost in a row."""
+    return max((sum(run) for _, run in itertools.groupby(self.losses, bool)), default=0.0)
+
+  @property
+  def usual_prepare_s(self) -> float:
+    """What every section has needed of late, as it does when each has new lyrics."""
+    return min(timing.prepare_s for _, timing in self.recent) if len(self.recent) == REMEMBERED else 0.0
 
   def handed_over(self, took_s: float, late: bool) -> "Speed":
     """It doubles with each miss, or a delay that nothing measures would make every cut miss."""
@@ -74,7 +98,7 @@ class State:
   bars: Pulse | None = None  # A cut starts on one of them if it can afford to.
   urgent: bool = False  # What is queued is an outro that is no longer wanted, so a cut need not survive a miss.
   loose: bool = False  # The next section should follow its caption more than its prefix.
-  rejected: bool = False  # the last attempt
+  rejections: int = 0  # in a row
   outro_failed: bool = False  # Then the next one goes over nothing that is already good.
   source_frames: int = 0  # of the user's audio, for the opening to go on from
 
@@ -90,11 +114,19 @@ class State:
   def prefix_frames(self) -> int:
     return self.geometry.loose_prefix_frames if self.loose else self.geometry.prefix_frames
 
+  def new_frames(self, window_frames: int) -> int:
+    return window_frames - self.prefix_frames - self.geometry.guard_frames
+
   def new_s(self, window_frames: int) -> float:
-    return (window_frames - self.prefix_frames) * self.geometry.frame_s
+    return self.new_frames(window_frames) * self.geometry.frame_s
+
+  @property
+  def usual_section(self) -> tuple[float, float]:
+    """The seconds of work that a long section takes, and the seconds of music that are kept of it."""
+    return self.compose_s(self.longest) + self.speed.usual_prepare_s, self.new_s(self.longest) * self.speed.kept_share
 
   def compose_s(self, window_frames: int) -> float:
-    return self.speed.compose_s(window_frames, window_frames - self.prefix_frames)
+    return self.speed.compose_s(window_frames, self.new_frames(window_frames))
 
   def lead_s(self, window_frames: int) -> float:
     cancel_s = self.speed.recent[-1][1].step_s if self.busy else 0.0
@@ -120,22 +152,36 @@ def may_start(state: State) -> bool:
 
 
 def refill_s(state: State) -> float:
-  if state.compose_s(state.longest) > KEEPS_UP_RTF * state.new_s(state.longest):
+  """The buffer at which the next section is begun. It has room for as many retries as have been needed in a row."""
+  work_s, kept_s = state.usual_section
+  if work_s > KEEPS_UP_RTF * kept_s:
     return MOST_BUFFER_S
-  return max(REFILL_S, state.lead_s(state.longest) + MARGIN_S)
+  attempts = 1 + math.ceil(state.speed.worst_loss)
+  return max(REFILL_S, min(attempts * state.lead_s(state.longest) + MARGIN_S, MOST_BUFFER_S))
 
 
-def dry_in_s(state: State) -> float | None:
-  """When the buffer first runs dry if the worker composes nonstop from now, or None if it does not.
+def dry_in_s(state: State, plan: Plan | None = None) -> float | None:
+  """When the buffer first runs dry if the worker composes nonstop from now, or None if it does not. It starts with `plan`.
 
   Section k arrives at k T, when B + (k - 1) N seconds have been queued. Music comes in lumps, so this is
   sooner than B / (1 - 1/r).
   """
-  compose_s, new_s = state.compose_s(state.longest), state.new_s(state.longest)
-  if state.closed or compose_s <= min(new_s, state.buffer_s):
+  work_s, kept_s = state.usual_section
+  first_s, first_kept_s = work_s, kept_s
+  if plan:
+    first_s = state.speed.compose_s(plan.window_frames, plan.new_frames) + state.speed.usual_prepare_s
+    lost_frames = plan.new_frames * (1 - state.speed.kept_share)
+    first_kept_s = (plan.end_frame - lost_frames - state.end_frame) * state.geometry.frame_s
+  left_s = state.buffer_s + first_kept_s - first_s - SEAM_S  # when the first has come
+  if state.closed:
     return None
-  in_time = math.floor((state.buffer_s - new_s) / (compose_s - new_s)) if compose_s <= state.buffer_s else 0
-  dry_s = state.buffer_s + in_time * new_s
+  if first_s > state.buffer_s - SEAM_S:
+    dry_s = state.buffer_s
+  elif (plan and plan.final) or work_s <= min(kept_s, left_s):
+    return None
+  else:
+    in_time = math.floor((left_s - kept_s) / (work_s - kept_s)) if work_s <= left_s else 0
+    dry_s = state.buffer_s + first_kept_s + in_time * kept_s
   return None if state.finish_s is not None and state.head_s + dry_s >= state.finish_s else dry_s
 
 
@@ -151,7 +197,7 @@ def outro(state: State) -> Plan | None:
   if not state.playing or state.lead_s(window) > OUTRO_WITHIN_S:
     return None
   start = _earliest_frame(state, window)
-  return replace(_plan(state, start, window), final=True) if start <= state.end_frame else None
+  return _final(state, _plan(state, start, window)) if start <= state.end_frame else None
 
 
 def may_start_again(state: State) -> bool:
@@ -162,7 +208,7 @@ def may_start_again(state: State) -> bool:
 
 def _opening(state: State) -> Plan:
   window = state.longest if state.source_frames else state.geometry.opening_frames
-  return _with_ending(state, Plan(state.source_frames, state.source_frames, window))
+  return _with_ending(state, Plan(state.source_frames, state.source_frames, window, state.geometry.guard_frames))
 
 
 def _cut_ahead(state: State) -> Plan | None:
@@ -190,8 +236,8 @@ def _append(state: State) -> Plan:
     # Start it early enough that the model's own ending falls on the last second.
     return backed_up(last, last.start_frame - (last.end_frame - _finish_frame(state)))
   plan = last or next((plan for plan in reversed(plans) if _comes_in_time(state, plan.window_frames)), plans[-1])
-  # The timeline's last frames have not been decoded, so not checked. They may be what spoilt the last attempt.
-  return backed_up(plan, state.end_frame - state.geometry.lag_frames) if state.rejected else plan
+  # What spoilt the last attempt may be its prefix, whose last frames were never decoded and so not checked.
+  return backed_up(plan, state.end_frame - BACK_UP_LAGS * state.rejections * state.geometry.lag_frames)
 
 
 def _comes_in_time(state: State, window_frames: int) -> bool:
@@ -203,15 +249,21 @@ def _comes_in_time(state: State, window_frames: int) -> bool:
 def _earliest_frame(state: State, window_frames: int) -> int:
   geometry = state.geometry
   lead_s = state.lead_s(window_frames) if state.playing else 0.0
-  return max(math.ceil((state.committed_s + lead_s) / geometry.frame_s) + geometry.lag_frames, geometry.loose_prefix_frames)
+  start_frame = math.ceil((state.committed_s + lead_s) / geometry.frame_s) + geometry.lag_frames
+  return max(start_frame, round(FIRST_CUT_S / geometry.frame_s), geometry.lag_frames + 1)
 
 
 def _plan(state: State, start_frame: int, window_frames: int) -> Plan:
-  return _with_ending(state, Plan(start_frame, min(state.prefix_frames, start_frame), window_frames))
+  return _with_ending(state, Plan(start_frame, min(state.prefix_frames, start_frame), window_frames, state.geometry.guard_frames))
 
 
 def _with_ending(state: State, plan: Plan) -> Plan:
-  return replace(plan, final=state.finish_s is not None and plan.end_frame >= _finish_frame(state))
+  final = _final(state, plan)
+  return final if state.finish_s is not None and final.end_frame >= _finish_frame(state) else plan
+
+
+def _final(state: State, plan: Plan) -> Plan:
+  return replace(plan, guard_frames=state.geometry.final_guard_frames, final=True)
 
 
 def _finish_frame(state: State) -> int:

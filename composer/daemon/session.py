@@ -23,13 +23,11 @@ from composer.defences import Deadlines
 from composer.drive.feeds import Feed, LiveFeed
 from composer.gestures.voices import VOICES, synthesise
 from composer.heap import give_back_sections
-from composer.identity.roles import INTRO, with_role
 from composer.protocol.addresses import IPC, control_address, runtime_folder
 from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Sense, Status, Steer, Steered
 from composer.protocol.renderer import Controls, FromRenderer, Position, ToRenderer
 from composer.protocol.sockets import AddressInUse, Peer, Server, wait
 from composer.protocol.wire import Refused
-from composer.protocol.worker import Hello
 from composer.renderer.spec import Destination, RendererSpec
 from device.errors import BadInput, Failure
 
@@ -105,7 +103,8 @@ class Session:
     self._control = stack.enter_context(_control_server(setup.control))
     setup.on_control(self._control.address)
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=runtime_folder()))
-    self._log.add(events.Began(seed=brief.seed, modelled_rtf=None if self._paced else setup.assumed_rtf))
+    lyrics, modelled_rtf = brief.score.opening.prompt.lyrics, None if self._paced else setup.assumed_rtf
+    self._log.add(events.Began(seed=brief.seed, modelled_rtf=modelled_rtf, lyrics=lyrics, lyrics_from_s=brief.lyrics_from_s))
     spec = RendererSpec(
       address=f"{IPC}{folder}/renderer",
       destination=setup.destination,
@@ -118,10 +117,7 @@ class Session:
     self._link = Peer(spec.address, FromRenderer)
     stack.callback(self._link.close, 0)
     self._to_renderer(Controls())  # It answers whoever spoke last.
-    wish = brief.score.opening
-    prompt = with_role(wish.prompt, brief.score.roles.get(wish.role, brief.score.roles[INTRO]))
-    identity = brief.identity.to_bytes() if brief.identity else None
-    hello = Hello(prompt=prompt, paced=self._paced, reference=brief.reference, identity=identity)
+    hello = brief.hello(self._paced)
     self._supervisor = Supervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines, brief.defences)
     stack.callback(self._supervisor.close)
     if self._paced:  # Made on first use, a stinger would come late.
@@ -167,8 +163,7 @@ class Session:
       return
     if self._supervisor.failures >= MOST_FAILURES:
       raise Failure(f"The worker failed {MOST_FAILURES} times in a row. Run `ace-tiny doctor`, or try --kernels plain.")
-    if self._conductor.rejections >= MOST_FAILURES:
-      raise Failure(f"{MOST_FAILURES} sections in a row were unfit to play. Try another caption, or --precision fp32.")
+    self._conductor.require_hope()
 
   def _answer(self, command: Command) -> Reply:
     try:

@@ -22,6 +22,7 @@ class Summary:
     self._queued: list[tuple[int, events.Spliced]] = []  # numbered, from the one that is playing
     self._pulse = Pulse()
     self._compose_s = self._busy_s = self._new_s = 0.0
+    self._asked_s: float | None = None  # when the work in hand was requested
 
   @classmethod
   def of(cls, log: Iterable[events.Event]) -> Self:
@@ -44,7 +45,11 @@ class Summary:
       case events.WorkerLost():
         latest["worker_pid"] = None
         self._counts["worker_restarts"] += 1
+      case events.Requested() | events.Discarded():
+        self._count_cancelled(event.t_s)
+        self._asked_s = event.t_s if isinstance(event, events.Requested) else None
       case events.Composed():
+        self._asked_s = None
         self._compose_s += event.timing.prepare_s + event.timing.compose_s
         self._busy_s += event.busy_s
         latest["worker_peak_bytes"] = max(event.peak_host_bytes, latest.get("worker_peak_bytes", 0))
@@ -63,6 +68,8 @@ class Summary:
         self._queued.append((self._counts["sections"], event))
       case events.Playing(dry_in_s):
         latest.update(phase="playing", predicted_dry_s=dry_in_s)
+      case events.Predicted(dry_at_s) if not self._position.fallback_loops:
+        latest["predicted_dry_s"] = dry_at_s
       case events.Heard(position):
         self._position = position
         while len(self._queued) > 1 and self._queued[1][1].at_sample < position.committed:
@@ -107,6 +114,12 @@ class Summary:
       pcm_sha256=position.pcm_sha256,
       **fields,
     )
+
+  def _count_cancelled(self, now_s: float) -> None:
+    """Work that is thrown away counts too. How long it really took is known only in a paced run."""
+    if self._asked_s is not None:
+      self._busy_s += now_s - self._asked_s
+      self._compose_s += 0.0 if self._latest.get("modelled_rtf") else now_s - self._asked_s
 
   def _coming_beats(self) -> list[tuple[float, ...]]:
     """And downbeats, on the clock of `seconds`."""

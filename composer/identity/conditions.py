@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -15,6 +16,7 @@ from composer.backends.base import Progress
 from composer.cache import Shelf
 from composer.identity.file import CURE, Identity, text_key
 from composer.identity.roles import with_role
+from composer.lyrics import Lyrics
 from composer.protocol.worker import Geometry
 from device.errors import BadInput, Failure
 from device.storage import replacing
@@ -41,14 +43,17 @@ class Conditions:
     if identity.weights != checkpoint.fingerprint:
       raise BadInput(f"The identity was prepared with other weights. Give the --model and --dit that it had. Or: {CURE}")
     self._given[identity.prompt.lyric_text()] = identity.rows["lyric"]
-    for key, (prompt, task, frames) in self._variants(identity.prompt, identity.roles).items():
+    for key, prompt in _tagged(identity.prompt, identity.roles).items():
       if key in identity.rows:
-        self._given[prompt.caption_text(task, frames / FRAME_RATE)] = identity.rows[key]
+        self._given[prompt.lyric_text()] = identity.rows[key]
+    for key, (role, task, frames) in identity.texts().items():  # It may have been prepared for other windows.
+      self._given[with_role(identity.prompt, identity.roles[role]).caption_text(task, frames / FRAME_RATE)] = identity.rows[key]
 
   def identity(self, prompt: Prompt, roles: dict[str, str], reference: Floats | None, progress: Progress) -> Identity:
     variants = self._variants(prompt, roles)
     texts = self._texts(list(variants.values()), progress)
     rows = {"lyric": self.lyric(prompt, progress), "timbre": self.timbre(reference, progress)}
+    rows |= {key: self.lyric(tagged, progress) for key, tagged in _tagged(prompt, roles).items()}
     return Identity(prompt, roles, self._engine.checkpoint.fingerprint, rows | dict(zip(variants, texts, strict=True)))
 
   def condition(self, prompt: Prompt, task: Task, frames: int, timbre: Floats, progress: Progress) -> Floats:
@@ -62,14 +67,14 @@ class Conditions:
     if (given := self._given.get(prompt.lyric_text())) is not None:
       return given
     ids = self._engine.tokenizer.lyric_ids(prompt)
-    return self._once(("lyric", ids), lambda: self._engine.encoders.lyric_rows(ids), progress)
+    return self._once(("lyric", ids), lambda: self._engine.encoders.lyric_rows(ids), lambda: progress("preparing"))
 
   def timbre(self, reference: Floats | None, progress: Progress) -> Floats:
     def encode() -> Floats:
       latents = None if reference is None else self._engine.reference_latents(reference, lambda: progress("loading"))
       return self._engine.encoders.timbre_rows(latents)
 
-    return self._once(("timbre", reference), encode, progress)
+    return self._once(("timbre", reference), encode, lambda: progress("loading"))
 
   def _variants(self, prompt: Prompt, roles: dict[str, str]) -> dict[str, tuple[Prompt, Task, int]]:
     return {
@@ -87,9 +92,9 @@ class Conditions:
         found[index] = self._keep(("text", wanted[index]), rows)
     return [found[index] for index in range(len(wanted))]
 
-  def _once(self, recipe: object, encode: Callable[[], Floats], progress: Progress) -> Floats:
+  def _once(self, recipe: object, encode: Callable[[], Floats], on_encode: Callable[[], None]) -> Floats:
     if (rows := self._find(recipe)) is None:
-      progress("loading")
+      on_encode()
       rows = self._keep(recipe, encode())
     return rows
 
@@ -108,3 +113,9 @@ class Conditions:
       raise Failure("An encoder's output is not finite. Try --precision fp32.")
     self._shelf.keep((self._provenance, recipe), write)
     return rows
+
+
+def _tagged(prompt: Prompt, roles: dict[str, str]) -> dict[str, Prompt]:
+  """An instrumental with each role's tag. Sung lyrics differ in every window, so they cannot be encoded ahead."""
+  fields = {} if (lyrics := Lyrics(prompt.lyrics)).sung else {role: lyrics.unsung(role) for role in roles}
+  return {f"lyric.{role}": msgspec.structs.replace(prompt, lyrics=text) for role, text in fields.items() if text != prompt.lyrics}

@@ -1,10 +1,12 @@
 """An identity as a safetensors file.
 
 metadata  format, version, weights (their fingerprint), and as JSON: prompt, roles
-tensors   lyric, timbre, and text.ROLE.TASK.FRAMES for each role and window; all float32 [rows, width]
+tensors   lyric, timbre, text.ROLE.TASK.FRAMES for each role and window, and lyric.ROLE where a role's tag changes the lyrics;
+          all float32 [rows, width]
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from device.errors import BadInput
 
 FORMAT, VERSION = "ace-tiny identity", "1"
 MAX_BYTES = 120 << 20  # The longest caption and lyrics make 76 MB. It travels to the worker in one frame.
+TEXT_KEY = re.compile(r"text\.(.+)\.(text2music|repaint)\.([0-9]{1,6})")
 CURE = "Make it again with `ace-tiny prepare`."
 
 
@@ -32,6 +35,11 @@ class Identity:
   roles: dict[str, str]
   weights: str
   rows: dict[str, Floats]
+
+  def texts(self) -> dict[str, tuple[str, Task, int]]:
+    """The role, task and window of each of its text tensors."""
+    found = (match for key in self.rows if (match := TEXT_KEY.fullmatch(key)) and match[1] in self.roles)
+    return {match[0]: (match[1], "repaint" if match[2] == "repaint" else "text2music", int(match[3])) for match in found}
 
   def to_bytes(self) -> bytes:
     described = {"prompt": msgspec.json.encode(self.prompt).decode(), "roles": json.dumps(self.roles)}

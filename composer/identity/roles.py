@@ -8,7 +8,7 @@ from ace_tiny.prompt import Prompt
 from device.errors import BadInput
 
 AUTO = "auto"  # not a role: the arrangement below picks one for each section
-INTRO, OUTRO = "intro", "outro"
+INTRO, OUTRO, PLAIN = "intro", "outro", "plain"
 ROLES = {
   INTRO: "intro, sparse arrangement, setting the scene",
   "verse": "verse, steady groove, medium energy",
@@ -16,7 +16,15 @@ ROLES = {
   "chorus": "chorus, full arrangement, high energy",
   "bridge": "bridge, contrasting texture, lighter drums",
   OUTRO: "outro, winding down, final cadence",
-  "plain": "",
+  PLAIN: "",
+}
+TAGS = {  # for the lyrics field, which is where the model has learned to find them
+  INTRO: "[Intro]",
+  "verse": "[Verse]",
+  "prechorus": "[Pre-Chorus]",
+  "chorus": "[Chorus]",
+  "bridge": "[Bridge]",
+  OUTRO: "[Outro]",
 }
 ARRANGEMENT = ("verse", "prechorus", "chorus", "verse", "prechorus", "chorus", "bridge", "chorus")
 CLOSING = (OUTRO,)  # the arrangement as a destination nears. The music goes on until the arrival.

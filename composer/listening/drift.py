@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from composer.listening.measure import HOP_S, Doubles, Measure, lufs
+from composer.identity.roles import INTRO, OUTRO
+from composer.listening.measure import HOP_S, MAX_GAIN_DB, Doubles, Measure, lufs
 
-LOUDNESS_DB = 9.0  # wider than from a verse to a chorus
+LOUDNESS_DB = 9.0
+ROLE_RANGE_DB = (-3.0, 1.5)  # around the target, so that a chorus still lifts and a bridge still thins
 BRIGHTNESS_OCTAVES = 1.5
 SAME = 0.97  # A groove that is played again correlates less than a copy does.
 STEADY_DB = 0.1
@@ -12,15 +14,15 @@ EXCERPT_HOPS = round(12 / HOP_S)
 
 
 class Drift:
-  """Follows the sections of one caption. The first is the anchor."""
+  """Follows the sections of one caption. Each is judged against the first of its own role, which is that role's anchor."""
 
   def __init__(self) -> None:
-    self._anchor: Measure | None = None
+    self._anchors: dict[str, Measure] = {}
     self.last: Measure | None = None
 
-  def hear(self, section: Measure) -> str | None:
+  def hear(self, section: Measure, role: str) -> str | None:
     """The reason to re-anchor after this section, if there is one."""
-    anchor = self._anchor = self._anchor or section
+    anchor = self._anchors.setdefault(role, section)
     last, self.last = self.last, section
     if abs(section.loudness_lufs - anchor.loudness_lufs) > LOUDNESS_DB:
       return "loudness"
@@ -29,6 +31,12 @@ class Drift:
     if last and likeness(last, section) > SAME:
       return "repetition"
     return None
+
+  def gain_db(self, section: Measure, role: str) -> float:
+    """What brings it to its role's level: the target, moved by how loud the role is among the others."""
+    anchors = {name: anchor.loudness_lufs for name, anchor in ({role: section} | self._anchors).items()}
+    body = [level for name, level in anchors.items() if name not in (INTRO, OUTRO)] or [anchors[role]]
+    return min(section.gain_db + float(np.clip(anchors[role] - np.median(body), *ROLE_RANGE_DB)), MAX_GAIN_DB)
 
 
 def likeness(earlier: Measure, later: Measure) -> float:

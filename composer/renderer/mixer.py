@@ -14,6 +14,8 @@ from composer.renderer.tape import Tape, crossfade, silence
 
 BLOCK_SAMPLES = SAMPLE_RATE // 50
 LEVELLING_DB = 1.0 * BLOCK_SAMPLES / SAMPLE_RATE  # a block, which is too slow to hear as a move
+QUICK_LEVELLING_DB = 20 * LEVELLING_DB
+MOST_EXCESS_DB = 2.0  # by which a section may come in too loud
 DUCK_DB = -15.0
 UNDUCK_DB = 30.0 * BLOCK_SAMPLES / SAMPLE_RATE
 HANDOVER_SAMPLES = 2 * SAMPLE_RATE  # from the warm-up sound to the music
@@ -148,6 +150,9 @@ class Mixer:
       self._warm_up_samples += samples
       return self._warm_up.read(samples)
     self._level_db += min(max(self._tape.gain_db - self._level_db, -LEVELLING_DB), LEVELLING_DB)
+    excess_db = self._level_db - self._tape.gain_db - MOST_EXCESS_DB
+    if excess_db > 0:  # A soft section left the gain high. It falls quickly, but only as the louder music really comes.
+      self._level_db -= min(max(excess_db - max(self._tape.softer_db(), 0), 0), QUICK_LEVELLING_DB)
     pcm = self._leveller(self._tape.read(samples), amplitude(self._level_db))
     if self._min_buffer is None or not self._tape.final:
       buffer = self._tape.end - self._tape.committed

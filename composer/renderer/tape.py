@@ -1,5 +1,6 @@
 """The timeline's PCM, and the head that reads it."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from composer.protocol.renderer import Splice
 
 SEAM_SAMPLES = SAMPLE_RATE * 80 // 1000
 KEPT_SAMPLES = 20 * SAMPLE_RATE  # behind the head, for the longest loop
+LOOK_AHEAD_SAMPLES = SAMPLE_RATE
 
 
 def silence(samples: int) -> Floats:
@@ -24,11 +26,16 @@ def crossfade(leaving: Floats, coming: Floats, start: float = 0.0, stop: float =
   return mixed
 
 
+def _power(pcm: Floats) -> float:
+  return float(np.einsum("sc,sc->", pcm, pcm)) / max(pcm.size, 1) + 1e-12
+
+
 @dataclass(frozen=True)
 class Piece:
   start: int
   pcm: Floats
   gain_db: float
+  power: float  # the mean square of the section that it was cut from
 
   @property
   def stop(self) -> int:
@@ -57,14 +64,22 @@ class Tape:
     while self._pieces and self._pieces[-1].stop > splice.at_sample:
       if (last := self._pieces.pop()).start < splice.at_sample:
         self._pieces.append(replace(last, pcm=last.pcm[: splice.at_sample - last.start]))
-    self._pieces.append(Piece(splice.at_sample, splice.pcm, splice.gain_db))
+    self._pieces.append(Piece(splice.at_sample, splice.pcm, splice.gain_db, _power(splice.pcm)))
     self.end, self.revision, self.final = self._pieces[-1].stop, splice.revision, splice.final
     self._loop_samples = splice.loop_samples
     return True
 
   @property
   def gain_db(self) -> float:
-    return next((piece.gain_db for piece in reversed(self._pieces) if piece.start <= self.head), 0.0)
+    return piece.gain_db if (piece := self._playing()) else 0.0
+
+  def softer_db(self) -> float:
+    """How far the music that is about to play lies under the mean of its section."""
+    piece, coming = self._playing(), self._between(self.head, self.head + LOOK_AHEAD_SAMPLES)
+    return 10 * math.log10((piece.power if piece else 1) / _power(coming))
+
+  def _playing(self) -> Piece | None:
+    return next((piece for piece in reversed(self._pieces) if piece.start <= self.head), None)
 
   def read(self, samples: int) -> Floats:
     parts = []

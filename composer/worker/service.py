@@ -10,14 +10,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from ace_tiny.units import CHANNELS
-from composer.backends.base import Backend, Stage
+from composer.backends.base import Backend, Stage, prepared
 from composer.defences import Deadlines
 from composer.protocol.sockets import Bell, Server, wait
 from composer.protocol.wire import Message, Refused
-from composer.protocol.worker import Bye, Compose, Geometry, Hello, Ping, Pulse, Ready, Section
+from composer.protocol.worker import Bye, Compose, Geometry, Hello, Ping, Pulse, Section
 from composer.worker.stopwatch import Stopwatch
 from device.errors import BadInput, Failure
 
@@ -92,9 +93,8 @@ class Service:
     backend = self._backend = self._backend or self._load()
     _require_sound(job.request, backend.geometry)
     if isinstance(job.request, Hello):
-      timbre = backend.prepare(job.request, progress)
-      prepare_s = self._stopwatch.stop(whole=False).prepare_s
-      return Ready(geometry=backend.geometry, provenance=backend.provenance(), timbre=timbre, prepare_s=prepare_s)
+      ready = prepared(backend, job.request, progress)
+      return msgspec.structs.replace(ready, prepare_s=self._stopwatch.stop(whole=False).prepare_s)
     state, pcm = backend.compose(job.request, progress)
     timing = self._stopwatch.stop(whole=True)
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -145,6 +145,8 @@ def _require_sound(request: Hello | Compose, geometry: Geometry) -> None:
   else:
     if request.window_frames not in geometry.window_frames:
       raise BadInput(f"A window of {request.window_frames} frames is not one of {geometry.window_frames}.")
+    if request.guard_frames > geometry.guard_frames:
+      raise BadInput(f"A guard of {request.guard_frames} frames is too long. Use at most {geometry.guard_frames}.")
     least_frames = 1 if request.opening else geometry.lag_frames + 1
     arrays = {
       "prefix": (request.prefix, geometry.state_width, least_frames, geometry.prefix_frames),

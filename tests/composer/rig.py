@@ -11,7 +11,7 @@ import psutil
 
 from ace_tiny.prompt import Prompt
 from composer import Client
-from composer.backends.base import BackendSpec
+from composer.backends.base import BackendSpec, prepared
 from composer.backends.faulty import with_faults
 from composer.backends.scripted import pitch_hz
 from composer.daemon import events
@@ -25,7 +25,7 @@ from composer.daemon.summary import Summary
 from composer.defences import Deadlines, Defences
 from composer.drive.feeds import RecordedFeed
 from composer.protocol.renderer import Advance, Release
-from composer.protocol.worker import Hello, Ready, Section, Timing
+from composer.protocol.worker import Section, Timing
 from composer.renderer.mixer import Mixer
 from composer.renderer.spec import Destination
 from composer.score import Score, Wish
@@ -70,9 +70,7 @@ class Bench:
     self.conductor = Conductor(brief, log, self._to_worker, self._to_renderer)
     self.director = Director(feed or RecordedFeed([]), self.conductor, log, self._to_renderer)
     self.steering = Steering(brief.score, self.conductor, log, self._to_renderer, paced=True)
-    hello = Hello(prompt=brief.score.opening.prompt, identity=brief.identity and brief.identity.to_bytes())
-    timbre = self.backend.prepare(hello, lambda stage: None)
-    self._delivered = [Ready(geometry=self.backend.geometry, provenance={}, timbre=timbre, prepare_s=0.0)]
+    self._delivered = [prepared(self.backend, brief.hello(paced=False), lambda stage: None)]
 
   def run(self, until_s=np.inf):
     while not self.mixer.ended and (self.mixer.played < until_s * RATE or self.conductor.offer):

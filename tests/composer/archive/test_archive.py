@@ -191,6 +191,22 @@ def test_resume_stays_clear_of_the_outro(archive):
     left_off(take)
 
 
+def test_an_archive_from_before_the_guard_tail_resumes(tmp_path):
+  folder = shutil.copytree(SAMPLE, tmp_path / "old")
+  assert read_takes(folder)[-1].of(events.WorkerReady)[0].geometry.window_frames == (500, 750, 1000)
+  code, status, _ = play("--resume", "--archive", folder, "--seconds", 50, "--out", tmp_path / "more.wav")
+  assert (code, status["seconds"], len(sounding_takes(folder))) == (0, 50, 3) and click(read(tmp_path / "more.wav")[RATE:]) < 0.02
+
+
+def test_resume_goes_on_from_the_line_that_was_reached(tmp_path):
+  """The first take's verse ends at 57 s, so the next starts at 45 s. Line n is sung at 8 + 4 n s."""
+  lyrics = "\n".join(f"line {number}" for number in range(40))
+  play(CALM, "--lyrics", lyrics, "--seconds", 91, "--archive", tmp_path / "a", "--out", tmp_path / "one.wav")
+  play("--resume", "--archive", tmp_path / "a", "--seconds", 5, "--out", tmp_path / "two.wav")
+  sung = read_takes(tmp_path / "a")[1].of(events.Requested)[0].prompt.lyrics.splitlines()
+  assert sung[1:] == [f"line {number}" for number in range(9, 21)]
+
+
 def test_resume_refuses_another_model(archive, tmp_path):
   log = archive / "log.jsonl"
   log.write_text(log.read_text().replace('"backend":"scripted"', '"backend":"scripted","weights":"other"'))

@@ -1,6 +1,7 @@
 """The worker's own path on the miniature, against the official model's outputs and against one whole decode."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +10,11 @@ from tinygrad import Context
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
 from ace_tiny.engine import Engine
 from ace_tiny.prompt import Prompt
 from composer.backends.ace import Ace
-from composer.backends.geometry import GEOMETRY
+from composer.backends.geometry import GEOMETRY, unguarded
 from composer.identity.conditions import Conditions
 from composer.identity.file import Identity, read_identity
 from composer.identity.roles import ROLES
@@ -47,9 +49,10 @@ def ace(engine, tmp_path_factory):
 
 @pytest.mark.parametrize("made", ["now", "by version 1"])
 def test_a_prepared_identity_reproduces_the_official_continuation(engine, ace, cache, monkeypatch, made):
-  identity = Conditions(engine, GEOMETRY).identity(PROMPT, {"plain": ""}, None, quiet) if made == "now" else read_identity(SAMPLE)
-  monkeypatch.setitem(vars(engine), "encoders", None)  # so that only the file can be the source
+  conditions = Conditions(engine, unguarded(GEOMETRY))  # The official run had a window of 1000 frames.
+  identity = conditions.identity(PROMPT, {"plain": ""}, None, quiet) if made == "now" else read_identity(SAMPLE)
   want, timbre = case("e2e_continuation"), ace.prepare(Hello(prompt=identity.prompt, identity=identity.to_bytes()), quiet)
+  monkeypatch.setitem(vars(engine), "encoders", None)  # so that only the file can be the source
   request = Compose(
     serial=1, prompt=PROMPT, seed=REQUEST["seed"], window_frames=1000, timbre=timbre, prefix=want["source"][0], final=True
   )
@@ -58,6 +61,27 @@ def test_a_prepared_identity_reproduces_the_official_continuation(engine, ace, c
   excerpts = [(start - 276 * 1920, excerpt.T) for start, excerpt in zip(want["pcm_starts"], want["pcm"], strict=True)]
   excerpts = [(pcm[start : start + len(excerpt)], excerpt) for start, excerpt in excerpts if start >= 0]
   assert rel_rmse(*map(np.concatenate, zip(*excerpts, strict=True))) < 2e-3
+
+
+def test_an_identity_holds_every_row_that_an_instrumental_needs(engine, ace, cache, monkeypatch):
+  prompt = Prompt("calm", bpm=90, keyscale="D major")
+  identity = Conditions(engine, GEOMETRY).identity(prompt, ROLES, None, quiet)
+  monkeypatch.setitem(vars(engine), "encoders", None)
+  bench = Bench(brief(40, prompt=prompt, role="auto", identity=identity), ace).run()
+  assert [request.prompt.lyrics for request in bench.requests] == ["[Instrumental]\n[Intro]", "[Instrumental]\n[Outro]"]
+
+
+def test_an_identity_of_version_1_plays_in_the_windows_of_today(ace):
+  identity = read_identity(SAMPLE)
+  bench = Bench(brief(40, prompt=identity.prompt, identity=identity), ace).run()
+  assert len(bench.pcm) == 40 * 48_000 and {request.window_frames for request in bench.requests} <= {700, 950, 1200}
+
+
+def test_a_planner_that_is_trained_and_here_chooses_the_tempo_and_key(ace, tmp_path):
+  assert ace.plan(Prompt("calm"), 1, quiet) is None  # The miniature's is untrained.
+  choice = ModelChoice(str(shutil.copytree(MINIATURE_FOLDER, tmp_path / "model")))  # A copy is taken for a user's own.
+  planned = Ace(Engine(locate(choice), choice)).plan(Prompt("calm", keyscale="E minor"), 1, quiet)
+  assert (planned.caption, planned.keyscale) == ("calm", "E minor") and 30 <= planned.bpm <= 300
 
 
 def test_an_identity_for_other_weights_is_refused(ace):
@@ -108,7 +132,9 @@ def test_a_section_from_the_middle_of_the_chain_is_the_same_without_the_jit(ace,
 
 def test_a_source_shorter_than_the_prefix_is_kept_and_continued(engine, ace):
   source = case("vae_encode")["pcm"][0].T.copy()
-  state, pcm = ace.compose(Compose(serial=1, prompt=PROMPT, seed=1, window_frames=500, source=source, opening=True), quiet)
+  state, pcm = ace.compose(
+    Compose(serial=1, prompt=PROMPT, seed=1, window_frames=700, guard_frames=200, source=source, opening=True), quiet
+  )
   kept = len(source) // 1920 - 12
   assert (state.shape, len(pcm)) == ((500, 64), 476 * 1920) and kept > 0
   assert rel_rmse(state[:kept], case("vae_encode")["mean"][0, :kept]) < 1e-4

@@ -43,7 +43,7 @@ def test_two_fresh_processes_with_one_seed_give_one_hash(tmp_path):
     "--kernels",
     "tuned",
     "--seconds",
-    "31",
+    "36",
     "--seed",
     "5",
   ]
@@ -52,7 +52,7 @@ def test_two_fresh_processes_with_one_seed_give_one_hash(tmp_path):
   piped = subprocess.run([*line, "-"], stdout=subprocess.PIPE, check=True).stdout
   report = json.loads(to_file.communicate()[0])
   assert report["pcm_sha256"] == hashlib.sha256(piped).hexdigest()
-  assert soundfile.read(tmp_path / "out.flac", dtype="float32")[0].tobytes() == piped and len(piped) == 31 * RATE * 8
+  assert soundfile.read(tmp_path / "out.flac", dtype="float32")[0].tobytes() == piped and len(piped) == 36 * RATE * 8
   assert report.keys() > CONTRACT and (report["passed"], report["sections"], report["modelled_rtf"]) == (True, 2, 0.77)
   assert min(report["rtf"], report["cold_start_s"], report["worker_peak_bytes"]) > 0
 

@@ -22,7 +22,8 @@ def test_a_run_is_exactly_as_long_as_asked_and_ends_in_silence(seconds):
 def test_sections_follow_the_timeline_and_the_outro_ends_with_the_run():
   bench = Bench(brief(100, role="auto")).run()
   spans = [(event.at_sample // 1920, (event.at_sample + event.samples) // 1920, event.role) for event, _ in bench.sections]
-  assert spans == [(0, 726, "intro"), (726, 1426, "verse"), (1426, 2126, "prechorus"), (2026, 2500, "outro")]
+  # The outro is a window of 950 frames, less a prefix of 300 and a guard of 75, and with the lag of 24.
+  assert spans == [(0, 726, "intro"), (726, 1426, "verse"), (1426, 2126, "prechorus"), (1901, 2500, "outro")]
   assert [request.seed for request in bench.requests] == [7, 8, 9, 10]
   assert bench.requests[1].prompt.caption == f"{CALM}, verse, steady groove, medium energy"
   assert bench.events.of(events.Playing)[0].t_s == pytest.approx(58 * 0.77)
@@ -70,9 +71,10 @@ def test_an_outro_that_ends_early_leaves_no_silence_before_the_end(tmp_path):
   assert len(bench.pcm) == 56 * RATE and levels_db(bench.pcm[: -2 * RATE]).min() > -25
 
 
-def test_rejections_in_a_row_loosen_the_prefix(tmp_path):
+def test_rejections_in_a_row_keep_the_whole_prefix_and_start_earlier_each_time(tmp_path):
   bench = Bench(brief(80), faulty({2: ["silence"], 3: ["silence"]}, tmp_path).load(), rtf=0.1).run()
-  assert [len(request.prefix) for request in bench.requests[1:4]] == [300, 300, 75]
+  starts = [(request.start_frame, request.prefix_frames) for request in bench.events.of(events.Requested)[1:4]]
+  assert starts == [(750, 300), (702, 300), (654, 300)]
 
 
 class Wandering(Scripted):
@@ -90,7 +92,7 @@ def loudness_by_section(bench):
 def test_drift_re_anchors_and_the_loudness_stays_on_target():
   bench = Bench(brief(), Wandering(), rtf=0.2).run(140)
   assert [event.reason for event in bench.events.of(events.Reanchored)] == ["loudness"]
-  assert [len(request.prefix) for request in bench.requests[1:6]] == [300, 300, 300, 75, 300]
+  assert [len(request.prefix) for request in bench.requests[1:6]] == [300, 300, 300, 200, 300]
   assert loudness_by_section(bench) == pytest.approx([-14] * 4, abs=1)
 
 
@@ -113,6 +115,6 @@ def test_repetition_re_anchors_but_rejects_nothing():
 @pytest.mark.parametrize(("source_s", "frames"), [(0.3, 7), (5.33, 133), (20, 300)])
 def test_the_opening_goes_on_from_the_end_of_a_source_of_any_length(source_s, frames):
   source = np.random.default_rng(0).standard_normal((round(source_s * RATE), 2)).astype(np.float32)
-  bench = Bench(brief(45, source=source)).run()
+  bench = Bench(brief(60, source=source)).run()
   assert np.array_equal(bench.requests[0].source, source[-frames * 1920 :])
   assert bench.sections[0][0].new_s == pytest.approx((1000 - frames) / 25) and bench.requests[1].source is None

@@ -131,7 +131,8 @@ def test_steering_waits_for_the_bands_bar(song):
   bench.steering.steer(Steer(caption=WILD, at="bar"), 0.0)
   (heard_s,) = onsets_s(bench.run(10).pcm[:, 2:])
   assert heard_s == pytest.approx(asked_s + promised_s, abs=0.001) and miss_s([heard_s], beats_s[::4]) < 0.03
-  assert miss_s([bench.events.of(events.Requested)[-1].start_frame / 25], beats_s[::4]) < 0.05  # A frame is 40 ms.
+  cut = next(request for request in bench.events.of(events.Requested) if request.prompt.caption.startswith(WILD))
+  assert miss_s([cut.start_frame / 25], beats_s[::4]) < 0.05  # A frame is 40 ms.
 
 
 def test_a_fallback_loop_is_whole_bars_and_gestures_keep_its_beat(song):

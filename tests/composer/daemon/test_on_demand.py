@@ -4,40 +4,33 @@ import numpy as np
 import pytest
 
 from ace_tiny.prompt import Prompt
-from composer.backends.ace import GEOMETRY
-from composer.sections import sections
+from composer.backends.scripted import Scripted
+from composer.daemon.on_demand import sections
 from device.errors import Failure
-
-FRAME = GEOMETRY.frame_samples
-
-
-class Counting:
-  """Its state counts frames, and its sound is a tone at that place in time. Each window falls silent where `ends` says."""
-
-  geometry = GEOMETRY
-
-  def __init__(self, ends):
-    self.ends, self.seeds = iter(ends), []
-
-  def compose(self, request, progress):
-    self.seeds.append(request.seed)
-    first, (start, stop) = 0 if request.prefix is None else int(request.prefix[0, 0]), request.span(GEOMETRY)
-    pcm = tone(first + start, first + stop)
-    pcm[max(0, next(self.ends) - start) * FRAME :] = 0
-    return np.arange(first + start, first + request.window_frames, dtype=np.float32)[:, None].repeat(64, 1), pcm
+from tests.composer.rig import CALM, RATE, WILD, Bench, brief, click, faulty, first_heard_s, levels_db
 
 
-def tone(start, stop):
-  return (0.2 * np.sin(np.arange(start * FRAME, stop * FRAME) / 17.3)).astype(np.float32)[:, None].repeat(2, 1)
+def test_it_makes_the_samples_that_play_makes():
+  streamed = np.concatenate(list(itertools.islice(sections(Scripted(), itertools.repeat(Prompt(CALM)), seed=7), 4)))
+  assert len(streamed) > 100 * RATE
+  assert np.array_equal(streamed, Bench(brief(role="auto")).run(120).pcm[: len(streamed)])
 
 
-def test_silence_is_cut_off_or_tried_again_and_no_sample_is_lost():
-  backend = Counting([200, 0, 600, 1000])
-  pcm = np.concatenate(list(sections(backend, [Prompt("x")] * 3, 4)))
-  assert backend.seeds == [4, 5, 6, 7] and len(pcm) > 1200 * FRAME
-  assert np.array_equal(pcm, tone(0, len(pcm) // FRAME))
+def test_each_prompt_is_taken_when_its_section_is_asked_for_and_cuts_into_no_other():
+  prompts = iter([Prompt(CALM), Prompt(WILD), Prompt(CALM)])
+  first, second = itertools.islice(sections(Scripted(), prompts, seed=1), 2)
+  assert next(prompts).caption == CALM
+  assert first_heard_s(np.concatenate([first, second]), f"{WILD}, verse, steady groove, medium energy") == pytest.approx(
+    30, abs=0.1
+  )
 
 
-def test_a_model_that_stays_silent_is_a_failure():
-  with pytest.raises(Failure, match="silent"):
-    next(sections(Counting(itertools.repeat(0)), [Prompt("x")], 0))
+def test_silence_is_cut_off_or_tried_again_and_the_stream_ends_in_a_fade(tmp_path):
+  pcm = np.concatenate(list(sections(faulty({2: ["fade"], 3: ["silence"]}, tmp_path).load(), [Prompt(CALM)] * 3, seed=4)))
+  assert len(pcm) > 70 * RATE and levels_db(pcm[: -2 * RATE]).min() > -25 and click(pcm) < 0.02 and not pcm[-1].any()
+
+
+def test_no_prompt_gives_no_sound_and_a_model_that_stays_silent_is_a_failure():
+  assert not list(sections(Scripted(), [], seed=0))
+  with pytest.raises(Failure, match="unfit"):
+    next(sections(Scripted(level=0), [Prompt(CALM)], seed=0))

@@ -1,17 +1,19 @@
+import functools
 import math
 from dataclasses import replace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from composer.backends.geometry import GEOMETRY
-from composer.daemon.policy import Plan, Speed, State, decide, may_start, may_start_again, refill_s
+from composer.daemon.policy import Plan, Speed, State, decide, dry_in_s, may_start, may_start_again, refill_s
 from composer.protocol.worker import Timing
 
 
 def state(buffer_s, compose_s, **rest):
-  speed = Speed().after(Plan(0, 300, 1000), Timing(compose_s))
+  speed = Speed().after(Plan(0, 300, 1200, 200), Timing(compose_s))
   return State(
     geometry=GEOMETRY, speed=speed, end_frame=3024, playing=True, head_s=120 - buffer_s, committed_s=120 - buffer_s, **rest
   )
@@ -25,12 +27,12 @@ def test_it_refills_at_30_s_or_sooner_for_a_slow_worker():
 
 def test_a_cut_starts_where_the_formula_says():
   measured = state(30, 4, changed=True)
-  measured = replace(measured, speed=measured.speed.after(Plan(0, 300, 500), Timing(1.5, prepare_s=0.5)))
+  measured = replace(measured, speed=measured.speed.after(Plan(0, 300, 700, 200), Timing(1.5, prepare_s=0.5)))
   assert decide(measured).start_frame == 25 * 90 + math.ceil(25 * (1.2 * 2 + 0.25)) + 24
 
 
 def test_sections_shorten_when_only_a_short_one_comes_in_time():
-  assert [decide(state(buffer_s, 10)).window_frames for buffer_s in (20, 9, 8, 1)] == [1000, 750, 500, 1000]
+  assert [decide(state(buffer_s, 10)).window_frames for buffer_s in (20, 9, 8, 1)] == [1200, 950, 700, 1200]
 
 
 def test_a_fast_worker_starts_after_the_opening_and_a_slow_one_fills_the_prebuffer():
@@ -43,7 +45,7 @@ class Policy(RuleBasedStateMachine):
 
   @initialize(rtf=st.floats(0.005, 0.8), finish_s=st.none() | st.floats(1, 300))
   def begin(self, rtf, finish_s):
-    self.cost_s = lambda plan: 28 * rtf * plan.window_frames / 1000
+    self.cost_s = lambda plan: 28 * rtf * plan.window_frames / 1200
     self.state, self.plan, self.left_s = State(geometry=GEOMETRY, finish_s=finish_s), None, 0.0
     self.decide()
 
@@ -85,3 +87,20 @@ TestPolicy.settings = settings(max_examples=60, stateful_step_count=30)
 
 def test_work_is_thrown_away_only_if_its_replacement_has_time_to_spare():
   assert may_start_again(state(27, 21.5)) and not may_start_again(state(22, 21.5)) and not may_start_again(state(3, 21.5))
+
+
+def after_losses(measured, *shares):
+  return replace(measured, speed=functools.reduce(Speed.reviewed, shares, measured.speed))
+
+
+def test_the_dry_time_counts_only_what_is_kept():
+  """Sections of 21 s come every 25 s, when 60, 81, 102, ... s are queued. The tenth comes at 250 s, and 249 s are queued."""
+  assert dry_in_s(state(60, 25)) is None
+  assert dry_in_s(after_losses(state(60, 25), 0, 0, 0, 1)) == pytest.approx(249)
+  assert dry_in_s(after_losses(state(60, 25), 1)) == pytest.approx(60)
+
+
+def test_the_buffer_makes_room_for_as_many_retries_as_have_been_needed():
+  lead_s, fine = 1.2 * 20 + 0.25, [0] * 30
+  refills_s = [refill_s(after_losses(state(0, 20), *fine, *losses)) for losses in ([], [0.3], [1, 0, 1], [1, 1, 0])]
+  assert refills_s == pytest.approx([30, 2 * lead_s + 4, 2 * lead_s + 4, 3 * lead_s + 4])

@@ -38,7 +38,7 @@ def test_a_role_keeps_the_whole_prefix_and_a_caption_does_not():
   assert (len(bench.requests[-1].prefix), bench.requests[-1].prompt.caption) == (300, f"calm, {ROLES['prechorus']}")
   steer(bench, bpm=140, key="E minor")
   assert (len(bench.requests[-1].prefix), bench.requests[-1].prompt.bpm, bench.requests[-1].prompt.keyscale) == (
-    75,
+    200,
     140,
     "E minor",
   )

@@ -30,7 +30,7 @@ def test_real_music_is_measured_rightly_and_passes_the_checks(music):
   assert measure(music).loudness_lufs == pytest.approx(pyloudnorm.Meter(RATE).integrated_loudness(music), abs=0.3)
   assert sounding_samples(measure(music[: 28 * RATE])) == 28 * RATE
   drift = Drift()
-  assert [drift.hear(measure(music[start * RATE :][: 16 * RATE])) for start in (8, 24, 24)] == [None, None, "repetition"]
+  assert [drift.hear(measure(music[start * RATE :][: 16 * RATE]), "verse") for start in (8, 24, 24)] == [None, None, "repetition"]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,8 @@ def test_real_music_is_measured_rightly_and_passes_the_checks(music):
   [
     ([5, 5.01, 6.2, 6.21], [1, 0, 0, 1], False, (20, 20)),  # a rest
     ([5, 5.01, 7, 7.01], [1, 0, 0, 1], False, (4.9, 5.1)),
+    ([5, 5.01, 6.6, 6.61], [1, 0, 0, 1], False, (20, 20)),
+    ([5, 5.01, 9, 9.01], [1, 0.1, 0.1, 1], False, (4.9, 5.1)),  # a hole that is 20 dB deep
     ([14, 20], [1, 0], False, (14, 17)),
     ([14, 20], [1, 0], True, (20, 20)),
     ([10, 14], [1, 0], True, (13.5, 14.1)),
@@ -51,4 +53,18 @@ def test_a_section_is_kept_up_to_its_silence_or_fade(times_s, gains, may_fade, k
 
 def test_a_change_of_brightness_is_drift_and_steady_sound_is_no_repetition():
   drift, dull = Drift(), 0.2 * np.sin(2 * np.pi * 500 * TIME_S) * [1, 1]
-  assert [drift.hear(measure(pcm)) for pcm in (NOISE, NOISE[::-1], dull)] == [None, None, "brightness"]
+  assert [drift.hear(measure(pcm), "verse") for pcm in (NOISE, NOISE[::-1], dull)] == [None, None, "brightness"]
+
+
+def test_each_role_is_judged_against_itself():
+  drift, played = Drift(), [("intro", 0.2), ("verse", 1), ("bridge", 0.3), ("verse", 1.1), ("bridge", 0.3), ("verse", 0.3)]
+  assert [drift.hear(measure(NOISE[: 5 * RATE] * gain), role) for role, gain in played] == [None] * 5 + ["loudness"]
+
+
+def test_a_chorus_stays_louder_than_a_verse_and_drift_within_a_role_is_undone():
+  drift, levels = Drift(), []
+  for role, gain_db in [("verse", 0), ("chorus", 2), ("verse", -5), ("chorus", 6)]:
+    section = measure(pcm := NOISE * 10 ** (gain_db / 20))
+    levels.append(pyloudnorm.Meter(RATE).integrated_loudness(pcm) + drift.gain_db(section, role))
+    drift.hear(section, role)
+  assert levels == pytest.approx([-14, -13, -15, -13], abs=0.3)

@@ -38,7 +38,7 @@ def test_a_worker_refuses_bad_requests_and_answers_only_the_last_of_a_burst(runt
     [reply] = until(lambda: list(link.receive()))
     return reply
 
-  def compose(serial, window_frames=750, **rest):
+  def compose(serial, window_frames=950, **rest):
     return Compose(serial=serial, prompt=Prompt("x"), seed=0, window_frames=window_frames, **rest)
 
   try:
