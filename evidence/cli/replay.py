@@ -10,7 +10,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from ace_tiny.checkpoint.choice import MINIATURE, SEEDED, ModelChoice
+from ace_tiny.checkpoint.choice import BUILT_IN, ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, json_option, model_options, print_json
 from ace_tiny.prompt import BPM_RANGE, Prompt
 from composer.archive.history import History
@@ -119,7 +119,7 @@ def replay(
     print_json(result)
   else:
     _show(result, to_stderr=out == PIPE)
-  model = choice.model if choice.model in (MINIATURE, SEEDED) else result["provenance"].get("weights", composer)[:8]
+  model = choice.model if choice.model in BUILT_IN else result["provenance"].get("weights", composer)[:8]
   record_result(record, f"replay {drive.stem} {model}{' paced' if destination.paced else ''}", result)
   if result["error"]:
     raise Failure(result["error"])
@@ -139,12 +139,12 @@ def _judged(drive: Drive, brief: Brief, setup: Setup, journal: Journal | None, c
     destination = msgspec.structs.replace(setup.destination, archive=journal.place)
     setup = replace(setup, destination=destination, listeners=(*setup.listeners, journal))
   with contextlib.closing(journal) if journal else contextlib.nullcontext():
-    history = run.play(drive.recording, brief, setup, at_s, run_session)
+    history, features = run.play_and_listen(drive.recording, brief, setup, at_s, run_session)
   fork: run.Fork | str | None = _why_no_fork(history, setup) if causality else "turned off by --no-causality"
   if not fork:
     log.info("Playing the first %.0f s again, with another future.", at_s)
     fork = run.play_fork(drive.readings(), brief, setup, at_s, run_session)
-  result = checks.report(history, fork, drive.recording)
+  result = checks.report(history, fork, drive.recording, features)
   if journal:
     journal.judge(events.Judged(result["passed"], result["checks"], t_s=history.events[-1].t_s))
   return result

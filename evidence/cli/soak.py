@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ace_tiny.checkpoint.choice import MINIATURE, SEEDED, ModelChoice
+from ace_tiny.checkpoint.choice import BUILT_IN, MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Seconds, json_option, model_options, print_json
 from composer.archive.journal import Journal, require_room
 from composer.backends.base import BACKENDS, BackendSpec
@@ -67,7 +67,7 @@ def soak(
   if journal:
     journal.judge(Judged(result["passed"], result["checks"], t_s=heard.events[-1].t_s))
   print_json(result) if as_json else _show(result)
-  model = choice.model if choice.model in (MINIATURE, SEEDED) else result["provenance"].get("weights", composer)[:8]
+  model = choice.model if choice.model in BUILT_IN else result["provenance"].get("weights", composer)[:8]
   clock = "steered" if steer else "paced" if realtime else f"rtf {assume_rtf:g}"
   record_result(record, f"soak {model} {clock}{' faults' if faults else ''}", result)
   click.get_current_context().exit(0 if result["passed"] else 1)

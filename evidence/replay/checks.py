@@ -9,6 +9,8 @@ from composer.archive.history import History
 from composer.daemon import events
 from composer.drive.recording import Recording
 from composer.protocol.renderer import LATE_S
+from evidence.music import checks as music
+from evidence.music.features import Features
 from evidence.replay.run import Fork
 from evidence.soak.checks.verdict import Verdict, at_most, not_run
 
@@ -61,9 +63,10 @@ def _requests(run: History, before_s: float) -> list[events.Requested]:
   return [request for request in run.of(events.Requested) if request.t_s - began_s < before_s - 0.02]
 
 
-def report(run: History, fork: Fork | str, recording: Recording) -> dict[str, Any]:
+def report(run: History, fork: Fork | str, recording: Recording, features: Features) -> dict[str, Any]:
   verdicts = {check.__name__: check(run) for check in (underruns, loops, gestures, future, ending)}
   verdicts["causality"] = causality(run, fork)
+  verdicts |= music.verdicts(run, features)
   rests = run.of(events.Rested)
   return msgspec.structs.asdict(run.status) | {
     "passed": all(verdict.status != "failed" for verdict in verdicts.values()),

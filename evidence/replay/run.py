@@ -1,11 +1,14 @@
 """The two runs of a replay: the drive as it was, and the same drive with another future."""
 
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import msgspec
 
+from ace_tiny.audio.files import read_blocks
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive.history import History
 from composer.daemon.brief import Brief
@@ -16,6 +19,8 @@ from composer.drive.reading import Reading
 from composer.drive.recording import Recording, watch, without_rests
 from composer.gestures.performer import GESTURES
 from composer.renderer.spec import Destination
+from composer.renderer.stems import STEMS
+from evidence.music.features import FeatureExtractor, Features
 
 LATEST_FORK_S = 90.0  # The second run has to compose this much again.
 HEARD_WITHIN_S = 1.0  # of its event, for a gesture
@@ -46,6 +51,17 @@ def play(recording: Recording, brief: Brief, setup: Setup, mark_s: float, runner
   )
   runner(Session(brief, setup))
   return history
+
+
+def play_and_listen(recording: Recording, brief: Brief, setup: Setup, mark_s: float, runner: Runner) -> tuple[History, Features]:
+  """The music is judged by its own stem, without the gestures."""
+  with tempfile.TemporaryDirectory() as scratch:
+    stems, extractor = setup.destination.stems or scratch, FeatureExtractor()
+    destination = msgspec.structs.replace(setup.destination, stems=stems)
+    history = play(recording, brief, replace(setup, destination=destination), mark_s, runner)
+    for pcm in read_blocks(music) if (music := Path(stems, STEMS[0])).exists() and history.status.seconds else ():
+      extractor.add(pcm)
+  return history, extractor.finish()
 
 
 def play_fork(readings: Iterable[Reading], brief: Brief, setup: Setup, at_s: float, runner: Runner) -> Fork:

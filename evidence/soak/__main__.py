@@ -12,12 +12,19 @@ from ace_tiny.cli.options import print_json
 from device.errors import Failure
 from evidence import results
 from evidence.cli.options import record_option
+from evidence.soak.behaviours import behaviours
 from evidence.soak.churn import churn
 from evidence.soak.crowd import crowd
 from evidence.soak.defences import defences
 from evidence.soak.loopback import loopback
 
-EXPERIMENTS: dict[str, Callable[[], dict[str, Any]]] = {"speaker": loopback, "crowd": crowd, "churn": churn, "defences": defences}
+EXPERIMENTS: dict[str, Callable[[], dict[str, Any]]] = {
+  "speaker": loopback,
+  "crowd": crowd,
+  "churn": churn,
+  "defences": defences,
+  "behaviours": behaviours,
+}
 
 
 @click.command()

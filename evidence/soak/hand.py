@@ -13,6 +13,7 @@ from evidence.soak.plan import CAPTION
 ROUND_S = 15
 MUTE_AT_S, CAPTION_AT_S = 2, 4  # within a round
 MUTED_DB = -30.0
+CAPTIONS = ("calm ambient piano, no drums", CAPTION)  # in turn, and far enough apart to be heard as different
 
 
 class Hand:
@@ -36,5 +37,5 @@ class Hand:
         loud = np.flatnonzero(np.abs(second).max(axis=1) > self._level_when_muted * 10 ** (MUTED_DB / 20))
         self.gain_delays_s.append(int(loud.max(initial=0)) / SAMPLE_RATE)
       elif at_s == CAPTION_AT_S:
-        caption = f"{CAPTION}, variation {number + 1:g}"  # new each time, so that nothing is cached
+        caption = f"{CAPTIONS[int(number) % 2]}, variation {number + 1:g}"  # new each time, so that nothing is cached
         self.captions[caption] = heard_samples, self._client.steer(caption=caption).heard_in_s

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from composer.archive.history import History
+from evidence.music.features import Features
 from evidence.soak.ear import Ear
 from evidence.soak.hand import Hand
 from evidence.soak.plan import Plan
@@ -14,6 +15,7 @@ from evidence.soak.vitals import Reading
 class Record(History):
   plan: Plan
   ear: Ear
+  features: Features
   hand: Hand | None
   lives: dict[str, list[Reading]]
   orphans: int

@@ -18,6 +18,7 @@ from composer.archive.layout import Place
 from composer.daemon.summary import Summary
 from composer.protocol.addresses import IPC, runtime_folder
 from device.errors import Failure
+from evidence.music.features import FeatureExtractor
 from evidence.soak.daemon import DaemonSpec
 from evidence.soak.ear import Ear
 from evidence.soak.hand import Hand
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 def run(plan: Plan, archive: Place | None = None) -> Record:
   plan.backend.fetch()
-  began_s, ear = time.monotonic(), Ear()
+  began_s, ear, extractor = time.monotonic(), Ear(), FeatureExtractor()
   with tempfile.TemporaryDirectory(prefix="soak-", dir=runtime_folder()) as folder, tempfile.TemporaryDirectory() as fired:
     spec = DaemonSpec(msgspec.json.encode(plan), f"{folder}/log", fired, f"{IPC}{folder}/control", archive)
     Path(spec.log).touch()
@@ -43,7 +44,7 @@ def run(plan: Plan, archive: Place | None = None) -> Record:
     command = [sys.executable, "-P", "-m", "evidence.soak.daemon", msgspec.json.encode(spec).decode()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, pipesize=PIPE_BYTES, start_new_session=True) as daemon:
       try:
-        vitals = _listen(daemon, ear, hand, plan.seconds)
+        vitals = _listen(daemon, ear, extractor, hand, plan.seconds)
       finally:
         daemon.terminate()
     events, marks = list(log.read(Path(spec.log))), list(Path(fired).iterdir())
@@ -53,6 +54,7 @@ def run(plan: Plan, archive: Place | None = None) -> Record:
     plan=plan,
     events=events,
     ear=ear,
+    features=extractor.finish(),
     hand=hand,
     lives=vitals.longest_lives(),
     orphans=vitals.end_orphans(),
@@ -62,7 +64,9 @@ def run(plan: Plan, archive: Place | None = None) -> Record:
   )
 
 
-def _listen(daemon: "subprocess.Popen[bytes]", ear: Ear, hand: Hand | None, seconds: float) -> Vitals:
+def _listen(
+  daemon: "subprocess.Popen[bytes]", ear: Ear, extractor: FeatureExtractor, hand: Hand | None, seconds: float
+) -> Vitals:
   """Until the daemon and the renderer have both gone."""
   assert daemon.stdout
   vitals, told_s = Vitals(daemon.pid), time.monotonic()
@@ -71,6 +75,7 @@ def _listen(daemon: "subprocess.Popen[bytes]", ear: Ear, hand: Hand | None, seco
     if hand:
       hand.hear(pcm, ear.samples + len(pcm))
     ear.hear(pcm)
+    extractor.add(pcm)
     if (played_s := ear.samples / SAMPLE_RATE) % READ_VITALS_EVERY_S == 1:
       vitals.read(played_s)
     if time.monotonic() - told_s >= TELL_EVERY_S:

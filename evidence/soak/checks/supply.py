@@ -1,14 +1,16 @@
 """Checks that music came in time, and that the buffer behaved as its formulas say."""
 
 from ace_tiny.units import SAMPLE_RATE
+from composer.archive.history import History
 from composer.daemon import events
-from composer.daemon.conductor import LOOP_S
+from composer.daemon.conductor import LOOP_S, NEW_PREDICTION_S
 from evidence.soak.checks.verdict import Verdict, at_most, not_run
 from evidence.soak.plan import SECTION_S
 from evidence.soak.record import Record
 
 MOST_DRY_ERROR_S = 0.1
 MOST_SLOPE_ERROR = 0.01
+LEAST_SECTIONS, MOST_SPOILT = 8, 0.5
 PACED_OVERHEAD_S = 1.0  # for each section: sending it, checking it and splicing it, on cores that may be busy
 
 
@@ -33,7 +35,9 @@ def buffer(record: Record) -> Verdict:
 def dry(record: Record) -> Verdict:
   if record.plan.realtime or record.plan.faults:
     return not_run("the prediction is exact only on the virtual clock, with no faults")
-  seconds, predicted_s = record.status.seconds, record.status.predicted_dry_s
+  if record.status.trimmed_sections or record.status.rejected_sections:
+    return not_run("sections were trimmed or rejected, which no prediction at the start can know")
+  seconds, predicted_s = record.status.seconds, next((playing.dry_in_s for playing in record.of(events.Playing)), None)
   dry_s = next((position.committed / SAMPLE_RATE for position in record.positions if position.fallback_loops), None)
   if dry_s is None and predicted_s is not None and seconds - predicted_s < SECTION_S:
     return not_run("it was to run dry just before the ending, which is shorter than the sections that the prediction counts")
@@ -41,6 +45,33 @@ def dry(record: Record) -> Verdict:
   return at_most(
     MOST_DRY_ERROR_S, error_s, "seconds between running dry and its prediction", predicted_s=predicted_s, dry_s=dry_s
   )
+
+
+def warned(record: History) -> Verdict:
+  """Each time that the buffer runs dry, the prediction that was in force must have said so."""
+  predicted_s: float | None = None
+  surprises_s, dry_s = [], set[float]()
+  for event in record.events:
+    match event:
+      case events.Playing(at_s) | events.Predicted(at_s):
+        predicted_s = at_s
+      case events.WorkerLost():
+        return not_run("a worker was lost, which nothing predicts")
+      case events.Heard(position) if position.head < position.committed and position.committed / SAMPLE_RATE not in dry_s:
+        dry_s.add(at_s := position.committed / SAMPLE_RATE)
+        surprises_s += [at_s] if predicted_s is None or predicted_s > at_s + NEW_PREDICTION_S else []
+  if not record.status.modelled_rtf:
+    return not_run("the prediction is exact only on the virtual clock")
+  return at_most(0, len(surprises_s), "times that the buffer ran dry unpredicted", ran_dry=len(dry_s), at_s=surprises_s[:20])
+
+
+def whole(record: Record) -> Verdict:
+  """A model that often ends before the guard tail does wastes work, and leaves traces of its fades at the joins."""
+  spoilt = [each.trimmed for each in record.of(events.Spliced) if each.serial not in record.plan.faults]
+  spoilt += [True for each in record.of(events.Rejected) if each.serial not in record.plan.faults]
+  if len(spoilt) < LEAST_SECTIONS:
+    return not_run(f"it needs {LEAST_SECTIONS} sections")
+  return at_most(MOST_SPOILT, sum(spoilt) / len(spoilt), "the share of sections that were trimmed or rejected, faults apart")
 
 
 def slope(record: Record) -> Verdict:

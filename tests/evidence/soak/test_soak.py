@@ -19,6 +19,8 @@ from evidence.soak.report import report
 from evidence.soak.run import run
 from tests.composer.rig import RATE, command
 
+FOR_MUSIC = ("tempo", "key", "beat", "spectrum", "new_sound")
+
 
 def named(status, result):
   return {check["name"] for check in result["checks"] if check["status"] == status}
@@ -37,7 +39,7 @@ def healthy():
 
 def test_a_run_with_faults_passes(healthy):
   result = report(healthy)
-  assert (named("failed", result), named("not run", result)) == (set(), {"dry", "gain", "caption"})
+  assert (named("failed", result), named("not run", result)) == (set(), {"dry", "warned", "gain", "caption", *FOR_MUSIC})
   assert (result["seconds"], result["faults"], result["rejected_sections"]) == (490, 6, 3)
 
 

@@ -45,6 +45,7 @@ def record(monkeypatch, mute_after_s, caption_after_s):
     events=log,
     plan=Plan(backend=None, seconds=30),
     ear=None,
+    features=None,
     hand=steerer,
     lives={},
     orphans=0,
