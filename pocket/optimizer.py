@@ -1,0 +1,48 @@
+"""The training loop that the three networks share: Muon for the layers' matrices, and AdamW for the rest."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+log = logging.getLogger(__name__)
+
+WARMUP_STEPS = 40
+DECAY_SHARE = 0.5  # of the steps, over which the rate falls to zero
+MOMENTUM = 0.9
+WEIGHT_DECAY = 0.03
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
+
+def fit(name: str, network: Any, loss_at: Callable[[int], Any], steps: int, rate: float) -> None:
+  matrices = {p: torch.zeros_like(p) for key, p in network.named_parameters() if p.ndim == 2 and "layers." in key}
+  adam = torch.optim.AdamW([p for p in network.parameters() if p not in matrices], betas=(0.9, 0.95), weight_decay=0, fused=True)
+  began, losses = time.monotonic(), []
+  for step in range(steps):
+    loss = loss_at(step)
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+    adam.param_groups[0]["lr"] = now = rate * min((step + 1) / WARMUP_STEPS, 1, (1 - step / steps) / DECAY_SHARE)
+    adam.step()
+    with torch.no_grad():
+      for matrix, momentum in matrices.items():
+        update = _orthogonalized(matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - MOMENTUM), MOMENTUM))
+        matrix.mul_(1 - now * WEIGHT_DECAY).sub_(update, alpha=now * 0.2 * max(matrix.shape) ** 0.5)
+    network.zero_grad()
+    losses.append(loss.item())
+    if len(losses) == 50:
+      log.info("%s: step %d of %d, loss %.4f, %.0f s", name, step + 1, steps, sum(losses) / 50, time.monotonic() - began)
+      losses.clear()
+
+
+def _orthogonalized(x: Any) -> Any:
+  """PyTorch's own Muon does this in BF16, which takes most of a step on a CPU without BF16 instructions."""
+  if x.shape[0] > x.shape[1]:
+    return _orthogonalized(x.T).T
+  (a, b, c), x = NEWTON_SCHULZ, x / (x.norm() + 1e-9)
+  for _ in range(5):
+    gram = x @ x.T
+    x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+  return x
