@@ -19,23 +19,27 @@ class Line(NamedTuple):
   part: int  # counts the tags, so that two verses in a row stay two
 
 
+def instrumental(role: str) -> str:
+  return f"{INSTRUMENTAL}\n{TAGS[role]}" if role in TAGS else INSTRUMENTAL
+
+
 class Lyrics:
   def __init__(self, text: str):
     parts: list[tuple[str | None, list[str]]] = [(None, [])]
     for row in filter(None, map(str.strip, text.splitlines())):
-      if tag := TAG.fullmatch(row):
-        parts.append((None if folded(tag[1]).startswith(ENDINGS) else row, []))
-      else:
-        parts[-1][1].append(row)
-    self._text, self.sung = text, any(rows for _, rows in parts)
+      if tag := TAG.match(row):
+        parts.append((None if folded(tag[1]).startswith(ENDINGS) else tag[0], []))
+      if words := row[tag.end() if tag else 0 :].strip():
+        parts[-1][1].append(words)
+    self.advances = text.strip().casefold() not in ("", INSTRUMENTAL.casefold())  # It has words, or tags of its own.
     self._lines = [Line(INSTRUMENTAL, "", -1)] * BREAK_LINES
     for number, (name, rows) in enumerate(parts):
       self._lines += [Line(name, words, number) for words in rows or [""] * BREAK_LINES * bool(name)]
 
   def between(self, start_s: float, stop_s: float, role: str) -> str:
     """The lyrics field of a window. Times count from where the lyrics begin, and may lie before that."""
-    if not self.sung:
-      return self.unsung(role)
+    if not self.advances:
+      return instrumental(role)
     rows, before = [], None
     for line in map(self._line, range(round(start_s / LINE_S), round(stop_s / LINE_S))):
       if before is None or line.part != before.part:
@@ -44,14 +48,9 @@ class Lyrics:
       before = line
     return "\n".join([*rows, *(["", TAGS[OUTRO]] if role == OUTRO else [])]).strip()
 
-  def unsung(self, role: str) -> str:
-    """An instrumental's field. One that has tags of its own keeps them."""
-    plain = self._text.strip().casefold() == INSTRUMENTAL.casefold()
-    return f"{INSTRUMENTAL}\n{TAGS[role]}" if plain and role in TAGS else self._text
-
   def role_at(self, t_s: float) -> str | None:
     """The role that the lyrics' own tag names there, as [Verse 2] does."""
-    tag = self._line(math.floor(t_s / LINE_S)).tag if self.sung else None
+    tag = self._line(math.floor(t_s / LINE_S)).tag if self.advances else None
     return next((role for role in TAGS if tag and folded(tag[1:]).startswith(role)), None)
 
   def _line(self, number: int) -> Line:

@@ -1,6 +1,7 @@
 """ACE-Step 1.5 as a back end. Its state is its latents."""
 
 import contextlib
+import itertools
 import logging
 import math
 from typing import TYPE_CHECKING
@@ -42,8 +43,10 @@ class Ace:
       for stage in ("loading", "preparing"):
         progress(stage)
         self._engine.encoders.text_rows([ids])
-    for frames in GEOMETRY.window_frames:
-      self._warm(frames, rows, progress)
+    # Later windows hold half as many lines again as the opening, and some lines are longer.
+    most_rows = rows + hello.paced * len(self._engine.tokenizer.lyric_ids(hello.prompt))
+    for frames, each in itertools.product(GEOMETRY.window_frames, (rows, most_rows)):
+      self._warm(frames, each, progress)
     return timbre
 
   def plan(self, prompt: Prompt, seed: int, progress: Progress) -> Prompt | None:

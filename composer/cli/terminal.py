@@ -56,6 +56,8 @@ def narrate(event: events.Event, section: Section | None) -> None:
       log.warning(
         "Composing is slower than playing, so after about %.0f s, loops of the last bars will fill the waits.", dry_in_s
       )
+    case events.Predicted(dry_at_s, first=True):
+      log.warning("Composing has fallen behind, so from about %.0f s into the music, loops may fill the waits.", dry_at_s)
 
 
 class LiveLine:

@@ -58,7 +58,7 @@ class Conductor:
     self._outro_until_frame = self._turns = 0  # The turns are those that the granted arrangement has had.
     self._serial = self._sections = self._granted_frame = 0
     self._gain_db = self._came_s = 0.0
-    self._closed = self._reanchor = self._outro_failed = False
+    self._closed = self._reanchor = self._outro_failed = self._warned = False
 
   @property
   def played_s(self) -> float:
@@ -114,7 +114,7 @@ class Conductor:
       self.rejections += 1
       self._outro_failed |= job.plan.final and not job.request.opening
       self._log.add(events.Rejected(section.serial, str(unfit)))
-      self._speed = self._speed.reviewed(lost_share=1.0)
+      self._speed = self._speed if job.request.opening else self._speed.reviewed(lost_share=1.0)
 
   def require_hope(self) -> None:
     if self.rejections >= MOST_REJECTIONS:
@@ -137,6 +137,7 @@ class Conductor:
   def start_if_buffered(self) -> None:
     if self._sections and not self.playing and policy.may_start(state := self._state()):
       self.playing, self._dry_at_s = True, policy.dry_in_s(state)
+      self._warned = self._dry_at_s is not None
       self._log.add(events.Playing(self._dry_at_s))
       self._to_renderer(Start())
 
@@ -243,8 +244,8 @@ class Conductor:
     dry_in_s = policy.dry_in_s(state, plan) if self.playing else None
     before, now = self._dry_at_s, None if dry_in_s is None else state.head_s + dry_in_s
     if before != now and (before is None or now is None or abs(now - before) > NEW_PREDICTION_S):
-      self._dry_at_s = now
-      self._log.add(events.Predicted(now))
+      self._log.add(events.Predicted(now, first=now is not None and not self._warned))
+      self._dry_at_s, self._warned = now, self._warned or now is not None
 
   def _request(self, plan: policy.Plan) -> None:
     assert self.ready
@@ -278,8 +279,10 @@ class Conductor:
     needed_samples, floor_lufs = None, FLOOR_LUFS
     if state.finish_s is not None and not self.stopping:
       needed_samples = round(state.finish_s * SAMPLE_RATE) - job.at_frame * frame_samples
-    last = last if self._granted == job.wish and not self.rejections else None
-    if last and not (job.plan.final or job.wish.arrangement == CLOSING):
+    last = (
+      last if self._granted == job.wish and not (self.rejections or job.plan.final or job.wish.arrangement == CLOSING) else None
+    )
+    if last:
       floor_lufs = max(FLOOR_LUFS, last.loudness_lufs - COLLAPSE_DB)
     given_samples = job.plan.prefix_frames * frame_samples if job.request.opening else 0
     if job.request.opening and not given_samples:
@@ -288,8 +291,10 @@ class Conductor:
     fit = review.checked(
       fit, state.geometry, given_samples=given_samples, needed_samples=needed_samples, floor_lufs=floor_lufs, may_dip=may_dip
     )
-    if last and not self.stopping:
+    if last:
       review.require_unfaded_start(fit, last)
+    if job.role == OUTRO and job.plan.final and not (fit.final or self._outro_failed) and policy.may_start_again(state):
+      raise review.Unfit("it ends too soon, and a second outro would have to follow")
     if fit.trimmed and not fit.final and policy.would_drain(state, job.at_frame + len(fit.section.state)):
       raise review.Unfit("what is left of it would replace music that the buffer needs")
     return fit

@@ -106,6 +106,7 @@ class Predicted(Event, frozen=True):
   """Where on the timeline the buffer is now expected to run dry, or None if it is not."""
 
   dry_at_s: float | None
+  first: bool = False  # Until now, it was never expected to.
 
 
 class Heard(Event, frozen=True):

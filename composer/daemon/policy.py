@@ -6,7 +6,6 @@ The 0.25 s is for handing the section over, and grows if that is seen to take lo
 
 import itertools
 import math
-import statistics
 from dataclasses import dataclass, replace
 
 from composer.listening.beats import Pulse
@@ -22,7 +21,7 @@ FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
 MOST_HANDOVER_S = 4.0
 SEAM_S = 0.1  # A loop begins this long before the music runs out.
 REMEMBERED = 4  # sections, for the speed
-REMEMBERED_LOSSES = 64
+REMEMBERED_LOSSES, LEAST_LOSSES = 64, 8  # Sections that have not come yet count as whole, so that one early loss is no trend.
 BACK_UP_LAGS = 2  # for each rejection in a row
 
 
@@ -51,14 +50,17 @@ class Speed:
   losses: tuple[float, ...] = ()  # of each section's new frames, the share that was trimmed or rejected
 
   def after(self, plan: Plan, timing: Timing) -> "Speed":
-    return replace(self, recent=(*self.recent, (plan, timing))[-REMEMBERED:], prepare_s=timing.prepare_s or self.prepare_s)
+    """What every section spends on preparing is its lyrics, and says nothing of what a new caption takes."""
+    recent = (*self.recent, (plan, timing))[-REMEMBERED:]
+    had_new_caption = timing.prepare_s > 2 * min(each.prepare_s for _, each in recent)
+    return replace(self, recent=recent, prepare_s=timing.prepare_s if had_new_caption else max(timing.prepare_s, self.prepare_s))
 
   def reviewed(self, lost_share: float) -> "Speed":
     return replace(self, losses=(*self.losses, lost_share)[-REMEMBERED_LOSSES:])
 
   @property
   def kept_share(self) -> float:
-    return 1 - statistics.fmean(self.losses or [0])
+    return 1 - sum(self.losses) / max(len(self.losses), LEAST_LOSSES)
 
   @property
   def worst_loss(self) -> float:
@@ -263,7 +265,8 @@ def _with_ending(state: State, plan: Plan) -> Plan:
 
 
 def _final(state: State, plan: Plan) -> Plan:
-  return replace(plan, guard_frames=state.geometry.final_guard_frames, final=True)
+  """Once an outro has failed, the next takes no chance on the model's own ending."""
+  return replace(plan, guard_frames=plan.guard_frames if state.outro_failed else state.geometry.final_guard_frames, final=True)
 
 
 def _finish_frame(state: State) -> int:

@@ -57,6 +57,8 @@ def without_leading_silence(fit: Fit, geometry: Geometry) -> Fit:
   if not frames:
     return fit
   samples = frames * geometry.frame_samples
+  if len(fit.section.pcm) - samples < LEAST_SAMPLES:
+    raise Unfit("it is silent nearly to its end")
   section = msgspec.structs.replace(fit.section, state=fit.section.state[frames:], pcm=fit.section.pcm[samples:])
   return Fit(section, Measure(fit.measure.bands[samples // HOP_SAMPLES :]), fit.final, trimmed=True)
 

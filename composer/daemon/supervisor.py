@@ -133,6 +133,8 @@ class Supervisor:
     if ready.geometry != first.geometry or not same_model(ready.provenance, first.provenance):
       raise Failure("The worker came back with another model, which cannot go on from this music. Start `play` again.")
     self._ready = True
+    # The next worker must not keep the music waiting for a planner whose answer is known.
+    self._hello = msgspec.structs.replace(self._hello, prompt=ready.planned or self._hello.prompt, planner_seed=None)
     self._log.add(
       events.WorkerReady(geometry=ready.geometry, provenance=ready.provenance, after_s=time.monotonic() - self._began_s)
     )

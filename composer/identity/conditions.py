@@ -16,7 +16,7 @@ from composer.backends.base import Progress
 from composer.cache import Shelf
 from composer.identity.file import CURE, Identity, text_key
 from composer.identity.roles import with_role
-from composer.lyrics import Lyrics
+from composer.lyrics import Lyrics, instrumental
 from composer.protocol.worker import Geometry
 from device.errors import BadInput, Failure
 from device.storage import replacing
@@ -117,5 +117,5 @@ class Conditions:
 
 def _tagged(prompt: Prompt, roles: dict[str, str]) -> dict[str, Prompt]:
   """An instrumental with each role's tag. Sung lyrics differ in every window, so they cannot be encoded ahead."""
-  fields = {} if (lyrics := Lyrics(prompt.lyrics)).sung else {role: lyrics.unsung(role) for role in roles}
+  fields = {} if Lyrics(prompt.lyrics).advances else {role: instrumental(role) for role in roles}
   return {f"lyric.{role}": msgspec.structs.replace(prompt, lyrics=text) for role, text in fields.items() if text != prompt.lyrics}

@@ -26,8 +26,12 @@ def test_a_tag_with_no_lines_takes_time_and_nothing_is_sung_before_the_start():
     ("[Instrumental]", "chorus", "[Instrumental]\n[Chorus]"),
     ("[instrumental]\n", "intro", "[Instrumental]\n[Intro]"),
     ("[Instrumental]", "plain", "[Instrumental]"),
-    ("[Drop]\n[Build]", "verse", "[Drop]\n[Build]"),
   ],
 )
-def test_an_instrumental_gets_the_roles_tag_unless_it_has_its_own(text, role, field):
+def test_an_instrumental_gets_the_roles_tag(text, role, field):
   assert Lyrics(text).between(100, 148, role) == field
+
+
+def test_tags_alone_advance_too_and_a_tag_may_share_its_line_with_words():
+  assert Lyrics("[Drop]\n[Chorus]\n[Outro]").between(16, 32, "verse") == "[Chorus]\n\n[Instrumental]"
+  assert Lyrics("[Verse] one\n[Outro] two").between(8, 16, "chorus") == "[Verse]\none\n\n[Chorus]\ntwo"

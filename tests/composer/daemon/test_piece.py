@@ -92,3 +92,22 @@ def test_a_sparse_intro_causes_no_re_anchor_and_no_verse_that_is_too_loud():
   bench = Bench(brief(role="auto"), Sparse()).run(120)
   loudness = [pyloudnorm.Meter(RATE).integrated_loudness(bench.pcm[at_s * RATE :][: 2 * RATE]) for at_s in range(20, 50)]
   assert not bench.events.of(events.Reanchored) and max(loudness) < -14 + 4
+
+
+def test_an_outro_that_ends_too_soon_is_composed_again_and_a_soft_one_is_kept():
+  class Early(Misbehaving):
+    def _envelope(self, request, times_s, rng):
+      return np.interp(times_s[-1] - times_s, [5.5, 7.5], [ENDED, 1]) * (0.25 if "outro" in request.prompt.caption else 1)
+
+  bench = Bench(brief(70, role="auto"), Early(), rtf=0.3).run()
+  assert [event.role for event, _ in bench.sections] == ["intro", "verse", "outro"]
+  assert ["too soon" in event.reason for event in bench.events.of(events.Rejected)] == [True]
+
+
+def test_an_opening_that_is_nearly_all_silence_is_rejected_and_is_no_sign_of_a_slow_worker():
+  class Late(Misbehaving):
+    def _envelope(self, request, times_s, rng):
+      return 1.0 * (times_s > 28 * (request.serial == 1) - 1)
+
+  status = Bench(brief(), Late()).run(5).status
+  assert (status.rejected_sections, status.trimmed_sections, status.predicted_dry_s) == (1, 0, None)

@@ -96,11 +96,16 @@ def after_losses(measured, *shares):
 def test_the_dry_time_counts_only_what_is_kept():
   """Sections of 21 s come every 25 s, when 60, 81, 102, ... s are queued. The tenth comes at 250 s, and 249 s are queued."""
   assert dry_in_s(state(60, 25)) is None
-  assert dry_in_s(after_losses(state(60, 25), 0, 0, 0, 1)) == pytest.approx(249)
-  assert dry_in_s(after_losses(state(60, 25), 1)) == pytest.approx(60)
+  assert dry_in_s(after_losses(state(60, 25), *[0, 0, 0, 1] * 2)) == pytest.approx(249)
+  assert dry_in_s(after_losses(state(60, 25), *[1] * 8)) == pytest.approx(60)
 
 
 def test_the_buffer_makes_room_for_as_many_retries_as_have_been_needed():
   lead_s, fine = 1.2 * 20 + 0.25, [0] * 30
   refills_s = [refill_s(after_losses(state(0, 20), *fine, *losses)) for losses in ([], [0.3], [1, 0, 1], [1, 1, 0])]
   assert refills_s == pytest.approx([30, 2 * lead_s + 4, 2 * lead_s + 4, 3 * lead_s + 4])
+
+
+def test_the_time_that_new_lyrics_take_does_not_replace_that_of_a_new_caption():
+  speed = functools.reduce(lambda speed, s: speed.after(Plan(0, 300, 1200, 200), Timing(10, s)), [4, 1, 1, 1, 1], Speed())
+  assert (speed.prepare_s, speed.usual_prepare_s) == (4, 1)
