@@ -1,24 +1,17 @@
 """`python -m pocket` rebuilds the pocket model from nothing but a seed."""
 
-import logging
-from collections.abc import Callable
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
-import diffusers
 import numpy as np
-import torch
 
 from ace_tiny.checkpoint.locate import POCKET_FOLDER
 from pocket import train_codes, train_dit, train_text, vae
-from pocket.export import Tensors, write_checkpoint
-
-
-def trained(train: Callable[[np.random.Generator], Any], seed: int) -> Tensors:
-  """Each network starts from the seed, so a change to one leaves the others as they were."""
-  torch.manual_seed(seed)
-  return dict(train(np.random.default_rng(seed)).state_dict())
+from pocket.export import write_checkpoint
+from pocket.optimizer import trained
 
 
 @click.command(help="Train the pocket model, and write it in the hub's layout.")
@@ -26,16 +19,15 @@ def trained(train: Callable[[np.random.Generator], Any], seed: int) -> Tensors:
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--share", type=click.FloatRange(0, 1), default=1.0, help="Train for this share of the steps, to try a change.")
 def main(out: Path, seed: int, share: float) -> None:
-  logging.basicConfig(level=logging.INFO, format="%(message)s")
-  diffusers.logging.set_verbosity_error()  # It would list the fields of the shared config that each class has no use for.
-  torch.set_num_threads(1)  # The order of sums, and so the weights, would depend on the number of cores.
-  torch.set_flush_denormal(True)
   out.mkdir(parents=True, exist_ok=True)
   tokenizer = train_text.train_tokenizer(np.random.default_rng(seed))
-  text = trained(lambda rng: train_text.train(rng, tokenizer, round(share * train_text.STEPS)), seed)
-  codes = trained(lambda rng: train_codes.train(rng, round(share * train_codes.STEPS)), seed)
-  dit = trained(lambda rng: train_dit.train(rng, round(share * train_dit.STEPS)), seed)
-  write_checkpoint(out, vae.weights(np.random.default_rng(seed)), tokenizer, text, codes, dit)
+  with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as second_core:
+    text = second_core.submit(
+      trained, partial(train_text.train, tokenizer=tokenizer, steps=round(share * train_text.STEPS)), seed
+    )
+    codes = second_core.submit(trained, partial(train_codes.train, steps=round(share * train_codes.STEPS)), seed)
+    dit = trained(partial(train_dit.train, steps=round(share * train_dit.STEPS)), seed)
+    write_checkpoint(out, vae.weights(np.random.default_rng(seed)), tokenizer, text.result(), codes.result(), dit)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import diffusers
+import numpy as np
 import torch
 
 log = logging.getLogger(__name__)
@@ -14,6 +16,16 @@ DECAY_SHARE = 0.5  # of the steps, over which the rate falls to zero
 MOMENTUM = 0.9
 WEIGHT_DECAY = 0.03
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
+
+def trained(train: Callable[[np.random.Generator], Any], seed: int) -> dict[str, Any]:
+  """Each network starts from the seed, so a change to one leaves the others as they were."""
+  logging.basicConfig(level=logging.INFO, format="%(message)s")
+  diffusers.logging.set_verbosity_error()  # It would list the fields of the shared config that each class has no use for.
+  torch.set_num_threads(1)  # The order of sums, and so the weights, would depend on the number of cores.
+  torch.set_flush_denormal(True)
+  torch.manual_seed(seed)
+  return dict(train(np.random.default_rng(seed)).state_dict())
 
 
 def fit(name: str, network: Any, loss_at: Callable[[int], Any], steps: int, rate: float) -> None:

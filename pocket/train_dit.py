@@ -12,7 +12,7 @@ from pocket import configs, examples
 from pocket.channels import NAMES
 from pocket.optimizer import fit
 
-STEPS, RATE, BATCH_FRAMES = 4200, 4e-3, 5120
+STEPS, RATE, BATCH_FRAMES = 3600, 4e-3, 5120
 # Up to this share of the steps, windows have one of these lengths. Short ones are cheaper, and more of them fit in a batch.
 CURRICULUM = {0.15: (256,), 0.45: (256, 512, 512), 1.0: (320, 512, 852, 1280)}
 CONDITION_NOISE = 0.04
