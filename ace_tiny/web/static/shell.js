@@ -1,7 +1,8 @@
 // What both tabs share. Text reaches the page only as text nodes, never as markup.
 
 const TOAST_MS = 8000;
-const CONFIRM_MS = 4000;
+const CONFIRM_MS = 6000;
+const REPEAT_MS = 700; // longer than a double tap, and than the wait before a held key repeats
 const token = new URLSearchParams(location.search).get("token");
 
 export const $ = (id) => document.getElementById(id);
@@ -46,14 +47,29 @@ export function showUntrained(untrained) {
   $("untrained").hidden = !untrained;
 }
 
-/** For what cannot be undone: the first press asks `question`, and a second one acts. */
+/** A test of whether an event only repeats the one before it, as in a double click, a double tap or a held key. */
+export function repeats() {
+  let last = -Infinity;
+  return ({ timeStamp, detail }) => {
+    const soon = timeStamp - last < REPEAT_MS;
+    last = timeStamp;
+    return soon || detail > 1;
+  };
+}
+
+/** The first press asks `question`, and a second one acts if it comes after a pause. */
 export function confirmed(button, question, act) {
   const label = button.textContent;
   const arm = (armed) => (button.textContent = button.classList.toggle("armed", armed) ? question : label);
-  button.onclick = () => {
-    if (button.classList.contains("armed")) return act();
-    arm(true);
-    setTimeout(arm, CONFIRM_MS, false);
+  const isRepeat = repeats();
+  let timer;
+  button.onclick = (event) => {
+    if (isRepeat(event)) return;
+    const answered = button.classList.contains("armed");
+    clearTimeout(timer);
+    arm(!answered);
+    if (answered) act();
+    else timer = setTimeout(arm, CONFIRM_MS, false);
   };
 }
 
