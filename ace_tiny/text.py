@@ -5,15 +5,15 @@ from pathlib import Path
 from device.errors import BadInput
 
 # What editors save: Unicode, and the code pages that Windows calls ANSI. Each further candidate is one more way to misread.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp932", "gb18030", "cp949", "big5hkscs", "cp874")
-ENCODINGS += tuple(f"cp{page}" for page in range(1250, 1259))
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+ANSI = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259)))
 
 
 def decode_text(data: bytes) -> str:
   """Without its byte order mark, and with its line ends as they are. Raises UnicodeError for what is not text."""
   import chardet  # Late, since most commands read no text.
 
-  found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, compat_names=False, no_match_encoding=None)
+  found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=UNICODE + ANSI, compat_names=False)
   if found["encoding"] is None:
     raise UnicodeError("it is not text")
   return data.decode(found["encoding"])
