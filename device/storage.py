@@ -1,7 +1,9 @@
-"""Where cached files live, and how a file comes to exist whole or not at all."""
+"""Where cached files live, and how a file comes to exist: whole or not at all, and never at the cost of an earlier one."""
 
 import contextlib
+import filecmp
 import functools
+import itertools
 import logging
 import os
 import stat
@@ -93,9 +95,29 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
-  """`replacing`, for an output that the user named and must be told about."""
+  """`replacing`, for an output that the user named. An earlier file is moved aside, unless it holds the same bytes."""
   try:
     with replacing(path) as scratch:
       yield scratch
+      filecmp.clear_cache()  # It goes by size and time, which two quick writes can share.
+      if not (path.is_file() and os.access(path, os.R_OK) and filecmp.cmp(scratch, path, shallow=False)):
+        move_aside(path)
   except OSError as error:
     raise Failure(f"Cannot write {path}: {error.strerror}. Make room, or name another place.") from error
+
+
+def sidecar_path(path: Path) -> Path:
+  """`song.flac.json`, because `song.json` may well be the input."""
+  return path.with_name(f"{path.name}.json")
+
+
+def move_aside(path: Path) -> None:
+  """Rename `song.flac` to the first free one of `song.old-1.flac`, `song.old-2.flac` and so on. Its sidecar goes with it."""
+  if not (path.is_file() and path.stat().st_size):  # An empty file is what `mktemp` leaves for a program to fill.
+    return
+  names = (path.with_stem(f"{path.stem}.old-{number}") for number in itertools.count(1))
+  aside = next(name for name in names if not os.path.lexists(name) and not os.path.lexists(sidecar_path(name)))
+  path.rename(aside)
+  log.info("Moved the earlier %s to %s.", path, aside)
+  if os.path.lexists(sidecar_path(path)):
+    sidecar_path(path).rename(sidecar_path(aside))
