@@ -16,7 +16,7 @@ def clang() -> str:
     return chosen
   script = f'#!/bin/sh\nexec {shlex.quote(str(Path(ziglang.__file__).with_name("zig")))} clang "$@"\n'
   path = cache_folder("compiler") / f"clang-{hashlib.sha256(os.fsencode(script)).hexdigest()[:12]}"
-  if not path.exists():
+  if not (os.access(path, os.X_OK) and path.read_bytes() == os.fsencode(script)):
     with replacing(path) as scratch:
       scratch.write_bytes(os.fsencode(script))
       scratch.chmod(0o755)

@@ -17,7 +17,7 @@ def claim(device: str) -> filelock.BaseFileLock:
   try:
     lock.acquire(timeout=1)  # A worker that was just killed may take a moment to go.
   except filelock.Timeout as error:
-    name = owner.read_text(encoding="utf-8") if owner.exists() else "another process"
+    name = owner.read_text(encoding="utf-8", errors="replace") if owner.exists() else "another process"
     raise Failure(f"The {device} device is owned by {name}. Stop it first, or choose another device with DEV.") from error
   owner.write_text(f"process {os.getpid()} ({shlex.join(sys.orig_argv)[:200]})", encoding="utf-8", errors="replace")
   return lock

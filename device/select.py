@@ -22,43 +22,59 @@ log = logging.getLogger(__name__)
 # PTX needs only the driver, where NVRTC may lack its headers or be too new for it. AMD and NV name the kernel's driver, or else
 # tinygrad would go on to take the card from that driver, and the display with it.
 PREFERRED = ("METAL", "CUDA", "CUDA:PTX", "KFD+AMD", "NVK+NV", "CPU")
-CARD_FILES = {"CUDA": Path("/dev/nvidiactl"), "AMD": Path("/dev/kfd")}  # Where one exists, falling back to the CPU is news.
+# Where one of these exists there is a card, even if its back end does not open.
+CARD_FILES = {
+  "METAL": ("/System/Library/Frameworks/Metal.framework",),
+  "CUDA": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so"),
+  "AMD": ("/dev/kfd",),
+}
 SIMULATED = ("NULL", "PYTHON")  # A trial there would prove nothing about speed.
 SHAREABLE = ("CPU", *SIMULATED)
 
 _claims: list[object] = []
+_idle_cards: dict[str, str] = {}  # The GPUs that are here and were passed over for the CPU, each with its fault.
 
 
 @functools.cache
 def open_device() -> str:
   """Make the device that DEV names, or else the first that works, tinygrad's default."""
   # tinygrad's cache keys say only "native", so each processor gets a cache of its own.
-  internals.configure(clang(), cache_folder("kernels") / f"{machine.processor_key()}.db")
-  requested, faults = internals.requested_device(), []
+  internals.configure(clang(), cache_folder(f"kernels/{machine.processor_key()}"))
+  requested, fault, failed_cards = internals.requested_device(), "", dict[str, str]()
   for target in [requested] if requested else PREFERRED:
     if not requested:
       internals.make_default(target)
     name = Device.DEFAULT
+    is_here = any(Path(path).exists() for path in CARD_FILES.get(name, ()))
     try:
+      _open(name)
+      is_here = True
       _prove(name)
     except Exception as error:  # Each back end fails in its own way.
       causes = error.exceptions if isinstance(error, ExceptionGroup) else [error]
-      faults.append(f"{name}: {'; '.join(map(str, causes))}")
+      fault = " ".join(f"{name}: {'; '.join(map(str, causes))}".split())
+      if is_here:
+        failed_cards.setdefault(name, f"{fault:.200}")
       continue
     if name not in SHAREABLE:
       _claims.append(lock.claim(name))
     if name == "CPU":
-      _warn_of_idle_cards(faults)
+      _idle_cards.update(failed_cards)
+      if warning := idle_cards_warning():
+        log.warning(warning)
       internals.launch_cpu_kernels_with(Pool(internals.cpu_threads()).launch)
     return name
   cure = "Unset DEV to use the best device that works." if requested else "Name a working clang in ACE_TINY_CC."
-  raise Failure(f"Cannot open the device {faults[-1]:.300}. {cure}")
+  raise Failure(f"Cannot open the device {fault:.300}. {cure}")
 
 
-def _warn_of_idle_cards(faults: list[str]) -> None:
-  for name, path in CARD_FILES.items():
-    if path.exists() and (fault := next((fault for fault in faults if fault.startswith(name)), None)):
-      log.warning("Using the CPU, because the GPU does not open (%.200s). DEV=CPU silences this.", " ".join(fault.split()))
+def idle_cards_warning() -> str | None:
+  faults = "; ".join(_idle_cards.values())
+  return f"Using the CPU, because the GPU does not work ({faults}). Check its driver, or set DEV=CPU." if faults else None
+
+
+def _open(name: str) -> None:
+  _ = Device[name]
 
 
 def _prove(name: str) -> None:

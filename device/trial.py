@@ -15,6 +15,7 @@ import numpy as np
 from tinygrad import Device, Tensor
 
 from device import internals, machine
+from device.cache import cached, write_entry
 from device.convolution import Conv1d, Upsample
 from device.kernels import Kernels
 from device.matrix import Snake
@@ -29,14 +30,15 @@ LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2, "int8-storage": 3e-3, "int8"
 
 def verdict(tuned: Kernels) -> str:
   """PASSED, or why not. It is kept for this device, precision and version of the kernels."""
-  path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}-{version()}.txt"
+  path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}-{version()}"
+
+  def tried() -> bytes:
+    log.info("Checking the tuned kernels on this %s, once.", tuned.device)
+    with _blamed_if_killed(path):
+      return _try(tuned).encode()
+
   with filelock.FileLock(path.with_suffix(".lock")):
-    if not path.exists():
-      log.info("Checking the tuned kernels on this %s, once.", tuned.device)
-      with _blamed_if_killed(path):
-        result = _try(tuned)
-      path.write_text(result, encoding="utf-8")
-    return path.read_text(encoding="utf-8")
+    return cached(path, tried).decode()
 
 
 @functools.cache
@@ -59,8 +61,8 @@ def _blamed_if_killed(path: Path) -> Iterator[None]:
   with contextlib.ExitStack() as undo:
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
       undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
-    undo.callback(path.unlink)
-    path.write_text(KILLED, encoding="utf-8")
+    undo.callback(path.unlink, missing_ok=True)
+    write_entry(path, KILLED.encode())
     yield
 
 

@@ -22,7 +22,7 @@ from device import internals, memory
 from device.compiler import clang
 from device.errors import Failure
 from device.kernels import Kernels
-from device.select import open_device, open_kernels
+from device.select import idle_cards_warning, open_device, open_kernels
 from device.storage import weights_folder
 from evidence.results import machine_line
 
@@ -91,7 +91,7 @@ class Doctor:
 
   def _device(self) -> Result:
     open_device()
-    return "ok", internals.target()
+    return ("warning", warning) if (warning := idle_cards_warning()) else ("ok", internals.target())
 
   def _kernels(self) -> Result:
     detail = f"{self._ops.name}, in {self._ops.precision}"

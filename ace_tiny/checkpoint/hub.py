@@ -1,9 +1,10 @@
 """Downloads from the Hugging Face hub. A file that is already here costs no network call.
 
 `hf_hub_download` is not used: it throws a partial file away when it is interrupted, and it retries an unreachable hub for
-minutes. The two calls under it do neither.
+minutes. The two calls under it do neither, and only a hub that says it is busy is asked again.
 """
 
+import functools
 import hashlib
 import logging
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from pathlib import Path
 
 import httpx2
 import huggingface_hub as hub
+import tenacity
 from huggingface_hub import errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from ace_tiny.checkpoint.cache import locked, require_space
+from ace_tiny.checkpoint.cache import is_intact, locked, mark_intact, require_space
 from ace_tiny.checkpoint.config import read_config
 from ace_tiny.checkpoint.folder import ShardIndex
 from device.errors import BadInput, Failure
@@ -25,7 +27,9 @@ log = logging.getLogger(__name__)
 
 ANSWER_S = 5.0  # Fixed, since HF_HUB_ETAG_TIMEOUT is often set to minutes for the sake of other tools.
 SHA256_DIGITS = 64
-OTHER_MODELS = "Or give --model a folder that holds the checkpoint, or try `--model miniature` (untrained, needs no download)."
+BUSY = (408, 429, 500, 502, 503, 504)
+TRIES, LONGEST_PAUSE_S = 7, 300  # The pauses double from 1 s. The hub's rate limits last five minutes.
+OTHER_MODELS = "Or give --model a folder that holds the checkpoint, or try `--model pocket` (small, needs no download)."
 
 
 class Absent(BadInput):
@@ -58,8 +62,8 @@ class Network:
     return self.folder if self.name else self.root / self.weights
 
   def is_here(self) -> bool:
-    weights = self._shards() if (self.folder / self._index).exists() else [self.weights]
-    return all((self.folder / name).exists() for name in (*self.others, *weights))
+    weights = self._shards() if is_intact(self.folder / self._index) else [self.weights]
+    return all(is_intact(self.folder / name) for name in (*self.others, *weights))
 
   def fetch(self) -> Path:
     if self.is_here():
@@ -86,14 +90,17 @@ class Network:
 
   def _fetch(self, name: str) -> None:
     path, pin = self.folder / name, self.root / "revision"
-    if path.exists():
+    if is_intact(path):
       return
+    if damaged := path.exists():
+      log.warning("%s is damaged, and is downloaded again.", path)
     remote = name if not self.name or self.repo.endswith(f"/{self.name}") else f"{self.name}/{name}"
-    revision = self.revision or (pin.read_text() if pin.exists() else None)
-    if revision and isinstance(theirs := hub.try_to_load_from_cache(self.repo, remote, revision=revision), str):
+    revision = self.revision or (pin.read_text() if is_intact(pin) else None)
+    if revision and not damaged and isinstance(theirs := hub.try_to_load_from_cache(self.repo, remote, revision=revision), str):
       path.parent.mkdir(parents=True, exist_ok=True)
       with replacing(path) as link:
         link.symlink_to(theirs)
+      mark_intact(path)
       return
     url = hub.hf_hub_url(self.repo, remote, revision=revision)
     metadata = self._ask(url, remote)
@@ -101,11 +108,12 @@ class Network:
     if revision is None:
       with replacing(pin) as scratch:
         scratch.write_text(str(metadata.commit_hash))
+      mark_intact(pin)
     _download(hub.hf_hub_url(self.repo, remote, revision=metadata.commit_hash), path, metadata)
 
   def _ask(self, url: str, remote: str) -> hub.HfFileMetadata:
     try:
-      metadata = hub.get_hf_file_metadata(url, timeout=ANSWER_S)
+      metadata = _retrying(hub.get_hf_file_metadata, url, timeout=ANSWER_S)
     except errors.EntryNotFoundError as error:
       raise Absent(f"{self.repo} on the hub has no {remote}. Check --model, --dit and --planner.") from error
     except errors.HfHubHTTPError as error:
@@ -115,6 +123,8 @@ class Network:
           f"--model {self.repo} is neither a folder nor a repository that the hub shows you (HTTP {status}). "
           "Check its spelling; for a private one, run `hf auth login`."
         ) from error
+      if status in BUSY:
+        raise Failure(f"The hub is too busy for {self.repo} (HTTP {status}). Try again later. {OTHER_MODELS}") from error
       raise Failure(
         f"The hub refused {self.repo} (HTTP {status}). Check your proxy, HF_TOKEN and HF_ENDPOINT. {OTHER_MODELS}"
       ) from error
@@ -133,9 +143,10 @@ def _download(url: str, path: Path, metadata: hub.HfFileMetadata) -> None:
       log.info("resuming %s after %.0f MB", path.name, file.tell() / 1e6)
     try:
       label = f"{path.parent.name}/{path.name}"
-      http_get(
-        url, file, resume_size=file.tell(), headers=build_hf_headers(), expected_size=metadata.size, displayed_filename=label
+      rest = functools.partial(
+        http_get, url, file, headers=build_hf_headers(), expected_size=metadata.size, displayed_filename=label
       )
+      _retrying(lambda: rest(resume_size=file.tell()))
     except (OSError, httpx2.HTTPError) as error:
       raise Failure(
         f"The download of {path.name} stopped: {error}. Run the command again to resume it. {OTHER_MODELS}"
@@ -148,3 +159,24 @@ def _download(url: str, path: Path, metadata: hub.HfFileMetadata) -> None:
       partial.unlink()
       raise Failure(f"{path.name} was damaged on its way from the hub, and has been deleted. Run the command again.")
   partial.replace(path)
+  mark_intact(path)
+
+
+def _is_busy(error: BaseException) -> bool:
+  return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in BUSY
+
+
+def _pause_s(state: tenacity.RetryCallState) -> float:
+  error = state.outcome and state.outcome.exception()
+  assert isinstance(error, errors.HfHubHTTPError)
+  asked = error.response.headers.get("Retry-After", "")
+  return min(max(2.0 ** (state.attempt_number - 1), int(asked) if asked.isdecimal() else 0), LONGEST_PAUSE_S)
+
+
+_retrying = tenacity.Retrying(
+  retry=tenacity.retry_if_exception(_is_busy),
+  wait=_pause_s,
+  stop=tenacity.stop_after_attempt(TRIES),
+  before_sleep=lambda state: log.info("The hub is busy. Asking again in %.0f s.", state.upcoming_sleep),
+  reraise=True,
+)

@@ -3,13 +3,14 @@
 import json
 import logging
 import math
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from ace_tiny.checkpoint import published, seeded_tokenizer, seeded_weights
-from ace_tiny.checkpoint.cache import locked, require_space
+from ace_tiny.checkpoint.cache import is_intact, locked, mark_intact, require_space
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
 from ace_tiny.checkpoint.layout import Shapes, dit_shapes, text_shapes, vae_shapes
@@ -46,7 +47,11 @@ def names(prefix: str) -> list[str]:
 
 
 def has_full_size(dit_name: str) -> bool:
-  return all((weights_folder("seeded") / RECIPE / name).is_dir() for name in (dit_name, VAE_FOLDER, TEXT_FOLDER))
+  return all(_is_whole(weights_folder("seeded") / RECIPE / name) for name in (dit_name, VAE_FOLDER, TEXT_FOLDER))
+
+
+def _is_whole(folder: Path) -> bool:
+  return folder.is_dir() and all(map(is_intact, folder.iterdir()))
 
 
 def full_size(dit_name: str) -> Path:
@@ -60,7 +65,7 @@ def full_size(dit_name: str) -> Path:
 
 def full_size_planner(name: str) -> Path:
   folder = weights_folder("seeded") / RECIPE / name
-  if not folder.is_dir():
+  if not _is_whole(folder):
     log.info("making a full-size untrained planner in %s, once", folder)
     seed_planner(folder, published.PLANNER_CONFIGS[name], QWEN_BASE_TOKENS)
   return folder
@@ -95,8 +100,9 @@ def seed_checkpoint(root: Path, dits: dict[str, ConfigJson], vae: ConfigJson, te
 def _add(
   folder: Path, config: ConfigJson, weights: str, shapes: Shapes, values: Iterable[Bfloats], extras: dict[str, bytes]
 ) -> None:
-  if folder.is_dir():
+  if _is_whole(folder):
     return
+  shutil.rmtree(folder, ignore_errors=True)
   require_space(folder.parent, BF16_BYTES * sum(map(math.prod, shapes.values())))
   with new_folder(folder) as scratch:
     write_tensors(scratch / weights, {name: ("BF16", shape) for name, shape in shapes.items()}, values, {"format": "pt"})
@@ -104,3 +110,5 @@ def _add(
       (scratch / name).write_bytes(content)
     (scratch / MARKER).write_text("These weights are seeded noise, made by ace-tiny.\n")
     (scratch / "config.json").write_text(json.dumps(config, indent=2))
+    for path in list(scratch.iterdir()):
+      mark_intact(path)

@@ -20,10 +20,11 @@ from ace_tiny.model.weights import Weights
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
 from device import memory
+from device.cache import cached
 from device.cpu.kernels import CpuKernels
 from device.matrix import Fusion, Matrix
 from device.rounding import Array
-from device.storage import cache_folder, replacing
+from device.storage import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -62,13 +63,14 @@ class _Named(Weights):
 
 def input_rms(checkpoint: Checkpoint, condition: Callable[[Prompt], Floats]) -> dict[str, Array]:
   """In proportion within each product, which is all that matters."""
-  path = cache_folder("calibration") / f"{checkpoint.fingerprint}.v1.safetensors"
-  if not path.exists():
+
+  def measured() -> bytes:
     log.info("Calibrating INT8 for these weights, once.")
-    with replacing(path) as scratch:
-      safetensors.numpy.save_file(_measure(checkpoint, condition(PROMPT)), scratch)
+    levels = _measure(checkpoint, condition(PROMPT))
     memory.release_spare()
-  return safetensors.numpy.load_file(path)
+    return safetensors.numpy.save(levels)
+
+  return safetensors.numpy.load(cached(cache_folder("calibration") / f"{checkpoint.fingerprint}.v1", measured))
 
 
 def _measure(checkpoint: Checkpoint, condition: Floats) -> dict[str, Array]:

@@ -15,13 +15,14 @@ from tinygrad.runtime.support.memory import TLSFAllocator
 from tinygrad.uop.ops import Ops
 
 from device.internals.cpu_buffers import allocate_on_cpu
+from device.internals.kernel_cache import keep_kernels_in
 
 
 def configure(compiler: str, kernel_cache: Path) -> None:
   """Call before any device is opened."""
   os.environ["CC"] = compiler
   helpers.getenv.cache_clear()  # type: ignore[attr-defined]
-  helpers.CACHEDB = str(kernel_cache)
+  keep_kernels_in(kernel_cache)
   helpers.PARALLEL.value = 0  # Compile workers would outlive a killed worker, and each holds 90 MB.
   helpers.TC_OPT.value = helpers.getenv("TC_OPT", 2)  # Pad ragged products, or they miss the tensor cores.
   realize.to_program = _remembered_program

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from device import lock, trial
+from device.cache import read_entry
 from device.cpu.kernels import CpuKernels
 from device.errors import Failure
 from device.select import open_device, open_kernels
@@ -47,7 +48,7 @@ with trial._blamed_if_killed(pathlib.Path(sys.argv[1])):
   time.sleep(60)
 """
   assert subprocess.run([sys.executable, "-c", script, verdict], check=False).returncode != 0
-  assert (verdict.read_text() if verdict.exists() else None) == (trial.KILLED if blamed else None)
+  assert read_entry(verdict) == (trial.KILLED.encode() if blamed else None)
 
 
 def test_an_owned_gpu_is_refused_by_name_until_its_owner_dies(tmp_path):

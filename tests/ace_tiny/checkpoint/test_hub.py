@@ -32,6 +32,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     start = int(self.headers.get("Range", "bytes=0-")[6:-1])
     hub.requests.append((self.command, revision, name, start))
     revision = NEWEST if revision == "main" else revision
+    if status := hub.busy.pop((self.command, name), None):
+      return self.answer(status, {"Retry-After": 20})
     if hub.fault == "silent":
       return hub.ended.wait()
     if isinstance(hub.fault, int) or (hub.fault == "cut" and start):
@@ -66,6 +68,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
   with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
     server.requests, server.fault, server.ended = [], None, threading.Event()
+    server.busy, server.pauses = {}, []
+    monkeypatch.setattr(downloads._retrying, "sleep", server.pauses.append)
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
       "ENDPOINT": endpoint,
@@ -156,13 +160,34 @@ def test_files_in_the_hub_clients_own_cache_are_not_fetched_again(hub, tmp_path)
   assert hub.requests == []
 
 
-@pytest.mark.parametrize("fault", [401, 403, 429, 503, "silent", "portal"])
+@pytest.mark.parametrize("fault", [401, 403, "silent", "portal"])
 def test_a_hub_that_does_not_serve_is_asked_once(hub, monkeypatch, fault):
   monkeypatch.setattr(downloads, "ANSWER_S", 1)
   hub.fault = fault
-  with pytest.raises(Failure, match="--model miniature") as failure:
+  with pytest.raises(Failure, match="--model pocket") as failure:
     locate(ModelChoice())
   assert failure.value.exit_code == 1 and len(hub.requests) == 1
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(hub):
+  hub.busy = {("HEAD", WEIGHTS): 429, ("GET", WEIGHTS): 503}
+  assert is_the_miniature(locate(ModelChoice())) and hub.pauses == [20, 20]
+
+
+def test_a_hub_that_stays_busy_is_given_up_after_a_minute(hub):
+  hub.fault = 503
+  with pytest.raises(Failure, match="too busy"):
+    locate(ModelChoice())
+  assert hub.pauses == [1, 2, 4, 8, 16, 32]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[::-1]], ids=["cut", "garbled"])
+@pytest.mark.parametrize("name", [WEIGHTS, "Qwen3-Embedding-0.6B/tokenizer.json", "revision"])
+def test_a_file_that_is_damaged_in_the_cache_is_fetched_again(hub, name, damage):
+  path = locate(choice := ModelChoice("someone/tune")).dit.folder.parent / name
+  path.write_bytes(damage(whole := path.read_bytes()))
+  (path.parent / "vae/config.json").unlink(missing_ok=True)  # The revision is read only when a file is needed.
+  assert is_the_miniature(locate(choice)) and path.read_bytes() == whole
 
 
 def test_offline_mode_is_honoured(hub, monkeypatch):

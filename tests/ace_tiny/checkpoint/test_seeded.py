@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ace_tiny.checkpoint import seeded_weights
+from ace_tiny.checkpoint import published, seeded_weights
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, open_folder
-from ace_tiny.checkpoint.seeded import is_untrained
+from ace_tiny.checkpoint.seeded import is_untrained, seed_planner
 from ace_tiny.engine import Engine
 from device.errors import Failure
 from tests.odd_sizes import odd_checkpoint
@@ -62,3 +62,11 @@ def test_a_full_disk_is_told_before_anything_is_written(cache, monkeypatch):
   with pytest.raises(Failure, match=r"need 4\.8 GB .* 1\.0 GB free"):
     locate(ModelChoice("seeded"))
   assert not list(cache.rglob("*.safetensors"))
+
+
+def test_a_damaged_network_is_seeded_again(tmp_path):
+  config = published.TEXT_CONFIG | {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 832}
+  path = seed_planner(tmp_path / "planner", config, 800) / "model.safetensors"
+  path.write_bytes((whole := path.read_bytes())[:-1])
+  seed_planner(path.parent, config, 800)
+  assert path.read_bytes() == whole

@@ -5,9 +5,11 @@ import pytest
 from tinygrad import Context, Device, helpers
 from tinygrad.runtime.support.compiler_cuda import PTXCompiler
 
+from ace_tiny.checkpoint.choice import ModelChoice
 from device import internals, select
 from device.errors import Failure
 from device.kernels import Kernels
+from evidence.doctor import Doctor
 
 
 @pytest.fixture(autouse=True)
@@ -22,17 +24,33 @@ def test_the_search_falls_back_to_ptx_and_takes_no_card_from_its_driver(monkeypa
     tried.append(helpers.DEV.target(name))
     raise ExceptionGroup("No renderer", [RuntimeError("no comgr"), RuntimeError("no LLVM")])
 
-  monkeypatch.setattr(select, "_prove", prove)
+  monkeypatch.setattr(select, "_open", prove)
   with Context(DEV=""), pytest.raises(Failure, match="no comgr; no LLVM"):
     select.open_device.__wrapped__()
   assert [target.renderer for target in tried if target.device == "CUDA"] == ["", "PTX"]
   assert {target.device: target.interface for target in tried if target.interface} == {"AMD": "KFD", "NV": "NVK"}
 
 
-def test_a_card_that_is_there_and_does_not_open_is_named(monkeypatch, tmp_path, caplog):
-  monkeypatch.setattr(select, "CARD_FILES", {"CUDA": tmp_path, "AMD": tmp_path / "absent"})
-  select._warn_of_idle_cards(["METAL: not a Mac", "CUDA: driver too old", "AMD: no card"])
-  assert len(caplog.records) == 1 and "driver too old" in caplog.text
+@pytest.mark.parametrize(
+  ("opens", "has_file", "told"), [("", "", ""), ("", "CUDA", "CUDA: no driver"), ("METAL", "", "METAL: hang")]
+)
+def test_a_card_that_is_there_and_does_not_work_is_named(monkeypatch, tmp_path, caplog, opens, has_file, told):
+  def only(names, fault):
+    def step(name):
+      if name not in names:
+        raise RuntimeError(fault)
+
+    return step
+
+  monkeypatch.setattr(select, "CARD_FILES", {has_file: (tmp_path,), "AMD": (tmp_path / "absent",)})
+  monkeypatch.setattr(select, "_open", only(("CPU", opens), "no driver"))
+  monkeypatch.setattr(select, "_prove", only(("CPU",), "hang"))
+  monkeypatch.setattr(select, "_idle_cards", {})
+  monkeypatch.setattr(internals, "launch_cpu_kernels_with", lambda launch: None)
+  with Context(DEV=""):
+    assert select.open_device.__wrapped__() == "CPU"
+  assert [f"({told})" in message for message in caplog.messages] == [True] * bool(told)
+  assert Doctor(ModelChoice())._device()[0] == ("warning" if told else "ok")
 
 
 # By NVIDIA's PTX manual, sm_90 needs version 7.8, sm_100 needs 8.6 and sm_121 needs 8.8.
