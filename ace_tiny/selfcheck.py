@@ -18,7 +18,8 @@ from ace_tiny.checkpoint.layout import dit_shapes
 from ace_tiny.checkpoint.published import DIT_CONFIGS, TURBO, XL_TURBO
 from ace_tiny.checkpoint.seeded import is_untrained
 from ace_tiny.units import Floats
-from device.storage import cache_folder, replacing
+from device.cache import cached
+from device.storage import cache_folder
 
 if TYPE_CHECKING:
   from ace_tiny.engine import Engine
@@ -29,6 +30,8 @@ HASH_TOKEN = 2
 SPREADS = 5  # The tolerance, in gaps between that port's own CPU and CUDA runs.
 # And on top of that, as a share of the largest value: both runs round their activations to BF16, which the gap hides.
 ROUNDING, INT8_ROUNDING = 0.01, 0.05
+# Quantised weights move every value by a share of the whole row's RMS: four deviations, after three matrices.
+BLOCK_ERRORS = 4 * 3**0.5
 
 
 class Logged(NamedTuple):
@@ -74,18 +77,20 @@ def misses(engine: "Engine") -> list[str] | None:
   """Each stage that is off, or None if nothing was logged from these weights. Kept for each checkpoint, device and precision."""
   if not claims_to_be_published(engine.checkpoint):
     return None
-  path = cache_folder("selfcheck") / f"{hashlib.sha256(msgspec.json.encode(engine.provenance())).hexdigest()[:32]}.json"
-  if not path.exists():
-    found = [miss for logged in LOGGED[engine.checkpoint.dit.name] if (miss := _miss(engine, logged))]
-    with replacing(path) as scratch:
-      scratch.write_bytes(msgspec.json.encode(found))
-  return msgspec.json.decode(path.read_bytes(), type=list[str])
+
+  def found() -> bytes:
+    return msgspec.json.encode([miss for logged in LOGGED[engine.checkpoint.dit.name] if (miss := _miss(engine, logged))])
+
+  path = cache_folder("selfcheck") / hashlib.sha256(msgspec.json.encode(engine.provenance())).hexdigest()[:32]
+  return msgspec.json.decode(cached(path, found), type=list[str])
 
 
 def _miss(engine: "Engine", logged: Logged) -> str | None:
-  got, want = logged.compute(engine).ravel()[:4], np.array(logged.values)
-  rounding = INT8_ROUNDING if engine.ops.precision == "int8-storage" else ROUNDING
-  tolerance = SPREADS * logged.spread + rounding * np.nanmax(np.abs(want))
+  row, want = logged.compute(engine).ravel(), np.array(logged.values)
+  got, part = row[:4], engine.checkpoint.text if logged in TEXT else engine.checkpoint.dit
+  rounding = INT8_ROUNDING if engine.ops.precision == "int8-storage" or part.is_int8 else ROUNDING
+  block_error = max((kind.error for kind in part.block_formats), default=0) * np.sqrt(np.square(row).mean())
+  tolerance = SPREADS * logged.spread + rounding * np.nanmax(np.abs(want)) + BLOCK_ERRORS * block_error
   return (
     None if np.all((np.abs(got - want) <= tolerance) | np.isnan(want)) else f"{logged.name} begins {got.round(6)}, not {want}"
   )

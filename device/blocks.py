@@ -12,9 +12,15 @@ class Format(NamedTuple):
   ggml_type: int
   values: int  # in a block, which lies within one row
   size: int  # of a block, in bytes
+  error: float  # the relative RMSE that rounding leaves in normally distributed weights: a step over the root of 12
 
 
-FORMATS = {"Q8_0": Format(8, 32, 34), "Q4_K": Format(12, 256, 144), "Q5_K": Format(13, 256, 176), "Q6_K": Format(14, 256, 210)}
+FORMATS = {
+  "Q8_0": Format(8, 32, 34, 0.006),
+  "Q4_K": Format(12, 256, 144, 0.08),
+  "Q5_K": Format(13, 256, 176, 0.04),
+  "Q6_K": Format(14, 256, 210, 0.02),
+}
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class Kernels:
     if snake := fusion.snake:
       x_TK = snaked(x_TK, snake.frequency, snake.amplitude)
     # Each product is fenced by contiguous(), or tinygrad fuses it with a neighbour and it misses the tensor cores.
-    x_TK, weight = self._narrow(x_TK.pad((0, 0, fusion.padding, fusion.padding))).contiguous(), self._weight(matrix)
+    x_TK, weight = self.narrowed(x_TK.pad((0, 0, fusion.padding, fusion.padding))).contiguous(), self._weight(matrix)
     if matrix.taps == 1:
       y_TN = x_TK.matmul(weight[:, 0].T, dtype=dtypes.float)
     else:
@@ -159,14 +159,17 @@ class Kernels:
     """Widened as it is read, so memory holds only the stored form."""
     if matrix.blocks:
       widened = ggml_data_to_tensor(matrix.data, matrix.outputs * matrix.inputs, FORMATS[matrix.blocks].ggml_type)
-      return widened.reshape(matrix.outputs, 1, matrix.inputs).cast(self.operand).contiguous()
+      return self.narrowed(widened.reshape(matrix.outputs, 1, matrix.inputs)).contiguous()
     if matrix.storage != "bf16":
       return matrix.data.cast(self.operand)
     if self.operand == dtypes.bfloat16:
       return matrix.data.bitcast(dtypes.bfloat16)
     return (matrix.data.cast(dtypes.uint32) << 16).bitcast(dtypes.float).cast(self.operand)
 
-  def _narrow(self, x: Tensor) -> Tensor:
+  def narrowed(self, x: Tensor) -> Tensor:
+    """As an operand. A device without tensor cores rounds it to FP16 as they do, so that any CPU can gate a GPU's arithmetic."""
+    if self.operand == dtypes.float and self.precision in ("fp16", "int8-storage") and internals.supports(dtypes.half):
+      return saturated(x, dtypes.half).contiguous().float()  # Within one kernel the two casts would cancel.
     return saturated(x, self.operand)
 
   # Norms and attention
@@ -188,7 +191,7 @@ class Kernels:
     if rope is not None:
       (a, b), (cos, sin) = x_HTD.chunk(2, dim=-1), rope.chunk(2, dim=-1)
       x_HTD = (a * cos - b * sin).cat(b * cos + a * sin, dim=-1)
-    return self._narrow(x_HTD).contiguous()
+    return self.narrowed(x_HTD).contiguous()
 
   def attention(
     self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, behind: int = UNLIMITED, ahead: int = UNLIMITED
@@ -206,8 +209,8 @@ class Kernels:
         gap = key - Tensor.arange(first, min(first + rows, queries))[:, None]
         seen = seen & (gap >= -behind) & (gap <= ahead)
       if rows >= queries:
-        return _attended(q_HTD, k_GSD, v_GSD, seen)
-      parts.append(_attended(q_HTD[:, first : first + rows].contiguous(), k_GSD, v_GSD, seen).contiguous().realize())
+        return self._attended(q_HTD, k_GSD, v_GSD, seen)
+      parts.append(self._attended(q_HTD[:, first : first + rows].contiguous(), k_GSD, v_GSD, seen).contiguous().realize())
     return Tensor.cat(*parts).contiguous()
 
   # Decoding
@@ -231,15 +234,14 @@ class Kernels:
     for kept_GSD, new_GTD in (k_GSD, k_GTD), (v_GSD, v_GTD):
       placed_GSD = written_ST1.where(new_GTD[:, None], 0).sum(2).cast(kept_GSD.dtype)
       kept_GSD.assign(written_ST1.any(1).where(placed_GSD, kept_GSD)).realize()
-    return _attended(q_HTD, k_GSD, v_GSD, (cell >= first_T1) & (cell <= own_T1))
+    return self._attended(q_HTD, k_GSD, v_GSD, (cell >= first_T1) & (cell <= own_T1))
 
-
-def _attended(q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor) -> Tensor:
-  (heads, queries, size), (groups, keys, _) = map(sizes, (q_HTD, k_GSD))
-  scores = q_HTD.reshape(groups, -1, size).matmul(k_GSD.transpose(1, 2), dtype=dtypes.float).contiguous()
-  weights = seen_TS.where(scores.reshape(heads, queries, keys) * size**-0.5, MASKED).softmax(-1)
-  mixed = weights.cast(v_GSD.dtype).reshape(groups, -1, keys).contiguous().matmul(v_GSD, dtype=dtypes.float).contiguous()
-  return mixed.reshape(heads, queries, size).transpose(0, 1).reshape(queries, -1)
+  def _attended(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor) -> Tensor:
+    (heads, queries, size), (groups, keys, _) = map(sizes, (q_HTD, k_GSD))
+    scores = q_HTD.reshape(groups, -1, size).matmul(k_GSD.transpose(1, 2), dtype=dtypes.float).contiguous()
+    weights = seen_TS.where(scores.reshape(heads, queries, keys) * size**-0.5, MASKED).softmax(-1)
+    mixed = self.narrowed(weights).reshape(groups, -1, keys).contiguous().matmul(v_GSD, dtype=dtypes.float).contiguous()
+    return mixed.reshape(heads, queries, size).transpose(0, 1).reshape(queries, -1)
 
 
 def snaked(x: Real, frequency: Real, amplitude: Real) -> Real:

@@ -52,7 +52,8 @@ class TensorFiles:
     self._entries = {name.removeprefix(WRAPPER): entry for name, entry in store.entries().items()}
     scales = {name + SCALE: shape[:1] for name, shape in expected.items() if len(shape) == 2 and name + SCALE in self._entries}
     self.is_int8, expected, faults = bool(scales), expected | scales, []
-    self.has_blocks = any(entry.dtype in FORMATS for entry in self._entries.values())
+    self.block_formats = {FORMATS[entry.dtype] for entry in self._entries.values() if entry.dtype in FORMATS}
+    self.has_blocks = bool(self.block_formats)
     for name, entry in self._entries.items():
       types = ["I8"] if name + SCALE in scales else [*FLOAT_TYPES, *FORMATS]
       if name not in expected:

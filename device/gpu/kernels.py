@@ -1,12 +1,8 @@
 """The products and the attention of `Kernels`, on tensor cores. FP32 and the light operations stay plain."""
 
-from collections.abc import Sequence
-
-import numpy as np
 from tinygrad import Tensor, dtypes
 
 from device import internals
-from device.blocks import Blocks
 from device.gpu.attention import HEAD_SIZES, Heads, attention
 from device.gpu.cores import CHUNK, tensor_core
 from device.gpu.packing import by_output, pack
@@ -29,12 +25,10 @@ class GpuKernels(Kernels):
     bias_N, scales_N = (None if values is None else self.floats(by_output(core, values, swiglu)) for values in (bias, scales))
     return Matrix(self.tensor(pack(core, data, swiglu)), storage, *weight.shape, bias=bias_N, scales=scales_N)
 
-  def block_matrix(self, parts: Sequence[Blocks], bias: Array | None = None, *, swiglu: bool = False) -> Matrix:
-    """The tuned product cannot read blocks. In FP16 it can read INT8 with a scale for each row, which is about as small."""
-    if self.operand == dtypes.float:
-      return super().block_matrix(parts, bias, swiglu=swiglu)
-    ops = self.at("int8-storage") if self.operand == dtypes.half else self
-    return ops.matrix(np.concatenate([part.widened() for part in parts]), bias, swiglu=swiglu)
+  @property
+  def reads_blocks(self) -> bool:
+    """The tuned product cannot, so it is given them widened to 16 bits."""
+    return self.operand == dtypes.float and super().reads_blocks
 
   def product(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     if self.operand == dtypes.float:
@@ -53,7 +47,7 @@ class GpuKernels(Kernels):
     extras = {"scales": matrix.scales, "bias": matrix.bias, "gate": fusion.gate, "residual": fusion.residual}
     if not shape.narrows:
       x_TK = snaked(x_TK, fusion.snake.frequency, fusion.snake.amplitude) if fusion.snake else x_TK
-      x_TK = self._narrow(x_TK.pad((0, -matrix.inputs % CHUNK)))
+      x_TK = self.narrowed(x_TK.pad((0, -matrix.inputs % CHUNK)))
     elif fusion.snake:
       extras |= {"frequency": fusion.snake.frequency, "amplitude": fusion.snake.amplitude}
     given = {name: tensor for name, tensor in extras.items() if tensor is not None}

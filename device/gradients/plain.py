@@ -2,7 +2,7 @@
 
 from tinygrad import Tensor, dtypes
 
-from device.kernels import MASKED, UNLIMITED, Kernels, saturated, sizes
+from device.kernels import MASKED, UNLIMITED, Kernels, sizes
 from device.matrix import Matrix
 
 
@@ -17,7 +17,7 @@ class Backward:
     return y if onto is None else y + onto
 
   def _dot(self, a: Tensor, b: Tensor) -> Tensor:
-    a, b = (saturated(x, self.ops.operand).contiguous() for x in (a, b))
+    a, b = (self.ops.narrowed(x).contiguous() for x in (a, b))
     return a.matmul(b, dtype=dtypes.float).contiguous()
 
   # Frozen matrices, in floating point and of one tap

@@ -1,5 +1,6 @@
 """`ace-tiny gate`"""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,7 +57,8 @@ def gate(
     select(oracle.RECIPES, only)  # A mistyped pattern is refused before any download.
     checkpoint = locate(choice)
     chosen = select(oracle.case_names(checkpoint), only)
-    folder = save_cases or cache_folder("cases") / checkpoint.fingerprint
+    if not (folder := save_cases):
+      shutil.rmtree(folder := cache_folder("cases") / checkpoint.fingerprint, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     oracle.make_cases(checkpoint, folder, chosen)
     cases = read_cases(folder)
@@ -77,8 +79,11 @@ def gate(
   for verdict in run_cases(engine, choice, cases, chosen):
     click.echo(_line(verdict), err=as_json)
     verdicts.append(verdict)
-  misses = selfcheck.misses(engine)
-  click.echo(f"logged values of the trained weights: {selfcheck.summary(misses)}", err=as_json)
+  try:
+    logged = selfcheck.summary(selfcheck.misses(engine))
+  except Exception as error:  # A back end that failed a case may fail here too, and the report is still due.
+    logged = f"not run ({error!r:.200})"
+  click.echo(f"logged values of the trained weights: {logged}", err=as_json)
 
   counts = Counter(verdict.status for verdict in verdicts)
   tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "not run"))
@@ -90,7 +95,7 @@ def gate(
   report = {
     "passed": passed(verdicts),
     "provenance": provenance,
-    "selfcheck": selfcheck.summary(misses),
+    "selfcheck": logged,
     "cases": [verdict.as_json() for verdict in verdicts],
   }
   record_result(record, f"gate {model_label(choice, checkpoint)} {provenance['precision']} {provenance['kernels']}", report)

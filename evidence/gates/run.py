@@ -105,7 +105,9 @@ def _judge(engine: Engine, case: Case, misfit: str | None) -> Verdict:
     return Verdict(case.name, "failed", misfit)
   try:
     outputs = list(checks.CHECKS[kind](engine, case))
-  except (ValueError, IndexError, TypeError) as error:  # What NumPy and tinygrad raise for inputs that do not fit together.
+  except BadInput:
+    raise
+  except Exception as error:  # Each back end fails in its own way, and the report must say that it did.
     return Verdict(case.name, "failed", f"it could not be run: {error!r:.200}")
   if not outputs:
     raise BadInput(f"{case.path} holds no outputs. Save the case again.")

@@ -9,12 +9,10 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tinygrad import dtypes
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.engine import Engine
-from device import internals
 from device.matrix import HALF_MAX
 from tests.material import MINIATURE, case, rel_rmse
 
@@ -41,9 +39,8 @@ def loud(tmp_path_factory):
 
 
 @pytest.fixture(params=["tuned", "plain"])
-def engine(request, loud, monkeypatch):
+def engine(request, loud):
   """The plain kernels narrow their operands here exactly as they do for a GPU's tensor cores."""
-  monkeypatch.setattr(internals, "has_tensor_cores", lambda dtype: dtype == dtypes.half)
   choice = ModelChoice(str(loud), precision="fp16", kernels=request.param)
   return Engine(locate(choice), choice)
 

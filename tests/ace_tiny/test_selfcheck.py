@@ -1,5 +1,6 @@
 """The trained weights are not at hand, so the miniature stands in, with the official model's values on it as the log."""
 
+import functools
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.layout import dit_shapes
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.engine import Engine
+from device.blocks import FORMATS
 from tests.material import case
 
 CHOICE = ModelChoice("miniature", precision="fp32")
@@ -40,6 +42,26 @@ def test_matching_weights_pass_in_silence(engine, caplog, monkeypatch):
   [logged] = [logged for logged in selfcheck.LOGGED[published.TURBO] if logged.name == "time_embed_r"]
   monkeypatch.setitem(selfcheck.LOGGED, published.TURBO, [logged._replace(values=(np.nan, *trace["time_embed_r"][0, 1:4]))])
   assert engine.denoiser and selfcheck.summary(selfcheck.misses(engine)) == "passed" and "differ" not in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "levels"), [("Q4_K", 16), ("Q5_K", 32), ("Q6_K", 64), ("Q8_0", 255)])
+def test_quantised_weights_pass_and_other_weights_still_miss(kind, levels):
+  def rounded(weight):
+    blocks = weight.reshape(-1, 32)
+    low, step = blocks.min(1, keepdims=True), np.ptp(blocks, axis=1, keepdims=True) / (levels - 1)
+    return (low + step * np.rint((blocks - low) / step)).reshape(weight.shape)
+
+  def row(seed, through=lambda weight: weight):
+    x, *weights = np.random.default_rng(seed).normal(size=(4, 256, 256)) / 16
+    return functools.reduce(lambda x, weight: through(weight) @ x, weights, x[0])
+
+  def misses(got, want):
+    part = SimpleNamespace(is_int8=False, block_formats={FORMATS[kind], FORMATS["Q8_0"]})
+    engine = SimpleNamespace(checkpoint=SimpleNamespace(dit=part), ops=SimpleNamespace(precision="fp32"))
+    return bool(selfcheck._miss(engine, selfcheck.Logged("row", lambda _: got, tuple(want[:4]), 0)))
+
+  assert not any(misses(row(seed, rounded), row(seed)) for seed in range(20))
+  assert all(misses(row(seed, rounded), row(seed + 20)) for seed in range(20))
 
 
 def test_only_the_published_name_and_sizes_are_a_claim(tmp_path):

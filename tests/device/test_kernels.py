@@ -30,10 +30,10 @@ def make_snake(ops, channels):
   return Snake(ops.floats(frequency), ops.floats(amplitude)), lambda x: reference.snake(x, frequency, amplitude)
 
 
-def check_linear(ops, rows, inputs, outputs, rounded=lambda w: w, limit=ROUNDING):
+def check_linear(ops, rows, inputs, outputs, rounded=lambda w: w, limit=ROUNDING, operand=np.float32):
   x, w, bias, gate, residual = normal(rows, inputs), normal(outputs, inputs, seed=1), *normal(2, outputs), normal(rows, outputs)
   got = ops.linear(ops.floats(x), ops.matrix(w, bias), gate=ops.floats(gate), residual=ops.floats(residual)).numpy()
-  assert rel_rmse(got, residual + gate * (x.astype(np.float64) @ rounded(w).T + bias)) < limit
+  assert rel_rmse(got, residual + gate * (x.astype(operand).astype(np.float64) @ rounded(w).T + bias)) < limit
 
 
 def test_linear(ops):
@@ -62,7 +62,8 @@ NARROW = [
 
 @pytest.mark.parametrize(("precision", "rounded", "limit"), NARROW)
 def test_narrow_weights(ops, precision, rounded, limit):
-  check_linear(ops.at(precision), 19, 301, 45, rounded, limit)
+  as_tensor_cores = ops.name == "plain" and precision != "bf16"  # FP16 factors, whose products and sums are FP32
+  check_linear(ops.at(precision), 19, 301, 45, rounded, limit, np.float16 if as_tensor_cores else np.float32)
 
 
 @pytest.mark.parametrize("stored", [ml_dtypes.bfloat16, np.float16])

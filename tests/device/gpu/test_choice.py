@@ -1,9 +1,12 @@
 """When the GPU kernels are used, and what they leave to the plain ones."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from tinygrad import Tensor
 
+from ace_tiny.model.weights import Weights
 from device import internals, select
 from device.errors import BadInput
 from device.gpu.kernels import GpuKernels
@@ -45,6 +48,13 @@ def test_fp32_cannot_be_forced(monkeypatch):
 def test_the_parts_of_a_model_that_need_fp32_get_it():
   ops, x, weight = GpuKernels("bf16").at("fp32"), reference.normal(3, 5), reference.normal(4, 5)
   assert rel_rmse(ops.linear(ops.floats(x), ops.matrix(weight)).numpy(), x.astype(np.float64) @ weight.T) < 1e-6
+
+
+def test_a_gguf_matrix_is_not_rounded_to_int8_at_fp16():
+  blocks, widened = reference.random_blocks("Q8_0", 32, 64)
+  files = SimpleNamespace(shapes={}, is_blocks=lambda name: True, blocks=lambda name: blocks, read=lambda name: blocks.widened())
+  ops, x = GpuKernels("fp16"), reference.normal(2, 64)
+  assert rel_rmse(ops.linear(ops.floats(x), Weights(files, ops).linear("any")).numpy(), x @ widened.T) < 1e-3
 
 
 def test_an_odd_head_size_stays_plain():
