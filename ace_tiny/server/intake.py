@@ -1,5 +1,6 @@
 """From the parts of a body to an order. What can be told to be wrong without the weights is refused here, not queued."""
 
+import difflib
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,15 +17,15 @@ from ace_tiny.server.results import requests_in
 from ace_tiny.server.shelf import MOST_BATCH, PEAK_CLIP, Shelf
 from ace_tiny.server.uploads import REQUEST
 from ace_tiny.tasks.models import choose
-from ace_tiny.tasks.request import Request
-from ace_tiny.tasks.request_files import MAX_BYTES, fields_of, is_field, no_such_field, request_objects
-from ace_tiny.tasks.resolve import settle
+from ace_tiny.tasks.request import FIELDS, Request
+from ace_tiny.tasks.request_files import MAX_BYTES, SYNONYMS, fields_of, is_field, no_such_field, request_objects
+from ace_tiny.tasks.resolve import canvas_of, settle
 from ace_tiny.tasks.sounds import require_sound
 from ace_tiny.tasks.studio import Studio
 from ace_tiny.units import CHANNELS, Floats
 from device.errors import BadInput
 
-MOST_WARNINGS = 16
+MOST_UNKNOWN_FIELDS = 64
 # The tasks' messages give cures for the command line.
 CURES = {
   "with --src-audio": "as the form part `audio`",
@@ -64,12 +65,13 @@ class Intake:
         data = requests_in(file.read(MAX_BYTES + 1))
     defaults: dict[str, Any] = {"lm_mode": query.get("mode", "generate")} if kind == "lm" else {"peak_clip": PEAK_CLIP}
     defaults |= {"output_format": "wav16"} if query.get("wav") == "1" else {}
-    requests = []
+    requests, foreign = [], dict[str, None]()
     for fields in request_objects(data):
       unknown = [name for name in fields if not is_field(name)]
-      warnings += [f"{no_such_field(name)} It is ignored." for name in unknown[: max(0, MOST_WARNINGS - len(warnings))]]
+      foreign |= dict.fromkeys(unknown)
       requests.append(Request(**defaults | fields_of([pair for pair in fields.items() if is_field(pair[0])], kind == "lm")))
       self._shelf.require_names(requests[-1])
+    warnings += _ignored(list(foreign))
     return requests
 
   def _checked(self, kind: Kind, request: Request, source: Floats | None, reference: Floats | None) -> Request:
@@ -78,6 +80,8 @@ class Intake:
       return request
     if kind == "synth":
       request = settle(request, source)
+      if request.peak_clip == PEAK_CLIP and canvas_of(request, source).region:  # Clients send the default that /props lists.
+        request = replace(request, peak_clip=None)
     with self._studio_turn:
       try:
         here = is_here(choice := choose(request, self._base, self._adapters))
@@ -88,6 +92,16 @@ class Intake:
       elif here:
         self._studio.checkpoint(choice)
     return request
+
+
+def _ignored(unknown: list[str]) -> list[str]:
+  """A client may send fields of its own, as to ace-server. A name that resembles one of ours is a mistake, and is refused."""
+  if len(unknown) > MOST_UNKNOWN_FIELDS:
+    raise BadInput(f"The request has {len(unknown):,} unknown fields, such as `{unknown[0]:.40}`. Leave them out.")
+  for name in unknown:
+    if name in SYNONYMS or difflib.get_close_matches(name[:100], FIELDS):
+      raise BadInput(no_such_field(name))
+  return [f"`{name:.40}` is not a field of a request. It is ignored." for name in unknown]
 
 
 def _capped(requests: list[Request], kind: Kind, warnings: list[str]) -> list[Request]:

@@ -53,10 +53,11 @@ class Jobs:
     self._in_hand: Job | None = None
     self._done: deque[Job] = deque()
     self._given_up: deque[Job] = deque()
+    self._dropped = False
     self._arrival = asyncio.Event()
 
   @contextlib.contextmanager
-  def place(self, kind: Kind, size_bytes: int) -> Iterator[Job]:
+  def place(self, kind: Kind, size_bytes: int, id: str | None = None) -> Iterator[Job]:
     """A job with room in the queue, which it joins if the block ends well. So a full queue refuses before any upload."""
     ahead = [*self._arriving, *self._waiting]
     if len(ahead) >= MOST_WAITING or size_bytes + sum(job.size_bytes for job in ahead) > MOST_WAITING_BYTES:
@@ -64,7 +65,7 @@ class Jobs:
         text=f"The queue is full: it takes {MOST_WAITING} jobs or {MOST_WAITING_BYTES >> 30} GB. Wait, or cancel some.",
         headers={"Retry-After": str(RETRY_AFTER_S)},
       )
-    self._arriving.add(job := Job(kind, self._root / secrets.token_hex(8), size_bytes))
+    self._arriving.add(job := Job(kind, self._root / (id or secrets.token_hex(8)), size_bytes))
     try:
       (job.folder / INPUTS).mkdir(parents=True)
       yield job
@@ -79,15 +80,21 @@ class Jobs:
     self._arrival.set()
     log.info("Job %s is queued (/%s).", job.id, kind)
 
+  def get(self, id: str) -> Job | None:
+    if any(job.id == id for job in self._arriving):
+      raise web.HTTPConflict(text="The job is still arriving. Ask again in a moment.")
+    return self._known.get(id)
+
   def find(self, id: str) -> Job:
-    if id not in self._known:
-      raise web.HTTPNotFound(text=f"There is no such job. Only the last {MOST_KEPT} are kept, so send it again.")
-    return self._known[id]
+    if (job := self.get(id)) is None:
+      also = ", and has dropped its oldest to make room" if self._dropped else ""
+      raise web.HTTPNotFound(text=f"The server has no such job. It forgets its jobs when it restarts{also}. Send it again.")
+    return job
 
   def describe(self, job: Job) -> dict[str, Any]:
     details: dict[Status, dict[str, Any]] = {
       "running": msgspec.structs.asdict(job.step),
-      "done": {"files": job.outcome.files},
+      "done": {"files": job.outcome.files} | ({"warnings": job.outcome.warnings} if job.outcome.warnings else {}),
       "failed": {"error": job.outcome.error},
       "cancelled": {},
     }
@@ -130,9 +137,14 @@ class Jobs:
     log.info("Job %s: %s.%s", job.id, status, f" {job.outcome.error}" if job.outcome.error else "")
     (self._done if status == "done" else self._given_up).append(job)
     if len(self._given_up) > MOST_KEPT:
-      del self._known[self._given_up.popleft().id]
+      self._drop(self._given_up.popleft())
     while len(self._done) > (MOST_KEPT if sum(kept.size_bytes for kept in self._done) <= MOST_KEPT_BYTES else 1):
-      shutil.rmtree(self._known.pop(self._done.popleft().id).folder, ignore_errors=True)
+      self._drop(self._done.popleft())
+
+  def _drop(self, job: Job) -> None:
+    del self._known[job.id]
+    shutil.rmtree(job.folder, ignore_errors=True)
+    self._dropped = True
 
 
 def _size(folder: Path) -> int:

@@ -46,6 +46,7 @@ class Step(msgspec.Struct, frozen=True, tag=True):
 class Outcome(msgspec.Struct, frozen=True, tag=True):
   files: tuple[str, ...] = ()  # among the results, in the order in which they are sent
   error: str | None = None
+  warnings: tuple[str, ...] = ()
 
 
 def holds_latents(part: str) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import re
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import get_args
@@ -47,9 +48,14 @@ class Routes:
     if kind in ("lm", "understand") and not self._shelf.has_planner:
       return refusal(501, f"/{kind} needs a planner, and the server's --model has none. Put one in its folder.")
     waits = self._sync and "respond-async" not in request.headers.get("Prefer", "")
+    if (id := request.query.get("id")) is not None:
+      if not re.fullmatch("[0-9a-f]{16}", id):
+        raise BadInput(f"The id is {id!r:.40}. Give 16 random digits of 0-9 and a-f, or leave it out.")
+      if sent_before := self._jobs.get(id):
+        return await self._wait(request, sent_before) if waits else web.json_response({"id": id})
     known_size = request.content_length is not None and "Content-Encoding" not in request.headers
     try:
-      with self._jobs.place(kind, (request.content_length or 0) if known_size else uploads.MOST_BODY_BYTES) as job:
+      with self._jobs.place(kind, (request.content_length or 0) if known_size else uploads.MOST_BODY_BYTES, id) as job:
         await uploads.receive(request, job.folder / INPUTS)
         check = functools.partial(self._intake.write_order, kind, job.folder, request.query)
         warnings = await asyncio.get_running_loop().run_in_executor(self._checkers, check)

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from ace_tiny.server.jobs import Jobs
 from ace_tiny.server.logs import Logs
@@ -14,6 +12,7 @@ from ace_tiny.server.messages import Settings
 from ace_tiny.server.process import ModelProcess, worker_command
 from ace_tiny.server.routes import Routes
 from ace_tiny.server.shelf import Shelf
+from ace_tiny.server.temporary import jobs_folder
 from ace_tiny.web.guard import start
 from ace_tiny.web.listen import Listen
 
@@ -23,9 +22,9 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, listen: Listen, sync: bool) -> None:
-  """Until SIGINT or SIGTERM."""
+  """Until SIGINT, SIGTERM or SIGHUP."""
   with contextlib.ExitStack() as stack:
-    root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ace-tiny-jobs-", ignore_cleanup_errors=True)))
+    root = stack.enter_context(jobs_folder())
     checkers, loop = stack.enter_context(ThreadPoolExecutor(CHECKERS)), stack.enter_context(asyncio.Runner())
     logging.getLogger().addHandler(logs := Logs())
     stack.callback(logging.getLogger().removeHandler, logs)
@@ -38,7 +37,8 @@ def serve(settings: Settings, listen: Listen, sync: bool) -> None:
 
 async def _work_until_stopped(jobs: Jobs, url: str) -> None:
   work = asyncio.create_task(jobs.work())
-  for number in (signal.SIGINT, signal.SIGTERM):
+  hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
+  for number in (signal.SIGINT, signal.SIGTERM, *hangup):
     asyncio.get_running_loop().add_signal_handler(number, work.cancel)
   log.info("Taking jobs, with the Studio at %s", url)
   with contextlib.suppress(asyncio.CancelledError):

@@ -1,6 +1,7 @@
 """The model process. It takes a job's folder on each line of stdin, and tells of steps and outcomes on stdout."""
 
 import logging
+import logging.handlers
 import os
 import queue
 import signal
@@ -19,6 +20,7 @@ from ace_tiny.tasks.progress import watched
 from device.errors import Failure
 
 ORPHAN_GRACE_S = 4.0
+TASKS_LOG = logging.getLogger("ace_tiny.tasks")  # Its warnings are about the request, so the client gets them too.
 
 
 def take_orders(folders: "queue.SimpleQueue[Path]") -> None:
@@ -32,12 +34,18 @@ def take_orders(folders: "queue.SimpleQueue[Path]") -> None:
 
 def attempt(workshop: Workshop, folder: Path, tell: Callable[[Step], None]) -> Outcome:
   """Any other exception ends the process, whose state can then no longer be trusted."""
+  logged = logging.handlers.BufferingHandler(sys.maxsize)
+  logged.setLevel(logging.WARNING)
+  TASKS_LOG.addHandler(logged)
   try:
-    return Outcome(workshop.do(folder, watched(lambda *step: tell(Step(*step)), (folder / CANCEL_FILE).exists)))
+    files = workshop.do(folder, watched(lambda *step: tell(Step(*step)), (folder / CANCEL_FILE).exists))
+    return Outcome(files, warnings=tuple(dict.fromkeys(record.getMessage() for record in logged.buffer)))
   except Failure as error:
     return Outcome(error=str(error))
   except OSError as error:
     return Outcome(error=f"Cannot keep the result: {error.strerror}. Make room, or start the server with another TMPDIR.")
+  finally:
+    TASKS_LOG.removeHandler(logged)
 
 
 def main() -> None:

@@ -1,12 +1,19 @@
 // A job from its sending to its takes, as a card with progress and a way to cancel.
+//
+// The job's record is stored before anything is sent, and until its takes are stored. The page chooses the job's id on the server,
+// so any later page can ask what became of it, and can send it again without making two.
 
 import { $, request } from "../shell/shell.js";
-import { outline } from "./player.js";
-import { forget, keep } from "./store.js";
+import { inPageWords, markRefused } from "./form.js";
+import { flatOutline, outline } from "./player.js";
+import { keepSource } from "./source.js";
+import { find, forget, keep } from "./store.js";
+import { hasTake } from "./takes.js";
 
-const POLL_MS = 400;
+const [POLL_MS, MOST_PAUSE_MS, ANSWER_MS] = [400, 4000, 15000];
+const MOST_SENDS = 4; // The job may itself be what ends the server.
+const PASSING = [undefined, 401, 408, 409, 502, 503, 504]; // No answer at all, and refusals that are no fault of the job's.
 
-const pause = () => new Promise((resolve) => setTimeout(resolve, POLL_MS));
 const json = async (route, options) => (await request(route, options)).json();
 
 function words({ stage, done, total, ahead }) {
@@ -16,87 +23,144 @@ function words({ stage, done, total, ahead }) {
 
 export class Job {
   root = $("job-template").content.firstElementChild.cloneNode(true);
+  #button = this.root.querySelector(".cancel");
   #abort = new AbortController();
   #record;
   #onTake;
+  #source;
 
-  /** `record` has a `title`. Once the job is sent it has its `id` and `route` too, by which a later page takes it up. */
-  constructor(record, onTake) {
+  /** `record` has an `id`, a `title`, a `route`, the request's `fields`, and the form's `values`. */
+  constructor(record, { onTake, onReuse }) {
     [this.#record, this.#onTake] = [record, onTake];
     this.root.querySelector("h3").textContent = record.title;
-    this.root.querySelector("button").onclick = () => this.#cancel();
+    this.root.querySelector(".reuse").onclick = () => onReuse(record.values);
+    this.#button.onclick = () => this.#cancel();
     this.#show({ stage: "sending" });
     $("jobs").append(this.root);
   }
 
-  /** With no arguments, it follows the job of its record. */
-  async run(route, fields, source) {
-    try {
-      if (route) await this.#send(route, fields, source);
-      let files = await this.#finish();
-      if (files && this.#record.route === "lm") {
-        const [plan] = await (await this.#file(files[0])).json();
-        await this.#send("synth", { ...plan, peak_clip: null });
-        files = await this.#finish();
+  async start(source) {
+    this.#source = source;
+    await Promise.all([this.#update({}), source && keepSource(source)]);
+    await this.resume(false);
+  }
+
+  async resume(mayBeSent = true) {
+    if (this.#record.error) return this.#showFailure();
+    for (let failures = 0; this.root.isConnected; mayBeSent = true) {
+      try {
+        await (mayBeSent ? this.#advance() : this.#send());
+        failures = 0;
+      } catch (error) {
+        if (!PASSING.includes(error.status)) return this.#fail(error.message);
+        this.#show({ stage: error.status && error.status !== 409 ? `${error.message} Trying again` : "reconnecting" });
+        failures++;
       }
-      for (const name of files?.filter((file) => /\.(wav|mp3)$/.test(file)) ?? []) await this.#collect(name);
-      this.root.remove();
-    } catch (error) {
-      this.root.classList.add("failed");
-      this.root.querySelector("progress").hidden = true;
-      this.root.querySelector("button").textContent = "Dismiss";
-      if (this.root.isConnected) $("news").textContent = this.root.querySelector(".stage").textContent = error.message;
-    }
-    if (this.#record.id) await forget("jobs", this.#record.id);
-  }
-
-  async #send(route, fields, source) {
-    const body = new FormData();
-    body.append("request", JSON.stringify(fields));
-    if (source) body.append("audio", source);
-    // Only an upload is broken off. A short request may have been queued by then, and it takes the id to cancel that.
-    const signal = source && this.#abort.signal;
-    const { id } = await json(route, { method: "POST", body, headers: { Prefer: "respond-async" }, signal });
-    if (this.#record.id) await forget("jobs", this.#record.id);
-    await keep("jobs", Object.assign(this.#record, { id, route }));
-  }
-
-  /** The names of its files, or null if it was cancelled. */
-  async #finish() {
-    const route = `job?id=${this.#record.id}`;
-    for (; ; await pause()) {
-      const asking = this.#abort.signal.aborted ? json(`${route}&cancel=1`, { method: "POST" }) : json(route);
-      const job = await asking.catch((error) => (error.status ? Promise.reject(error) : { status: "running", stage: "reconnecting" }));
-      if (job.status === "failed") throw new Error(job.error);
-      if (job.status !== "running") return job.files ?? null;
-      this.#show(job);
+      await new Promise((resolve) => setTimeout(resolve, Math.min(POLL_MS * 1.5 ** failures, MOST_PAUSE_MS)));
     }
   }
 
-  #file(name) {
-    return request(`job?id=${this.#record.id}&result=1&file=${name}`);
+  /** Planning and then composing are two jobs on the server. */
+  get #id() {
+    return this.#record.planned ? [...this.#record.id].reverse().join("") : this.#record.id;
   }
 
-  async #collect(name) {
+  async #advance() {
+    const { cancelling, fields, sends = 0 } = this.#record;
+    const options = { method: cancelling ? "POST" : "GET", signal: AbortSignal.timeout(ANSWER_MS) };
+    const job = await json(`job?id=${this.#id}${cancelling ? "&cancel=1" : ""}`, options).catch((error) => {
+      if (error.status !== 404) throw error;
+      return { status: "unknown", error: error.message };
+    });
+    if (job.status === "running") return this.#show(job);
+    if (job.status === "done" && this.#record.route === "synth") return this.#collect(job);
+    if (job.status === "cancelled" || this.#record.cancelling) return this.#close();
+    if (job.status === "done") return this.#compose(job);
+    if (job.status === "failed" || !fields) throw Object.assign(new Error(job.error), { status: 500 });
+    if (sends >= MOST_SENDS) throw Object.assign(new Error(`The server has lost this job ${sends} times. See its log.`), { status: 500 });
+    await this.#send();
+  }
+
+  async #send() {
+    const { route, fields, sourceId, sends = 0 } = this.#record;
+    this.#show({ stage: sends ? "the server has lost this job, so it is being sent again" : "sending" });
+    const [body, source] = [new FormData(), this.#source ?? (await find("sources", sourceId))];
+    if (sourceId && !source) throw Object.assign(new Error("This browser could not keep the source. Upload it again."), { status: 400 });
+    body.append("request", JSON.stringify({ ...fields, peak_clip: null })); // A take keeps the level that it was made at.
+    if (source) body.append("audio", source.blob);
+    // Only an upload is broken off. A short request that is under way could otherwise arrive after its own cancel.
+    const signal = source ? this.#abort.signal : AbortSignal.timeout(4 * ANSWER_MS);
+    await json(`${route}?id=${this.#id}`, { method: "POST", body, headers: { Prefer: "respond-async" }, signal });
+    await this.#update({ sends: sends + 1 });
+  }
+
+  async #compose({ files }) {
+    const [fields] = JSON.parse(await (await this.#file(files[0])).text());
+    await this.#update({ route: "synth", fields, planned: true, sends: 0 });
+  }
+
+  /** A file that has gone since the job was seen to be done is asked for anew, as after a break in the network. */
+  async #file(name) {
+    const response = await request(`job?id=${this.#id}&result=1&file=${name}`).catch((error) => {
+      throw error.status === 404 ? new Error(error.message) : error;
+    });
+    return response.blob();
+  }
+
+  async #collect({ files, warnings = [] }) {
     this.#show({ stage: "fetching" });
-    const [number, extension] = name.split(".");
-    const [blob, text] = [await (await this.#file(name)).blob(), await (await this.#file(`${number}.json`)).text()];
-    const take = { id: `${this.#record.id}-${number}`, madeAt: Date.now(), blob, extension, text, ...(await outline(blob)) };
-    await keep("takes", take);
-    this.#onTake(take);
-    $("news").textContent = `A take is ready: ${this.#record.title}`;
+    let stored = true;
+    for (const name of files.filter((file) => /\.(wav|mp3)$/.test(file))) {
+      const [number, extension] = name.split(".");
+      const id = `${this.#record.id}-${number}`;
+      if (hasTake(id)) continue;
+      const [blob, text] = [await this.#file(name), await (await this.#file(`${number}.json`)).text()];
+      const shape = await outline(blob).catch(() => flatOutline(JSON.parse(text).duration));
+      const take = { id, madeAt: Date.now(), blob, extension, text, ...shape, sourceId: this.#record.sourceId };
+      take.warnings = warnings.map(inPageWords);
+      if (!(await keep("takes", take))) stored = false;
+      this.#onTake(take, stored && this.#record.values);
+      $("news").textContent = `A take is ready: ${this.#record.title}`;
+    }
+    if (stored) await this.#close();
+    else this.root.remove(); // The record stays, so that the next page fetches the takes again.
+  }
+
+  #update(changes) {
+    return keep("jobs", Object.assign(this.#record, changes));
+  }
+
+  async #close() {
+    await forget("jobs", this.#record.id);
+    if (this.root.contains(document.activeElement)) $("make").focus({ preventScroll: true });
+    this.root.remove();
   }
 
   #show(step) {
-    const bar = this.root.querySelector("progress");
-    if (step.total) bar.value = step.done / step.total;
+    const [bar, { cancelling }] = [this.root.querySelector("progress"), this.#record];
+    if (step.total && !cancelling) bar.value = step.done / step.total;
     else bar.removeAttribute("value");
-    this.root.querySelector(".stage").textContent = words(step);
+    this.root.querySelector(".stage").textContent = cancelling ? "Not cancelled yet: waiting for the server to answer" : words(step);
+  }
+
+  async #fail(message) {
+    markRefused(message);
+    await this.#update({ error: inPageWords(message) });
+    $("news").textContent = this.#record.error;
+    this.#showFailure();
+  }
+
+  #showFailure() {
+    this.root.classList.add("failed");
+    this.root.querySelector("progress").hidden = true;
+    this.root.querySelector(".reuse").hidden = !this.#record.values;
+    this.root.querySelector(".stage").textContent = this.#record.error;
+    Object.assign(this.#button, { textContent: "Dismiss", onclick: () => this.#close() });
   }
 
   #cancel() {
+    this.#update({ cancelling: true });
     this.#abort.abort();
-    this.root.remove();
-    $("make").focus({ preventScroll: true });
+    this.#show({});
   }
 }

@@ -27,6 +27,9 @@ export async function outline(blob) {
   return { seconds: sound.duration, peaks: peaks.map((peak) => peak / highest) };
 }
 
+/** For a sound that the browser cannot decode, and that can still be downloaded. */
+export const flatOutline = (seconds) => ({ seconds, peaks: new Float32Array(PEAKS) });
+
 export class Player {
   root = $("player-template").content.firstElementChild.cloneNode(true);
   #canvas = this.root.querySelector("canvas");
@@ -67,8 +70,12 @@ export class Player {
     this.#draw();
   }
 
-  close() {
+  pause() {
     this.#audio.pause();
+  }
+
+  close() {
+    this.pause();
     this.#resizing.disconnect();
     scheme.removeEventListener("change", this.#redraw);
     URL.revokeObjectURL(this.url);

@@ -2,10 +2,15 @@
 
 import { $, confirmed } from "../shell/shell.js";
 import { Player } from "./player.js";
-import { forget } from "./store.js";
+import { forget, read, write } from "./store.js";
 
 const TASKS = { text2music: "Created", repaint: "Repainted", cover: "Cover", extract: "Extracted", lego: "Added", complete: "Completed" };
 
+export const UNDO_MS = 10 * 60_000;
+
+const shown = new Set();
+
+export const hasTake = (id) => shown.has(id);
 export const titleOf = ({ caption, track }) => caption?.trim() || track || "Untitled";
 export const shortName = (model) => model.replace(/^acestep-v15-|\.gguf$/g, "");
 
@@ -29,6 +34,7 @@ export function showTake(take, { onRepaint, onReuse }) {
 
   Object.assign(part("h3"), { textContent: title, title });
   part(".facts").textContent = facts.filter(Boolean).join(" · ");
+  part(".warnings").textContent = take.warnings?.join(" ") ?? "";
   part(".slot").append(player.root);
   if (region) player.mark(region.map((seconds) => seconds - Math.min(0, region[0])));
   part("pre").textContent = take.text;
@@ -36,12 +42,41 @@ export function showTake(take, { onRepaint, onReuse }) {
   Object.assign(part(".json"), { href: requestUrl, download: `${name}.json` });
   part(".repaint").onclick = () => onRepaint({ ...take, name: title }, fields);
   part(".reuse").onclick = () => onReuse(fields);
+  const mark = `deleted-${take.id}`; // the time of its deletion
+  const deleted = () =>
+    offerUndo(card, title, mark, async () => {
+      player.close();
+      URL.revokeObjectURL(requestUrl);
+      await forget("takes", take.id);
+    });
   confirmed(part(".remove"), "Really?", () => {
-    player.close();
-    URL.revokeObjectURL(requestUrl);
-    card.remove();
-    $("make").focus({ preventScroll: true });
-    forget("takes", take.id);
+    player.pause();
+    write(mark, Date.now());
+    deleted().focus({ preventScroll: true });
   });
+  shown.add(take.id);
   $("takes").prepend(card);
+  if (read(mark)) deleted();
+}
+
+/** An Undo button takes the card's place, here and on later pages. When its time is up, `erase` is called. */
+function offerUndo(card, title, mark, erase) {
+  const row = $("deleted-template").content.firstElementChild.cloneNode(true);
+  const [button, deletedAt] = [row.querySelector("button"), read(mark)];
+  const expire = async () => {
+    row.remove();
+    if (read(mark) !== deletedAt) return; // Another tab has undone it, or erased it.
+    await erase();
+    write(mark, null);
+  };
+  const timer = setTimeout(expire, Math.max(0, (deletedAt ?? Date.now()) + UNDO_MS - Date.now()));
+  row.querySelector("span").textContent = `Deleted: ${title}`;
+  button.onclick = () => {
+    clearTimeout(timer);
+    write(mark, null);
+    row.replaceWith(card);
+    card.querySelector("button").focus({ preventScroll: true });
+  };
+  card.replaceWith(row);
+  return button;
 }

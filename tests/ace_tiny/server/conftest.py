@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.ace_tiny.server.rig import serving
+from tests.browser import open_browser
 from tests.material import CASES
 
 
@@ -13,3 +14,9 @@ def server(tmp_path_factory):
   shutil.copytree(CASES / "lora", folder / "private")
   with serving(folder, "--keep-loaded", "--adapters", folder / "adapters") as started:
     yield started
+
+
+@pytest.fixture(scope="module")
+def browser():
+  with open_browser() as opened:
+    yield opened

@@ -2,6 +2,7 @@
 
 import contextlib
 import email
+import io
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import soundfile
 
 from tests.composer.rig import until
 
@@ -27,6 +29,11 @@ def form(**parts):
     file, content = ('; filename="f"', value) if isinstance(value, bytes) else ("", json.dumps(value).encode())
     body += f'--cut\r\nContent-Disposition: form-data; name="{name}"{file}\r\n\r\n'.encode() + content + b"\r\n"
   return body + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}
+
+
+def wav(pcm, rate=48_000):
+  soundfile.write(file := io.BytesIO(), pcm, rate, "FLOAT", format="WAV")
+  return file.getvalue()
 
 
 def parts_of(response):
@@ -61,6 +68,19 @@ class Server:
   def ended(self, job):
     return until(lambda: (state := self.ask(job)[1])["status"] != "running" and state)
 
+  @contextlib.contextmanager
+  def frozen(self):
+    """No job ends inside the block, however slow the test."""
+    if not self.process.children():
+      self.result("synth", {"caption": "a bell", "duration": 0.4})
+    [model] = self.process.children()
+    model.suspend()
+    try:
+      yield
+    finally:
+      with contextlib.suppress(psutil.NoSuchProcess):
+        model.resume()
+
   def result(self, *arguments):
     state = self.ended(job := self.submit(*arguments))
     assert state["status"] == "done", state
@@ -70,7 +90,7 @@ class Server:
 @contextlib.contextmanager
 def serving(folder, *options, model="miniature"):
   scratch, log = folder / "scratch", folder / "log"
-  scratch.mkdir()
+  scratch.mkdir(exist_ok=True)
   command = [sys.executable, "-m", "ace_tiny", "serve", "--model", model, "--precision=fp32", "--port=0", *options]
   environment = {name: value for name, value in os.environ.items() if name != "ACE_TINY_TOKEN"} | {"TMPDIR": str(scratch)}
   with (

@@ -8,17 +8,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.ace_tiny.server.rig import form, parts_of
+from tests.ace_tiny.server.rig import form, parts_of, wav
 from tests.material import CASES, case, rel_rmse
 
 BELL = {"caption": "a bell", "duration": 0.4, "seed": 7}
 KNOWN = BELL | {"lyrics": "la", "bpm": 90, "keyscale": "C major", "timesignature": "4"}
 LATENTS, MP3, WAV, JSON = "application/octet-stream", "audio/mpeg", "audio/wav", "application/json"
-
-
-def wav(pcm, rate=48_000):
-  soundfile.write(file := io.BytesIO(), pcm, rate, "FLOAT", format="WAV")
-  return file.getvalue()
 
 
 def pcm_of(content):
@@ -68,7 +63,7 @@ def test_what_understand_gives_can_be_sent_back_whole(server):
   [heard] = json.loads(text)
   assert (json_type, latent_type, len(frames(latents)), heard["audio_codes"].count(",")) == (JSON, LATENTS, 16, 3)
   again = server.submit("synth", *form(request=server.open(f"{job}&result=1").read(), audio=audio))
-  assert server.ended(again) == {"status": "done", "files": ["0.mp3", "0.vae", "0.json"]}
+  assert server.ended(again)["files"] == ["0.mp3", "0.vae", "0.json"]
   assert json.load(server.open(f"{again}&result=1&file=0.json"))["caption"] == heard["caption"]
 
 
@@ -87,11 +82,27 @@ def test_a_takes_request_makes_it_again_and_names_no_path(server):
   assert server.ask(f"{job}&result=1&file=../order")[0] == 404
 
 
+@pytest.mark.parametrize("level", [{}, {"peak_clip": 10}], ids=["unsaid", "as /props lists it"])
+def test_a_repaint_keeps_every_sample_outside_its_region(server, level):
+  source = np.float32(np.random.default_rng(0).integers(-3000, 3000, (48_000, 2)) / 32768)
+  request = {"caption": "a bell", "repainting_start": 0.4, "repainting_end": 0.6, "output_format": "wav16"} | level
+  (_, audio), _ = parts_of(server.result("synth", *form(request=request, audio=wav(source))))
+  changed_s = np.flatnonzero((pcm_of(audio) != source).any(axis=1))[[0, -1]] / 48_000
+  assert np.abs(changed_s - [0.4, 0.6]).max() < 0.03  # the region, and its crossfades of 25 ms
+
+
+def test_a_job_sent_twice_under_one_id_is_one_job_and_tells_its_warnings(server):
+  route, request = "synth?id=00112233445566ff", BELL | {"track": "drums"}
+  assert server.submit(route, request) == server.submit(route, request) == "job?id=00112233445566ff"
+  assert server.ended("job?id=00112233445566ff")["warnings"] == ["The task text2music does not use `track`."]
+  assert server.log.read_text().count("00112233445566ff is queued") == 1
+
+
 def test_what_upstream_passes_over_is_accepted_with_a_warning(server):
-  status, answer = server.ask("synth", BELL | {"tempo": 90, "synth_batch_size": 12})
+  status, answer = server.ask("synth", BELL | {"client_id": "mine", "synth_batch_size": 12})
   assert server.ask(f"job?id={answer['id']}&cancel=1", b"") == (200, {"status": "cancelled"})
   assert status == 200 and re.fullmatch("[0-9a-f]{16}", answer["id"])
-  assert "`bpm`" in answer["warnings"][0] and "last 3 are left out" in answer["warnings"][1]
+  assert "`client_id`" in answer["warnings"][0] and "last 3 are left out" in answer["warnings"][1]
   assert server.ask(f"job?id={answer['id']}&result=1")[0] == 404
   with server.open("logs") as log:
     assert log.headers["Content-Type"] == "text/event-stream"
@@ -111,7 +122,7 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
   ("route", "body", "status", "cause"),
   [
     ("job", [], 400, "?id="),
-    ("job?id=0", [], 404, "no such job"),
+    ("job?id=0", [], 404, "no such job. It forgets its jobs when it restarts"),
     ("nowhere", [], 404, "Not Found"),
     ("synth", [b""], 400, "not valid JSON"),
     ("synth", [b"[" * 99_999], 400, "not valid JSON"),
@@ -119,6 +130,11 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
     ("lm", [{}], 400, "caption is empty"),
     ("lm?mode=dream", [BELL], 400, "inspire"),
     ("synth", [BELL | {"bpm": "\ud800"}], 400, "whole number"),
+    ("synth", [BELL | {"durration": 5}], 400, "nearest is `duration`"),
+    ("synth", [[BELL, BELL | {"bmp": 90}]], 400, "nearest is `bpm`"),
+    ("lm", [BELL | {"tempo": 90}], 400, "nearest is `bpm`"),
+    ("synth", [BELL | {f"x{number}": 1 for number in range(65)}], 400, "65 unknown fields"),
+    ("synth?id=../0123456789abc", [BELL], 400, "16 random digits"),
     ("synth", [BELL | {"duration": 601}], 400, "600"),
     ("synth", [BELL | {"task_type": "repaint"}], 400, "form part `audio`"),
     ("synth", form(request={"task_type": "lego"}, src_latents=bytes(2560)), 400, "`synth_model`"),

@@ -2,13 +2,15 @@
 
 import contextlib
 import shutil
+import signal
 import socket
 
 import psutil
 import pytest
 
 from ace_tiny.cli.main import run
-from tests.ace_tiny.server.rig import parts_of, serving
+from ace_tiny.server.temporary import jobs_folder
+from tests.ace_tiny.server.rig import form, parts_of, serving
 from tests.composer.rig import is_gone, until
 from tests.material import MINIATURE
 
@@ -43,17 +45,29 @@ def test_sync_with_a_token_and_no_planner(tmp_path):
     assert server.process.wait() == 0 and is_gone(child) and not list(server.scratch.glob("ace-tiny-jobs-*"))
 
 
-def test_the_model_process_does_not_outlive_a_killed_server(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
+def test_neither_the_model_process_nor_an_upload_outlives_the_server(tmp_path, number):
+  usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
   with serving(tmp_path, "--keep-loaded") as server:
-    job = server.submit("synth", LONG)
-    until(lambda: server.ask(job)[1]["stage"] not in ("queued", "starting"))
-    [child] = server.process.children()
-    server.process.kill()
+    signal.signal(signal.SIGHUP, usual)
+    job = server.submit("synth", *form(request=LONG, ref_latents=bytes(2560)))
+    until(lambda: number == signal.SIGHUP or server.ask(job)[1]["stage"] not in ("queued", "starting"))
+    [child] = until(server.process.children)
+    assert list(server.scratch.rglob("ref_latents"))
+    server.process.send_signal(number)
     try:
-      assert until(lambda: is_gone(child))
+      assert until(lambda: is_gone(child) and not list(server.scratch.glob("ace-tiny-jobs-*")))
     finally:
       with contextlib.suppress(psutil.NoSuchProcess):
         child.kill()
+
+
+def test_a_start_removes_what_a_power_cut_left_but_not_a_running_servers_folder(monkeypatch, tmp_path):
+  monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+  with jobs_folder() as running:
+    shutil.copytree(running, tmp_path / "ace-tiny-jobs-left")
+    with jobs_folder() as new:
+      assert set(tmp_path.iterdir()) == {running, new}
 
 
 @pytest.mark.parametrize(
