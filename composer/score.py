@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 
 from ace_tiny.audio.files import read_audio
+from ace_tiny.hints import require_key
 from ace_tiny.prompt import Prompt
+from ace_tiny.text import decode_text
 from ace_tiny.units import Floats
 from composer.gestures.voices import VOICES, synthesise
 from composer.identity.roles import AUTO, ROLES, folded, known_name
@@ -19,7 +21,7 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_STINGERS, MAX_STINGER_S = 64, 10
 MAX_KEY_PARTS = 16  # tomllib takes memory that grows with the square of a dotted key's parts.
-DEEP_KEY = re.compile(rb"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){%d}""" % MAX_KEY_PARTS)
+DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +30,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
   key: str | None = None
 
   def over(self, prompt: Prompt | None) -> Prompt:
+    require_key(self.key)
     given: dict[str, Any] = {"caption": self.caption, "bpm": self.bpm, "keyscale": self.key}
     fields = (msgspec.structs.asdict(prompt) if prompt else {}) | {name: v for name, v in given.items() if v is not None}
     if "caption" not in fields:
@@ -92,15 +95,15 @@ def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score
     with path.open("rb") as file:
       if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise BadInput(f"It is over {MAX_BYTES >> 20} MB. Name a score file.")
-    if not content.strip():
+    if not (text := decode_text(content)).strip():
       raise BadInput("It is empty. The fields are in docs/steering.md.")
-    if DEEP_KEY.search(content):
+    if DEEP_KEY.search(text):
       raise BadInput(f"It has a dotted name of more than {MAX_KEY_PARTS} parts. The fields are in docs/steering.md.")
-    return _resolved(msgspec.toml.decode(content.decode("utf-8-sig"), type=ScoreFile, strict=False), path.parent, prompt, roles)
+    return _resolved(msgspec.toml.decode(text, type=ScoreFile, strict=False), path.parent, prompt, roles)
   except OSError as error:
     raise BadInput(f"Cannot read the score {name}: {error.strerror}. Name a file, or {', '.join(shipped_scores())}.") from error
-  except UnicodeDecodeError as error:
-    raise BadInput(f"The score {path} is not UTF-8 text. Save it as UTF-8.") from error
+  except UnicodeError as error:
+    raise BadInput(f"The score {path} is not text. Check that it is the right file, and save it as UTF-8.") from error
   except (msgspec.DecodeError, ValueError, RecursionError) as error:
     raise BadInput(f"The score {path} is not valid: {error}. The fields are in docs/steering.md.") from error
   except BadInput as error:

@@ -11,7 +11,9 @@ from typing import Any, get_args
 import click
 
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
-from ace_tiny.prompt import INSTRUMENTAL, MAX_CHARACTERS, Prompt
+from ace_tiny.hints import require_key, require_time_signature
+from ace_tiny.lyrics import read_lyrics, without_timing
+from ace_tiny.prompt import INSTRUMENTAL, Prompt
 from device.errors import BadInput
 from device.precision import KernelChoice, Precision
 from device.storage import require_folder, require_writable
@@ -125,7 +127,7 @@ def model_options(default: str = TRAINED, *, adapters: bool = True) -> Callable[
 
 PROMPT_FLAGS = (
   click.option("--lyrics", help=f"The words to sing.  [default: {INSTRUMENTAL}]"),
-  click.option("--lyrics-file", type=INPUT_FILE, help="The same, from a UTF-8 text file."),
+  click.option("--lyrics-file", type=INPUT_FILE, help="The same, from a text, LRC or subtitle file."),
   click.option("--language", help="The language of the lyrics, such as en.  [default: unknown]"),
   click.option("--bpm", type=int, help="Tempo, from 30 to 300."),
   click.option("--key", "keyscale", help='Such as "A minor".'),
@@ -139,7 +141,13 @@ def prompt_fields(options: dict[str, Any]) -> dict[str, Any]:
   if (lyrics_file := options.pop("lyrics_file")) is not None:
     if "lyrics" in fields:
       raise BadInput("--lyrics and --lyrics-file both give the lyrics. Keep one.")
-    fields["lyrics"] = _read_lyrics(lyrics_file)
+    fields["lyrics"] = read_lyrics(lyrics_file)
+    if not fields["lyrics"]:
+      raise BadInput(f"{lyrics_file} is empty of words. Write the lyrics in it, or leave out --lyrics-file for an instrumental.")
+  elif "lyrics" in fields:
+    fields["lyrics"] = without_timing(fields["lyrics"])
+  require_key(fields.get("keyscale"))
+  require_time_signature(fields.get("timesignature"))
   return fields
 
 
@@ -153,18 +161,3 @@ def prompt_options(command: Command) -> Command:
     return command(*args, prompt=Prompt(**fields) if fields else None, **options)
 
   return with_options(with_prompt, click.argument("caption", required=False), *PROMPT_FLAGS)
-
-
-def _read_lyrics(path: Path) -> str:
-  try:
-    with path.open(encoding="utf-8-sig") as file:
-      lyrics = file.read(MAX_CHARACTERS + 1)
-  except UnicodeDecodeError:
-    lyrics = "\0"
-  if "\0" in lyrics:
-    raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
-  if len(lyrics) > MAX_CHARACTERS:
-    raise BadInput(f"{path} is longer than the limit of {MAX_CHARACTERS:,} characters. Check that it is the right file.")
-  if not (lyrics := lyrics.strip()):
-    raise BadInput(f"{path} is empty. Write the lyrics in it, or leave out --lyrics-file for an instrumental.")
-  return lyrics

@@ -4,6 +4,7 @@ Tokens that are forced need no logits, so they pile up and go to the model toget
 """
 
 import contextlib
+import logging
 import re
 from collections.abc import Generator, Iterable, Mapping
 from typing import TypeAlias, TypeVar
@@ -11,18 +12,17 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 import yaml
 
+from ace_tiny.hints import LANGUAGES
 from ace_tiny.planner.sampling import Sampler
 from ace_tiny.planner.tokens import Tokens
 from ace_tiny.prompt import BPM_RANGE
 from ace_tiny.units import Floats
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 Reply: TypeAlias = Generator[list[int], Floats, Result]
 
-LANGUAGES = (
-  "ar az bg bn ca cs da de el en es fa fi fr he hi hr ht hu id is it ja ko la lt ms ne nl no pa pl pt ro ru sa sk sr sv sw ta "
-  "te th tl tr uk ur vi yue zh unknown"
-)
 # In the order of the reasoning block. The caption is free text.
 LEGAL: dict[str, Iterable[object]] = {
   "bpm": range(BPM_RANGE[0], BPM_RANGE[1] + 1),
@@ -104,6 +104,7 @@ class Description:
         token = self._sampler(logits)
       ids.append(token)
       self._pending.append(token)
+    log.warning("The planner's caption is cut at its limit of %d tokens.", CAPTION_TOKENS)
     self._pending += t.encode("\n")
     return _unfolded(t.decode(ids))
 
@@ -116,6 +117,8 @@ class Description:
         break
       ids.append(token)
       self._pending.append(token)
+    else:
+      log.warning("The planner's lyrics are cut at its limit of %d tokens. Check how they end.", self._lyric_tokens)
     return LYRIC_HEADER.sub("", UNPRINTABLE.sub("", t.decode(ids))).strip()
 
 

@@ -8,8 +8,11 @@ from itertools import pairwise
 from typing import Literal, get_args, get_origin
 
 import msgspec
+from msgspec.structs import force_setattr
 
 from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, MPEG_1_KBPS
+from ace_tiny.hints import require_key, require_time_signature
+from ace_tiny.lyrics import without_timing
 from ace_tiny.model.corrections import DcwMode
 from ace_tiny.model.solvers import SolverName
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt, StemPrompt, require_text
@@ -104,7 +107,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   lm_model: str = ""
   vae: str = ""
   adapter: str = ""
-  adapter_scale: float = 1
+  adapter_scale: float | None = None  # None is 1 for the request's own adapter, and else the model's scale.
 
   output_format: Literal["mp3", "wav16", "wav24", "wav32"] = "mp3"
   mp3_bitrate: int = MP3_DEFAULT_KBPS
@@ -119,8 +122,11 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     if self.mp3_bitrate not in MPEG_1_KBPS:
       close = min(MPEG_1_KBPS, key=lambda rate: abs(rate - self.mp3_bitrate))
       raise BadInput(f"`mp3_bitrate` is {self.mp3_bitrate}, which MP3 does not have. The nearest is {close}.")
+    require_key(self.keyscale)
+    require_time_signature(self.timesignature)
     self.codes()
     self.timesteps()
+    force_setattr(self, "lyrics", without_timing(self.lyrics))
 
   def prompt(self) -> Prompt:
     kind = StemPrompt if self.task_type in STEM_TASKS else Prompt
@@ -172,9 +178,10 @@ def _require_valid(field: msgspec.structs.FieldInfo, value: object) -> None:
     if value not in (choices := [choice for choice in get_args(field.type) if choice]):
       raise BadInput(f"`{name}` is {value!r:.40}. The nearest is {nearest(str(value), choices)}, out of {', '.join(choices)}.")
     return
-  kinds = (int, float) if field.type is float else field.type
-  if not isinstance(value, kinds) or isinstance(value, bool) != (field.type is bool):
-    wanted = {str: "text", bool: "true or false", float: "a number"}.get(field.type, "a whole number")
+  kind = float if field.type == float | None else field.type
+  kinds = (int, float) if kind is float else kind
+  if not isinstance(value, kinds) or isinstance(value, bool) != (kind is bool):
+    wanted = {str: "text", bool: "true or false", float: "a number"}.get(kind, "a whole number")
     raise BadInput(f"`{name}` is {value!r:.40}. It must be {wanted}.")
   if isinstance(value, str):
     require_text(name, value)

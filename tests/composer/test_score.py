@@ -69,11 +69,14 @@ def test_a_mistake_is_refused_by_name(tmp_path, old, new, cause):
     read(tmp_path, SCORE.replace(old, new))
 
 
-def test_a_score_needs_a_caption_from_somewhere_and_must_be_utf_8(tmp_path):
+def test_a_score_needs_a_caption_from_somewhere(tmp_path):
   with pytest.raises(BadInput, match="no caption"):
     read(tmp_path, SCORE, prompt=None)
-  with pytest.raises(BadInput, match="UTF-8"):
-    read(tmp_path, SCORE, encoding="utf-16")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_score_as_notepad_saves_it(tmp_path, encoding):
+  assert read(tmp_path, SCORE, encoding=encoding).state("Boss Fight")[0].prompt.caption == "métal"
 
 
 def test_the_shipped_scores_stand_alone():
