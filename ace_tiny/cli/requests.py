@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from ace_tiny.cli.options import INPUT_FILE, PROMPT_FLAGS, SEED, Command, Seconds, prompt_fields, with_options
 from ace_tiny.prompt import StemPrompt
-from ace_tiny.tasks.request import MAX_DURATION_S, STEM_TASKS, Request, TaskType
+from ace_tiny.tasks.canvas import names_region
+from ace_tiny.tasks.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request, TaskType
 from ace_tiny.tasks.request_files import fields_of, read_requests
 from device.errors import BadInput
 
@@ -33,13 +34,13 @@ def request_options(planning: bool = False) -> Callable[[Command], Command]:
       paths = [*files, *map(_further_file, words)] if files else []
       requests = [request for path in paths for request in read_requests(path, planning=plans)] or [_captioned(words, overrides)]
       inputs = [*paths, lyrics_file] if lyrics_file else paths
-      return command(*args, requests=[replace(request, **overrides) for request in requests], inputs=inputs, **options)
+      return command(*args, requests=[_overridden(request, overrides) for request in requests], inputs=inputs, **options)
 
     tasks = click.Choice([task for task in get_args(TaskType) if task], case_sensitive=False)
     return with_options(
       with_requests,
       click.argument("words", metavar="[CAPTION]", nargs=-1),
-      click.option("--request", "files", type=INPUT_FILE, multiple=True, help="One or more files of acestep.cpp's JSON."),
+      click.option("--request", "files", type=INPUT_FILE, multiple=True, help="JSON files, of acestep.cpp or the official app."),
       *PROMPT_FLAGS,
       click.option(
         "--duration", type=Seconds(MAX_DURATION_S), help="The track's length.  [default: 30, or the planner's choice]"
@@ -50,6 +51,17 @@ def request_options(planning: bool = False) -> Callable[[Command], Command]:
     )
 
   return decorate
+
+
+def _overridden(saved: Request, overrides: dict[str, Any]) -> Request:
+  """A flag also wins over those fields of the file that would leave it without effect."""
+  request = replace(saved, **overrides)
+  sets_region = not overrides.keys().isdisjoint({"repainting_start", "repainting_end"}) and names_region(request)
+  if sets_region and "task_type" not in overrides and saved.task_type != "lego":
+    request = replace(request, task_type="repaint")
+  if overrides.get("duration") and "audio_codes" not in overrides:
+    request = replace(request, audio_codes=",".join(map(str, saved.codes()[: max(1, int(request.duration * CODE_RATE))])))
+  return request
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -21,8 +21,8 @@ def choose(request: Request, base: ModelChoice, adapters: Path = Path()) -> Mode
   """What the request leaves open is as in `base`. Its adapter is a name in the folder `adapters`, or a path."""
   choice = replace(base, dit=request.synth_model or base.dit, vae=request.vae or base.vae)
   if request.adapter:
-    return replace(choice, adapter=str(_find_adapter(request.adapter, adapters)), adapter_scale=request.adapter_scale)
-  return replace(choice, adapter_scale=request.adapter_scale) if base.adapter and request.adapter_scale != 1 else choice
+    choice = replace(choice, adapter=str(_find_adapter(request.adapter, adapters)), adapter_scale=1.0)
+  return choice if request.adapter_scale is None or not choice.adapter else replace(choice, adapter_scale=request.adapter_scale)
 
 
 def _find_adapter(name: str, folder: Path) -> Path:

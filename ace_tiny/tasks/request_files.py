@@ -1,22 +1,29 @@
-"""Requests as JSON, in every spelling that acestep.cpp has had."""
+"""Requests as JSON, in every spelling that acestep.cpp has had, and as the official app saves them."""
 
 import contextlib
 import json
+import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
 import msgspec
 
 from ace_tiny.prompt import INSTRUMENTAL, plain_hint
+from ace_tiny.tasks import official
 from ace_tiny.tasks.request import FIELDS, Request, nearest
+from ace_tiny.text import decode_text
 from device.errors import BadInput
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 8 << 20
 MAX_REQUESTS = 256
+MAX_NAMED = 20  # fields in one warning
 # Those of its earlier versions, and then those of the official model's examples, which its web page offers.
 OLD_FIELDS = ("infer_method", "batch_size", "instrumental", "lego", "thinking", "description", "language", "think")
+AUTOMATIC = ("duration", "bpm")  # The official app and early versions of acestep.cpp leave these open with -1.
 # Names from other programs, for which the nearest spelling would be a poor guide.
 SYNONYMS = {
   "prompt": "caption",
@@ -45,18 +52,27 @@ def parse_requests(data: bytes | str, *, planning: bool = False) -> list[Request
   return [Request(**fields_of(fields.items(), planning)) for fields in request_objects(data)]
 
 
-def request_objects(data: bytes | str) -> list[dict[str, Any]]:
-  """One object, or an array of them."""
+def request_objects(data: bytes | str, warn: Callable[[str], None] = log.warning) -> list[dict[str, Any]]:
+  """One object, or an array of them. `warn` is told once of the official app's fields that are set and have no counterpart."""
   if len(data) > MAX_BYTES:
     raise BadInput(f"The request is over {MAX_BYTES >> 20} MB. Check that it is the right file.")
   try:
     # Not strict: lyrics are often pasted in with their line breaks.
-    document = json.loads(data, object_pairs_hook=_named_once, strict=False)
+    document = json.loads(decode_text(data) if isinstance(data, bytes) else data, object_pairs_hook=_named_once, strict=False)
   except (ValueError, RecursionError) as error:
-    raise BadInput(f'The request is not valid JSON in UTF-8: {error}. It should look like {{"caption": "…"}}.') from error
+    raise BadInput(f'The request is not valid JSON: {error}. It should look like {{"caption": "…"}}.') from error
   objects = document if isinstance(document, list) else [document]
   if not 0 < len(objects) <= MAX_REQUESTS or not all(isinstance(fields, dict) for fields in objects):
     raise BadInput(f'A request is an object such as {{"caption": "…"}}, or an array of 1 to {MAX_REQUESTS} of them.')
+  ignored: list[str] = []
+  for i, fields in enumerate(objects):
+    if official.is_official(fields):
+      fields = official.translated(fields)
+      objects[i] = {name: value for name, value in fields.items() if is_field(name)}
+      ignored += [name for name, value in fields.items() if (value or name in official.DEFAULTS) and not is_field(name)]
+  if names := list(dict.fromkeys(ignored))[:MAX_NAMED]:
+    named = (f"`{name}` (use {official.FLAGS[name]})" if name in official.FLAGS else f"`{name:.40}`" for name in names)
+    warn(f"These fields of the official app have no counterpart, and are ignored: {', '.join(named)}.")
   return objects
 
 
@@ -121,6 +137,8 @@ def _typed(name: str, value: Any) -> Any:
     return str(value)
   if name in ("keyscale", "timesignature", "vocal_language") and isinstance(value, str):
     return plain_hint(value, name == "keyscale")
+  if name in AUTOMATIC and _as(float, value) == -1:
+    return FIELDS[name].default
   if kind is str:
     return value.replace("\r\n", "\n") if isinstance(value, str) else value
   return _as(kind, value)

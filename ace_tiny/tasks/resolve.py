@@ -1,15 +1,20 @@
 """Closing every choice that a request leaves open, and refusing what cannot be done, before any weight is read."""
 
+import logging
 import secrets
 
 from msgspec.structs import replace
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.hints import LANGUAGES
 from ace_tiny.model.sampler import MIN_FRAMES, published_sampling
-from ace_tiny.tasks.canvas import Canvas, names_region
+from ace_tiny.tasks.canvas import DURATION_STEP_S, Canvas, names_region
 from ace_tiny.tasks.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request
-from ace_tiny.units import FRAME_RATE, Floats, frames_in
+from ace_tiny.tasks.sounds import samples_in
+from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats, frames_in
 from device.errors import BadInput
+
+log = logging.getLogger(__name__)
 
 DEFAULT_DURATION_S = 30.0
 COVERS = ("cover", "cover-nofsq")
@@ -21,16 +26,24 @@ TRACKS = (
 
 def settle(request: Request, source: Floats | None) -> Request:
   """What needs no model: the task, the seed, and the duration that a source gives. The planner starts from this."""
-  task = request.task_type or ("text2music" if source is None else "repaint" if names_region(request) else "cover")
+  task = request.task_type or ("text2music" if source is None else "cover")
+  if source is not None and names_region(request) and request.task_type in ("", "text2music"):  # as a saved request has it
+    task = "repaint"
   request = replace(request, task_type=task, seed=secrets.randbits(32) if request.seed < 0 else request.seed)
   request.prompt()
   if task == "text2music" or (task == "cover" and source is None and request.codes()):
     return request
   if source is None:
     raise BadInput(f"The task {task} works on a recording, and none was given. Add one with --src-audio.")
-  if (duration_s := Canvas.around(source, request).frames / FRAME_RATE) > MAX_DURATION_S:
+  canvas = Canvas.around(source, request)
+  if (duration_s := canvas.frames / FRAME_RATE) > MAX_DURATION_S:
     raise BadInput(f"The source and the region make {duration_s:g} s, and the limit is {MAX_DURATION_S} s. Shorten one of them.")
-  return replace(request, duration=duration_s)
+  lengths_s = duration_s, samples_in(source) / SAMPLE_RATE
+  if request.duration and all(abs(request.duration - length_s) >= DURATION_STEP_S for length_s in lengths_s):
+    cause = "The source and the region set the length" if canvas.region else "Only a repaint can lengthen a source"
+    log.warning("%s, so the track lasts %g s and not %g s.", cause, duration_s, request.duration)
+  # Normalising would change the audio outside the region.
+  return replace(request, duration=duration_s, peak_clip=None if canvas.region else request.peak_clip)
 
 
 def require_able(request: Request, model: str, is_turbo: bool) -> None:
@@ -71,8 +84,13 @@ def canvas_of(request: Request, source: Floats | None) -> Canvas:
 def doubts(request: Request, source: Floats | None, is_turbo: bool) -> list[str]:
   """What a resolved request allows, but is unlikely to mean."""
   task, sourced = request.task_type, uses_source(request, source)
+  knows_language = request.vocal_language.lower() in LANGUAGES.split()
   odd = [name for name in request.tracks() if name not in TRACKS]
+  codes_s = len(request.codes()) / CODE_RATE
+  other_length = codes_s and not sourced and abs(codes_s - request.duration) >= 1
   found = {
+    f"The audio codes set the length, so the track lasts {codes_s:g} s and not {request.duration:g} s.": other_length,
+    f"The model knows no language {request.vocal_language:.40}. Give a code such as en, fr or zh.": not knows_language,
     "`guidance_scale` over 1 tends to oversaturate a turbo model.": is_turbo and request.guidance_scale > 1,
     "`lm_batch_size` counts plans, and has no effect without --plan.": request.lm_batch_size > 1,
     "The task text2music does not use the source.": source is not None and not sourced,

@@ -39,7 +39,7 @@ def run(
   require_sound("source", source)
   require_sound("reference", reference)
   checkpoint, choice, report = engine.checkpoint, engine.choice, watched(progress, cancelled)
-  adapter = {"adapter": choice.adapter or "", "adapter_scale": choice.adapter_scale}
+  adapter = {"adapter": choice.adapter or "", "adapter_scale": choice.adapter_scale if choice.adapter else None}
   requests = [replace(resolve(request, checkpoint, source), **adapter) for request in requests]
   for doubt in dict.fromkeys(doubt for request in requests for doubt in doubts(request, source, checkpoint.dit.config.is_turbo)):
     log.warning("%s", doubt)
@@ -54,5 +54,6 @@ def run(
       report("composing", 0, one.inference_steps)
       noise = philox_noise(one.seed, len(staged.view.context))
       latents = sample(engine, one, staged, noise, lambda done, total, _: report("composing", done, total))[: canvas.frames]
-      latents = latents * np.float32(one.latent_rescale) + np.float32(one.latent_shift)
+      latents, new = latents.copy(), slice(*canvas.region or (0, None))
+      latents[new] = latents[new] * np.float32(one.latent_rescale) + np.float32(one.latent_shift)
       yield Track(one, latents, engine, canvas, source, report)

@@ -51,6 +51,24 @@ def test_batches_are_numbered_and_each_track_can_be_made_again(tmp_path, monkeyp
   assert run(["generate", "--request", "song1.wav.json", "--out", "song1.wav", *MINIATURE]) == 2
 
 
+@pytest.mark.parametrize("task", ["text2music", "cover"])
+def test_a_region_makes_a_repaint_of_a_saved_request(tmp_path, monkeypatch, capsys, task):
+  monkeypatch.chdir(tmp_path)
+  Path("a.json").write_text(json.dumps({"caption": "a bell", "task_type": task, "duration": 1, "inference_steps": 1}))
+  soundfile.write("a.wav", np.full((48_000, 2), 0.25), 48_000)
+  arguments = ["generate", "--request", "a.json", "--set", "repainting_start=0.4", "--set", "repainting_end=0.6", *MINIATURE]
+  assert run([*arguments, "--out", "b.wav"]) == 2 and "--src-audio" in capsys.readouterr().err
+  assert run([*arguments, "--src-audio", "a.wav", "--out", "b.wav"]) == 0
+  changed_s = np.flatnonzero((soundfile.read("b.wav")[0] != 0.25).any(axis=1)) / 48_000
+  assert (changed_s[0], changed_s[-1]) == pytest.approx((0.375, 0.625), abs=0.001)
+
+
+def test_a_duration_flag_cuts_the_codes_of_a_saved_request(tmp_path):
+  (saved := tmp_path / "a.json").write_text('{"caption": "a bell", "audio_codes": "1,2,3,4,5", "inference_steps": 1}')
+  assert run(["generate", "--request", str(saved), "--duration", "0.4", "--out", str(tmp_path / "a.wav"), *MINIATURE]) == 0
+  assert soundfile.info(tmp_path / "a.wav").frames == 19_200
+
+
 def test_planning_multiplies_the_batch(tmp_path, capsys):
   known = "--bpm", 90, "--key", "C major", "--time-signature", 4, "--lyrics", "la", "--duration", 0.4, "--seed", 3
   batches = "--set", "lm_batch_size=2", "--set", "synth_batch_size=2", "--set", "inference_steps=1"

@@ -21,6 +21,7 @@ def parse(planning=False, **fields):
   [
     TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
     TEXT.encode("utf-16"),
+    TEXT.encode("cp1252"),
     f"[{TEXT}]",
     TEXT.replace("\\n", "\r\n"),
     TEXT.replace('"bpm": 120', '"BPM": "120", "seed": null, "solver": ""').replace("task_type", "Task Type"),
@@ -39,6 +40,10 @@ def test_hints_are_spelt_as_the_planner_spells_them():
 
 def test_every_field_at_its_default_is_an_empty_request():
   assert parse(**{name: field.default for name, field in FIELDS.items()}) == Request()
+
+
+def test_minus_one_is_automatic():
+  assert parse(duration=-1, bpm="-1") == parse(duration=-1.0) == Request()
 
 
 def test_old_spellings():
@@ -62,7 +67,7 @@ def test_old_spellings():
     ({"bpm": False}, "`bpm`.*whole number"),
     ({"duration": 600.1}, "`duration`.*nearest is 600"),
     ({"duration": -3}, "`duration`.*above 0"),
-    ({"duration": -1}, "`duration`.*leave the field out"),
+    ({"shift": -1}, "`shift`.*leave the field out"),
     ({"duration": math.nan}, "`duration`.*finite"),
     ({"task_type": "repiant"}, "`task_type`.*nearest is repaint"),
     ({"caption": ["x"]}, "`caption`.*must be text"),

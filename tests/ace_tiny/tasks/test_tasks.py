@@ -2,11 +2,16 @@ import importlib.util
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.audio.normalize import normalized
+from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.tasks.canvas import Canvas
+from ace_tiny.tasks.models import choose
+from ace_tiny.tasks.request_files import parse_requests, request_json
+from ace_tiny.tasks.resolve import doubts, settle
 from tests.ace_tiny.tasks import oracle
 from tests.material import rel_rmse
 
@@ -38,6 +43,52 @@ def test_a_repaint_gives_back_the_original_samples(turbo):
   np.testing.assert_allclose(pcm[near], weight * decoded[near] + (1 - weight) * loud[near], atol=1e-5)
 
 
+def test_a_repaint_changes_nothing_outside_its_region_whatever_else_is_saved_with_it(turbo):
+  quiet = np.random.default_rng(0).uniform(-0.1, 0.1, (SECOND, 2)).astype(np.float32)
+  saved = Request("x", seed=1, task_type="text2music", peak_clip=10, latent_shift=1, repainting_start=0.6, inference_steps=1)
+  [track] = turbo.generate(saved, source=quiet)
+  assert track.request.task_type == "repaint" and np.array_equal(track.pcm()[: SECOND // 2], quiet[: SECOND // 2])
+  [plain] = turbo.generate(replace(saved, latent_shift=0), source=quiet)
+  np.testing.assert_allclose((track.latents - plain.latents).mean(axis=1), [0] * 15 + [1] * 10, atol=1e-5)
+
+
+def test_a_duration_cuts_the_source_of_a_cover(turbo):
+  longer = np.concatenate([oracle.source("short_cover"), np.ones((100, 64), np.float32)])
+  request = Request("x", seed=1, inference_steps=1)
+  [cut], [whole] = turbo.generate(replace(request, duration=2), source=longer), turbo.generate(request, source=longer[:50])
+  assert np.array_equal(cut.latents, whole.latents) and cut.request == whole.request
+
+
+@pytest.mark.parametrize(
+  ("fields", "want_s", "told"),
+  [
+    ({"duration": 4.5}, 4.48, False),
+    ({"duration": 10}, 10.04, False),
+    ({"duration": 20}, 10.04, True),
+    ({"duration": 10.04, "repainting_start": 8, "repainting_end": 15}, 15, False),
+    ({"duration": 5, "repainting_start": 1, "repainting_end": 2}, 10.04, True),
+  ],
+)
+def test_a_duration_that_cannot_be_kept_to_is_told_once(caplog, fields, want_s, told):
+  source = np.zeros((251, 64), np.float32)
+  settled = settle(Request("x", **fields), source)
+  assert (settled.duration, settle(settled, source), len(caplog.messages)) == (want_s, settled, told)
+
+
+@pytest.mark.parametrize(
+  ("fields", "doubt"), [({"audio_codes": "1,2", "duration": 9}, "0.4 s and not 9 s"), ({"vocal_language": "banana"}, "banana")]
+)
+def test_a_field_without_effect_is_told(fields, doubt):
+  [told] = doubts(Request("x", **{"task_type": "text2music", "vocal_language": "en"} | fields), None, is_turbo=True)
+  assert doubt in told
+
+
+@pytest.mark.parametrize(("fields", "scale"), [({"adapter_scale": 1}, 1), ({}, 0.5), ({"adapter": "."}, 1)])
+def test_an_adapter_scale_of_one_wins_like_any_other(fields, scale):
+  [request] = parse_requests(request_json(Request("x", **fields)))
+  assert choose(request, ModelChoice(adapter="lora", adapter_scale=0.5)).adapter_scale == scale
+
+
 @pytest.mark.parametrize(
   ("start_s", "end_s", "want"),
   [
@@ -46,6 +97,7 @@ def test_a_repaint_gives_back_the_original_samples(turbo):
     (-5, -1, Canvas(375, 125, (0, 125))),
     (-2, 14, Canvas(400, 50, (0, 400))),
     (10, 30, Canvas(750, 0, (250, 750))),
+    (15, 30, Canvas(750, 0, (250, 750))),
     (3, 3.01, Canvas(250, 0, (75, 76))),
   ],
 )
