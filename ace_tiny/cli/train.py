@@ -54,7 +54,7 @@ FROM_MEMORY = "[default: from the memory found]"
 def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: Any) -> None:
   """Teach the model your own music, as a LoRA for --adapter.
 
-  FOLDER holds audio files, each with its caption in a .txt of the same name. It may also be a CSV or JSON table of files.
+  FOLDER holds audio files, each with its caption or lyrics in a .txt of the same name. It may also be a CSV or JSON table.
   To build on an adapter, merge it with `export --merged` and train on that --model.
   """
   given = {name: value for name, value in given.items() if value is not None}
@@ -65,8 +65,8 @@ def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: 
   dataset, folder = find(source), RunFolder(out)
   with folder.claimed():
     options = resumed(given, folder.record(), out) if folder.is_run() else Options(**given)
-    if (unnamed := sum("caption" not in clip.tags for clip in dataset.clips)) and not (options.caption or options.auto_tag):
-      log.warning("Clips with no caption: %d. Their file names serve. Add .txt files, --caption or --auto-tag.", unnamed)
+    if (unnamed := sum(not clip.is_captioned for clip in dataset.clips)) and not (options.caption or options.auto_tag):
+      log.warning("Clips with no caption: %d. Their file names serve. Add .caption.txt files, --caption or --auto-tag.", unnamed)
     checkpoint = locate(choice)
     checkpoint.require_frames(frames_in(options.preview_s))
 

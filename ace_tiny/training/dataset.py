@@ -9,22 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
+from ace_tiny.audio.formats import INPUT_SUFFIXES
 from ace_tiny.prompt import Prompt
-from ace_tiny.training import metadata
+from ace_tiny.training import metadata, sidecars
 from ace_tiny.training.folder import RunFolder
 from ace_tiny.training.metadata import NotATable, Tags
 from device.errors import BadInput
 
 log = logging.getLogger(__name__)
 
-# Some of these cannot be read. They are listed so that such a clip is named, rather than passed over in silence.
-AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf", ".w64", ".m4a", ".aac", ".wma")
 TABLES = (".csv", ".tsv", ".json", ".jsonl")
-SIDECARS = {  # The later ones win.
-  ".json": None,
-  **dict.fromkeys((".txt", "_prompt.txt", ".caption.txt"), "caption"),
-  **dict.fromkeys(("_lyrics.txt", ".lyrics.txt"), "lyrics"),
-}
 MAX_FILES = 200_000
 
 
@@ -34,11 +28,14 @@ class Clip:
   name: str  # its place within the data set
   tags: Tags
 
+  @property
+  def is_captioned(self) -> bool:
+    return "caption" in self.tags or "custom_tag" in self.tags
+
   def prompt(self, guesses: Tags, caption: str | None) -> Prompt:
     """What the clip was given, then `caption`, then what was guessed, and last of all the words of its name."""
     words = " ".join(re.findall(r"[^\W_]+", self.path.stem)) or "music"
-    fields: Tags = {"caption": words, **guesses, **({"caption": caption} if caption else {}), **self.tags}
-    return Prompt(**fields)
+    return metadata.prompt_of(guesses | ({"caption": caption} if caption else {}) | self.tags, words)
 
 
 @dataclass
@@ -57,19 +54,19 @@ def find(source: Path) -> Dataset:
     raise BadInput(f"{source} is neither a folder nor a CSV or JSON table. Name the folder that holds the audio.")
   root, dataset = source if source.is_dir() else source.parent, Dataset()
   paths = list(_walk(root))
-  files, audio = {_folded(path): path for path in paths}, [path for path in paths if path.suffix.lower() in AUDIO]
-  sidecars = {_folded(f"{stem}{ending}") for path in audio for stem in (path, path.with_suffix("")) for ending in SIDECARS}
-  tables = [path for key, path in files.items() if path.suffix.lower() in TABLES and key not in sidecars]
+  files, audio = {_folded(path): path for path in paths}, [path for path in paths if path.suffix.lower() in INPUT_SUFFIXES]
+  json_sidecars = {_folded(f"{stem}.json") for path in audio for stem in (path, path.with_suffix(""))}
+  tables = [path for key, path in files.items() if path.suffix.lower() in TABLES and key not in json_sidecars]
   listed = _listed(tables if source.is_dir() else [source], audio, dataset, strict=not source.is_dir())
 
   for path in sorted({*audio, *listed} if source.is_dir() else listed):
     name = _printable(path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name)
     try:
-      dataset.clips.append(Clip(path, name, listed.get(path, {}) | _sidecars(path, files)))
+      dataset.clips.append(Clip(path, name, sidecars.with_sidecars(listed.get(path, {}), _sidecars(path, files))))
     except BadInput as error:
       dataset.skip(name, error)
   if not dataset.clips:
-    raise BadInput(f"{source} has no audio to train on. Give it WAV, FLAC, Ogg or MP3 files.")
+    raise BadInput(f"{source} has no audio to train on. Give it files such as WAV, FLAC, MP3 or M4A.")
   return dataset
 
 
@@ -118,10 +115,8 @@ def _listed(tables: list[Path], audio: list[Path], dataset: Dataset, strict: boo
   return listed
 
 
-def _sidecars(audio: Path, files: dict[str, Path]) -> Tags:
-  tags: Tags = {}
-  for ending, name in SIDECARS.items():
-    for path in (Path(f"{stem}{ending}") for stem in (audio, audio.with_suffix(""))):
-      if os.path.isfile(path := files.get(_folded(path), path)):  # noqa: PTH113
-        tags |= metadata.tags_of({name: metadata.read_text(path)}, str(path)) if name else metadata.read_sidecar(path)
-  return tags
+def _sidecars(audio: Path, files: dict[str, Path]) -> list[tuple[str, Path]]:
+  """Each with its ending, in the order of `sidecars.ENDINGS`."""
+  named = ((ending, Path(f"{stem}{ending}")) for ending in sidecars.ENDINGS for stem in (audio, audio.with_suffix("")))
+  found = ((ending, files.get(_folded(path), path)) for ending, path in named)
+  return [(ending, path) for ending, path in found if os.path.isfile(path)]  # noqa: PTH113

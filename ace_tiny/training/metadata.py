@@ -3,12 +3,16 @@
 import csv
 import io
 import json
+import random
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ace_tiny.hints import require_key, require_time_signature
+from ace_tiny.lyrics import without_timing
 from ace_tiny.prompt import Prompt, plain_hint
+from ace_tiny.text import read_text
 from device.errors import BadInput
 
 MAX_BYTES = 32 << 20
@@ -18,37 +22,28 @@ SEPARATORS = ",;\t|"
 NAMES = {
   "file": ("audiopath", "filename", "file", "filepath", "path", "audio", "audiofile"),
   "caption": ("caption", "prompt", "description", "text", "tags"),
-  "lyrics": ("lyrics", "lyric"),
+  "lyrics": ("lyrics", "lyric", "rawlyrics"),
   "language": ("language", "vocallanguage"),
   "bpm": ("bpm", "tempo", "tempobpm"),
   "keyscale": ("keyscale", "key"),
   "timesignature": ("timesignature", "meter"),
+  "custom_tag": ("customtag",),
+  "tag_position": ("tagposition",),
 }
+TAG_POSITIONS = {"prepend": "{tag}, {caption}", "append": "{caption}, {tag}", "replace": "{tag}"}
+GENRE_SEED = 42  # with which the official trainer picks the clips that train on their genre
 BLANKS = ("", "n/a", "na", "#n/a", "null", "none", "nan", "-")
+UNKNOWN = ("unknown", "auto", "?", "0")  # for a key or a time signature
 
-Tags = dict[str, Any]  # those fields of a Prompt that are known
+Tags = dict[str, Any]  # those fields of a Prompt that are known, and perhaps a trigger word as `custom_tag`, with its position
 
 
 class NotATable(BadInput):
   """The file names no audio files."""
 
 
-def read_text(path: Path) -> str:
-  try:
-    if path.stat().st_size > MAX_BYTES:
-      raise BadInput(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB. Split it, or move it away.")
-    text = path.read_text(encoding="utf-8-sig")
-  except OSError as error:
-    raise BadInput(f"Cannot read {path}: {error.strerror}. Check the name and its permissions.") from error
-  except UnicodeDecodeError:
-    text = "\0"
-  if "\0" in text:
-    raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
-  return text
-
-
 def read_sidecar(path: Path) -> Tags:
-  if not isinstance(record := _json(read_text(path), path), dict):
+  if not isinstance(record := _json(read_text(path, MAX_BYTES), path), dict):
     raise BadInput(f'{path} is not one JSON object. Write it as {{"caption": "..."}}.')
   return tags_of(record, str(path))
 
@@ -77,12 +72,29 @@ def tags_of(record: Mapping[str, Any], where: str) -> Tags:
     tags["timesignature"] = beats[1]
   if key := re.fullmatch(r"([A-Ga-g])([#b♯♭]?) ?(?:(m|(?i:min|minor))|M|(?i:maj|major))?", tags.get("keyscale", "")):
     tags["keyscale"] = f"{key[1].upper()}{key[2]} {'minor' if key[3] else 'major'}"
-  tags = {name: value for name, value in tags.items() if value}  # Other trainers write an unknown tempo as 0.
+  for name in ("keyscale", "timesignature"):
+    if tags.get(name, "").casefold() in UNKNOWN:
+      del tags[name]
   try:
-    Prompt(**tags | {"caption": tags.get("caption", "any")})
+    tags["lyrics"] = without_timing(tags.get("lyrics", ""))
+    tags = {name: value for name, value in tags.items() if value}  # Other trainers write an unknown tempo as 0.
+    require_key(tags.get("keyscale"))
+    require_time_signature(tags.get("timesignature"))
+    if tags.get("tag_position", "prepend") not in TAG_POSITIONS:
+      raise BadInput(f"`tag_position` is {tags['tag_position']!r:.40}. Use one of {', '.join(TAG_POSITIONS)}.")
+    prompt_of(tags, "any")
   except BadInput as error:
     raise BadInput(f"In {where}: {error}") from error
   return tags
+
+
+def prompt_of(tags: Tags, fallback: str) -> Prompt:
+  """`fallback` is the caption if the tags have neither one nor a trigger word."""
+  fields = dict(tags)
+  caption, tag, position = fields.pop("caption", ""), fields.pop("custom_tag", ""), fields.pop("tag_position", "prepend")
+  if caption and tag:
+    caption = TAG_POSITIONS[position].format(tag=tag, caption=caption)
+  return Prompt(caption or tag or fallback, **fields)
 
 
 def _plain(name: str) -> str:
@@ -108,10 +120,11 @@ def _json(text: str, where: object) -> Any:
 def _json_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
   """A list of objects, alone or under `samples`; one object a line; or an object from file names to objects or captions."""
   if path.suffix.lower() == ".jsonl":
-    lines = enumerate(read_text(path).split("\n"), 1)
+    lines = enumerate(read_text(path, MAX_BYTES).split("\n"), 1)
     records = [_json(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
   else:
-    records = _json(read_text(path), path)
+    records = _json(read_text(path, MAX_BYTES), path)
+  settings = records.get("metadata") if isinstance(records, dict) else None
   if isinstance(records, dict):
     lists = [value for value in records.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     named = {name: value if isinstance(value, dict) else {"caption": value} for name, value in records.items()}
@@ -121,13 +134,26 @@ def _json_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
     records = []
   if not any("file" in _fields(record) for record in records):
     raise NotATable(f'{path} lists no audio files. Write it as [{{"file": "song.flac", "caption": "..."}}].')
-  for number, record in enumerate(records, 1):
+  for number, record in enumerate(_with_settings(records, settings) if isinstance(settings, dict) else records, 1):
     yield f"entry {number} of {path}", record
+
+
+def _with_settings(samples: list[dict[str, Any]], settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+  """The official trainer's data set has a trigger word, and a percentage of clips whose genre takes the place of the caption."""
+  ratio = settings.get("genre_ratio")
+  order = [i for i, sample in enumerate(samples) if sample.get("labeled", True)]
+  random.Random(GENRE_SEED).shuffle(order)
+  by_genre = set(order[: int(len(order) * ratio / 100)] if isinstance(ratio, int | float) and 0 < ratio <= 100 else ())
+  for i, sample in enumerate(samples):
+    wanted = sample.get("prompt_override") or ("genre" if i in by_genre or not sample.get("caption") else "caption")
+    genre = {"caption": sample["genre"]} if wanted == "genre" and sample.get("genre") else {}
+    tag = sample.get("custom_tag") or settings.get("custom_tag")
+    yield sample | genre | ({"custom_tag": tag, "tag_position": settings.get("tag_position")} if tag else {})
 
 
 def _csv_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
   """The header is the first line with a column for the file, and whichever separator gives it the most known columns."""
-  text, known = read_text(path), {name for names in NAMES.values() for name in names}
+  text, known = read_text(path, MAX_BYTES), {name for names in NAMES.values() for name in names}
   for skipped, line in enumerate(text.split("\n", TITLE_LINES)[:TITLE_LINES]):
     headers = {separator: [_plain(cell) for cell in line.split(separator)] for separator in SEPARATORS}
     separator = max(headers, key=lambda separator: len(known.intersection(headers[separator])))

@@ -23,6 +23,8 @@ def tags_with(folder, files):
     {"My songs.CSV": "\ufeffMy songs;;\r\n\r\nFile Name;Description;Tempo;Key;\r\ncafé;Calm, slow piano;90,0;F#m;\r\n;;;;\r\n"},
     {"list.tsv": "path\tprompt\tBPM\tkeyscale\tlyrics\nC:\\Music\\Cafe\u0301.wav\tCalm, slow piano\t90 BPM\tf# min\tN/A\n"},
     {"dataset.json": json.dumps({"metadata": {"name": "mine"}, "samples": [{"audio_path": "/elsewhere/Café.WAV"} | TAGS]})},
+    {"metadata.csv": "file;caption;bpm;key\r\nCafé.WAV;Calm, slow piano;90;F#m\r\n".encode("cp1252")},
+    {"Café.json": json.dumps(TAGS).encode("utf-16")},
     {"metadata.jsonl": json.dumps({"file_name": "Café.WAV"} | TAGS) + "\n\n"},
     {"metadata.json": json.dumps({"Café.WAV": TAGS})},
     {"Café_prompt.txt": "Calm,\xa0slow piano", "metadata.csv": "audio|bpm|key\n./Café.WAV|9.0E+01|F#m"},
@@ -31,6 +33,56 @@ def tags_with(folder, files):
 )
 def test_every_spelling_gives_the_same_tags(tmp_path, files):
   assert tags_with(tmp_path, files) == {"Café.WAV": TAGS}
+
+
+SONG, UNTAGGED = "[Verse]\nLamps along the road", "Lamps along the road\nWe are rolling home\n\nSlow down"
+
+
+@pytest.mark.parametrize(
+  ("files", "tags"),
+  [
+    ({"Café.txt": SONG}, {"lyrics": SONG}),
+    ({"Café.txt": UNTAGGED}, {"lyrics": UNTAGGED}),
+    ({"Café.txt": "[Instrumental]"}, {"lyrics": "[Instrumental]"}),
+    ({"Café.txt": "[00:01.00]la la"}, {"lyrics": "la la"}),
+    ({"Café.txt": "la la", "Café.caption.txt": "jazz"}, {"lyrics": "la la", "caption": "jazz"}),
+    ({"Café.txt": SONG, "Café.json": '{"caption": "jazz"}'}, {"lyrics": SONG, "caption": "jazz"}),
+    ({"Café.txt": SONG, "Café.lyrics.txt": "la la"}, {"lyrics": "la la"}),
+    ({"Café.txt": SONG, "set.csv": "file,lyrics\nCafé,edited"}, {"lyrics": "edited"}),
+    ({"Café.txt": "[lofi] rain", "Café.lrc": "[ti:Road]\n[00:01.00]la la"}, {"lyrics": "la la", "caption": "[lofi] rain"}),
+    (
+      {"Café.txt": "Dusty boom bap,\nupright bass.\nLate at night."},
+      {"caption": "Dusty boom bap,\nupright bass.\nLate at night."},
+    ),
+  ],
+)
+def test_song_txt_holds_lyrics_or_a_caption(tmp_path, files, tags):
+  assert tags_with(tmp_path, files) == {"Café.WAV": tags}
+
+
+@pytest.mark.parametrize(
+  ("settings", "sample", "caption"),
+  [
+    ({"tag_position": "prepend"}, {}, "zxq, dusty"),
+    ({"tag_position": "append"}, {}, "dusty, zxq"),
+    ({"tag_position": "replace"}, {}, "zxq"),
+    ({}, {"custom_tag": "own"}, "own, dusty"),
+    ({}, {"caption": "", "genre": ""}, "zxq"),
+    ({}, {"prompt_override": "genre"}, "zxq, hip hop"),
+    ({"genre_ratio": 100}, {}, "zxq, hip hop"),
+    ({"genre_ratio": 100}, {"prompt_override": "caption"}, "zxq, dusty"),
+  ],
+)
+def test_the_official_data_set_gives_the_caption_that_its_trainer_uses(tmp_path, settings, sample, caption):
+  sample = {"audio_path": "D:\\music\\Café.WAV", "caption": "dusty", "genre": "hip hop", "keyscale": "unknown"} | sample
+  tags_with(tmp_path, {"set.json": json.dumps({"metadata": {"custom_tag": "zxq"} | settings, "samples": [sample]})})
+  assert find(tmp_path).clips[0].prompt({}, None).caption == caption
+
+
+def test_a_trigger_word_joins_a_caption_from_anywhere(tmp_path):
+  tags_with(tmp_path, {"set.csv": "file,custom_tag\nCafé,zxq"})
+  [clip] = find(tmp_path).clips
+  assert (clip.prompt({"caption": "heard"}, None).caption, clip.prompt({}, "typed").caption) == ("zxq, heard", "zxq, typed")
 
 
 def test_a_language_is_spelt_as_in_a_request(tmp_path):
@@ -46,7 +98,7 @@ def test_a_language_is_spelt_as_in_a_request(tmp_path):
     ("file,caption\nCafé.WAV,calm\nCafé.WAV,wild\n", "another caption"),
     ("file,caption\n,calm\n", "names no audio file"),
     ("Café.WAV,calm\n", "no header"),
-    ("file,caption\nCafé.WAV,calm\n".encode("utf-16"), "Save it as UTF-8"),
+    (bytes(range(256)), "is not text"),
   ],
 )
 def test_a_doubtful_table_is_refused(tmp_path, table, cause):
