@@ -44,6 +44,7 @@ def run(
   for doubt in dict.fromkeys(doubt for request in requests for doubt in doubts(request, source, checkpoint.dit.config.is_turbo)):
     log.warning("%s", doubt)
   engine.require_memory()
+  engine.tokenizer.warned.clear()
   stage = Stager(engine, source, reference, report)
   for request in requests:
     staged, canvas = stage(request), canvas_of(request, source)

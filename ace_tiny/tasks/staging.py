@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ace_tiny.audio.reference import timbre_excerpt
-from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
 from ace_tiny.model.sampler import MIN_FRAMES, Repaint
 from ace_tiny.prompt import Task
 from ace_tiny.tasks.canvas import Canvas
@@ -104,15 +103,13 @@ class Stager:
 
 def caption_ids(engine: "Engine", request: Request) -> list[list[int]]:
   """The task's prompt, and for a cover of less than full strength that of text2music too."""
-
-  def ids(task: Task) -> list[int]:
-    text = request.prompt().caption_text(task, request.duration, " | ".join(request.tracks()))
-    return engine.tokenizer.encode(text, CAPTION_TOKENS)
-
+  tokenizer, track = engine.tokenizer, " | ".join(request.tracks())
+  task: Task = "cover" if covers(request) else "text2music"
   if request.task_type in ("repaint", "lego", "extract", "complete"):
-    return [ids(request.task_type)]
-  if not covers(request):
-    return [ids("text2music")]
-  first = ids("cover")
+    task = request.task_type
+  prompt = tokenizer.fitted(request.prompt(), task, request.duration, track)
+  first = tokenizer.encode(prompt.caption_text(task, request.duration, track))
+  if task != "cover" or request.audio_cover_strength == 1:
+    return [first]
   # The official handler cuts the second prompt to the length of the first, even if that drops its end token.
-  return [first, ids("text2music")[: len(first)]] if request.audio_cover_strength < 1 else [first]
+  return [first, tokenizer.encode(prompt.caption_text("text2music", request.duration))[: len(first)]]

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,8 +80,8 @@ class Preparation:
 
   def condition(self, prompt: Prompt, frames: int) -> Cached:
     """What `generate` is given for this prompt and length."""
-    duration_s = frames / FRAME_RATE
-    key = ["condition", prompt.caption_text("text2music", duration_s), prompt.lyric_text()]
+    duration_s, tokenizer = frames / FRAME_RATE, self._engine.tokenizer
+    key = ["condition", tokenizer.caption_ids(prompt, "text2music", duration_s), tokenizer.lyric_ids(prompt)]
     return self._cached(key, lambda: self._engine.condition(prompt, "text2music", duration_s))
 
   def _encode(self, path: Path) -> Floats:
@@ -91,7 +91,7 @@ class Preparation:
       raise BadInput(f"{path} has latents that are not finite. Lower its level, or use --precision fp32.")
     return latents
 
-  def _cached(self, key: list[str], compute: Callable[[], Floats]) -> Cached:
+  def _cached(self, key: Sequence[object], compute: Callable[[], Floats]) -> Cached:
     """The fingerprint covers the weights and the configs of all the networks."""
     path = cache_folder("training") / f"{digest(self._engine.checkpoint.fingerprint, *key)}.safetensors"
     try:

@@ -56,3 +56,9 @@ def test_whatever_the_logits_the_reply_is_well_formed(planner, seed):
   assert 30 <= int(fields["bpm"]) <= 300 and 10 <= int(fields["duration"]) <= 600 and len(read) <= room
   assert [token for token in read if token not in planner.tokens.text] == ids("<think></think>")
   assert "\n" not in fields["caption"] and not re.search("[\0\x1b\ufffd]", "".join(fields.values()))
+
+
+def test_a_cut_in_what_the_planner_writes_is_told(planner, caplog):
+  [word, *_] = ids("a")
+  converse(planner, lambda _: 100.0 * (np.arange(len(planner.tokens.prose)) == word))
+  assert ["caption is cut" in caplog.text, "lyrics are cut at its limit of 80" in caplog.text] == [True, True]
