@@ -31,7 +31,7 @@ def reading_options(command: Command) -> Command:
 @reading_options
 @json_option
 def events(drive: Path, columns: tuple[str, ...], schema: Path | None, as_json: bool) -> None:
-  """List what happens in DRIVE: a CSV, TSV, GPX or JSON Lines file, or an openpilot log or route."""
+  """List what happens in DRIVE: a CSV, TSV, GPX, NMEA or JSON Lines file, or an openpilot log or route."""
   recording = Drive(drive, columns, schema).recording
   found = recording.notable
   if as_json:

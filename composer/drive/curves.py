@@ -37,6 +37,7 @@ class Curves:
     self._heading: tuple[float, float] | None = None
     self._turn: Turn | None = None
     self._known = {1.0: -math.inf, -1.0: -math.inf}  # until when turning to each side belongs to a curve already announced
+    self._told_t = {1.0: -math.inf, -1.0: -math.inf}  # when the last curve announced to each side is driven
     self._foreseen: tuple[float, float] | None = None  # a side, and since when
 
   def take_rate(self, t: float, rate_dps: float, speed_mps: float, standing: bool) -> None:
@@ -81,7 +82,8 @@ class Curves:
       self._apex(t, turn)
       turn = self._turn = None
     if not turn and rate_dps > leniency * LEAST_RATE_DPS:
-      turn = self._turn = Turn(math.copysign(1, self.rate_dps), self._angles[0][1], t)
+      from_deg = (min if self.rate_dps > 0 else max)(angle for _, angle in self._angles)  # It may have just turned the other way.
+      turn = self._turn = Turn(math.copysign(1, self.rate_dps), from_deg, t)
     if not turn:
       return
     if rate_dps > 1.05 * turn.peak_dps:
@@ -98,7 +100,10 @@ class Curves:
       self._known[turn.sign] = t + SAME_CURVE_S
 
   def _announce(self, t: float, sign: float, apex_in_s: float | None = None) -> None:
-    if t > self._known[sign]:
+    """Turning that goes on is the same curve, unless one to the other side has come between."""
+    at_t = t + (apex_in_s or 0.0)
+    if t > self._known[sign] or self._told_t[sign] < self._told_t[-sign] < at_t:
+      self._told_t[sign] = at_t
       self._out.append(DriveEvent(t, "curve", side_of(sign), in_s=apex_in_s))
     self._known[sign] = t + SAME_CURVE_S
 

@@ -20,6 +20,7 @@ class Navigation:
     self._route: int | None = None
     self._least_m = self._least_s = self._maneuver_m = math.inf
     self._approaching = False
+    self._side: Side | None = None
     self._told: DriveEvent | None = None  # of the next maneuver
 
   def take(self, reading: Reading, speed_mps: float) -> None:
@@ -39,8 +40,10 @@ class Navigation:
     if in_s is not None and in_s <= APPROACH_S and not self._approaching:
       self._approaching = True
       self._out.append(DriveEvent(t, "approach", in_s=round(max(in_s, 0.0), 1)))
+    if reading.maneuver:
+      self._side = None if reading.maneuver == "straight" else reading.maneuver
     if reading.maneuver_m is not None:
-      self._near(t, reading.maneuver_m, None if reading.maneuver == "straight" else reading.maneuver, speed_mps)
+      self._near(t, reading.maneuver_m, self._side, speed_mps)
 
   def depart(self) -> None:
     """A new trip has a new destination."""
@@ -61,7 +64,8 @@ class Navigation:
     return longer_m or (longer_s and self._approaching)
 
   def _near(self, t: float, metres: float, side: Side | None, speed_mps: float) -> None:
-    if metres > self._maneuver_m + NEXT_MANEUVER_M or metres <= 0 < self._maneuver_m:
+    other_side = self._told and self._told.direction != side
+    if metres > self._maneuver_m + (0 if other_side else NEXT_MANEUVER_M) or metres <= 0 < self._maneuver_m:
       if self._told:
         self._out.append(DriveEvent(t, "maneuver_end", self._told.direction))
       self._told = None

@@ -49,7 +49,7 @@ class Watcher:
     if reading.lane_change:
       self._lanes.report(t, None if reading.lane_change == "none" else reading.lane_change)
     self._turn(reading, bearing_deg)
-    if (reading.route, reading.remaining_s, reading.remaining_m, reading.maneuver_m) != (None, None, None, None):
+    if (reading.route, reading.remaining_s, reading.remaining_m, reading.maneuver_m, reading.maneuver) != (None,) * 5:
       self._navigation.take(reading, motion.speed_mps or 0.0)
     if reading.alert is not None:
       self._set_alert(t, reading.alert)

@@ -1,18 +1,21 @@
-"""What one column shows about another's unit or sign. Each answer comes from the earliest rows that make it plain."""
+"""How well one column follows another. A misfit is 0 for the same values, and 1 for opposite or unrelated ones."""
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from composer.drive.curves import SPARSEST_S
 from composer.drive.sources.table import Values
-from composer.drive.track import Track
+from composer.drive.track import JUMP_MPS, METRES_PER_DEGREE, Fix, Track
+from composer.drive.watcher import NORTH_MPS
 
 MOVING_MPS = 3.0
-ENOUGH_M, SPEED_WITHIN = 300.0, 1.2
-WINDOW_S = 8.0  # so long that a receiver's lag does not matter
-ENOUGH_DEG, GAIN_WITHIN, LEAST_CORRELATION = 40.0, 2.5, 0.8
+LEG_S, LEG_M = 4.0, 50.0  # the least, so that neither a receiver's lag nor its noise matters
+GAP_S = 15.0  # Whatever happens in a longer gap, or leg, is unknown.
+LEAST_LEGS = 4
+TURNING_DEG = 20.0  # in two legs
+CURVE_DEG = 35.0
 
 
 class Course(NamedTuple):
@@ -21,9 +24,28 @@ class Course(NamedTuple):
   t: Values
   left_deg: Values
 
-  @property
-  def dense(self) -> bool:
-    return len(self.t) > 1 and float(np.median(np.diff(self.t))) <= SPARSEST_S
+  def turns_deg(self, edges: Values) -> Values:
+    return _over_two(np.diff(means(*self, edges)))
+
+
+class Turns(NamedTuple):
+  """A drive cut into legs, and the turn from each leg to the next but one, or NaN."""
+
+  edges: Values
+  left_deg: Values
+
+  @classmethod
+  def of(cls, course: Course) -> "Turns":
+    edges = course.t[np.unique(course.t // LEG_S, return_index=True)[1]]
+    return cls(edges, course.turns_deg(edges))
+
+
+class Travel(NamedTuple):
+  """What the positions show."""
+
+  turns: Turns
+  speed_mps: Values  # on each leg
+  step_s: float  # the usual time between fixes
 
 
 def each_second(t: Values, *values: Values) -> list[Values]:
@@ -32,15 +54,62 @@ def each_second(t: Values, *values: Values) -> list[Values]:
   return [column[rows] for column in (t, *values)]
 
 
-def travel(t: Values, latitude: Values, longitude: Values) -> tuple[Values, Values, Values]:
-  """Times, with the speed and the heading that the positions give, or NaN."""
+def usual_step_s(t: Values) -> float:
+  steps = np.diff(t)
+  return float(np.median(steps[steps > 0])) if steps.any() else math.inf
+
+
+def means(t: Values, values: Values, edges: Values) -> Values:
+  """Between each two edges, or NaN where there are too few values."""
+  known, lengths = np.isfinite(values), np.diff(edges)
+  t, values = t[known], values[known]
+  if len(t) < 2:
+    return np.full(len(lengths), np.nan)
+  steps = np.diff(t)
+  steps[steps > max(GAP_S, 3 * usual_step_s(t))] = 0
+  total, covered = (np.diff(np.interp(edges, t, np.cumsum(np.r_[0, x]))) for x in (steps * (values[1:] + values[:-1]) / 2, steps))
+  found: Values = total / np.where(covered > 0.9 * lengths, covered, np.nan)
+  return found
+
+
+def fixes(t: Values, latitude: Values, longitude: Values) -> list[Values]:
+  """One a second at most, without repeats, and without the 0, 0 that receivers write for none."""
+  t, latitude, longitude = each_second(t, np.where((latitude == 0) & (longitude == 0), np.nan, latitude), longitude)
+  moved = (np.diff(latitude, prepend=np.nan) != 0) | (np.diff(longitude, prepend=np.nan) != 0)
+  return [t[moved], latitude[moved], longitude[moved]]
+
+
+def steps_m(latitude: Values, longitude: Values) -> Values:
+  east_deg = ((np.diff(longitude) + 180) % 360 - 180) * np.cos(np.radians(latitude[1:]))
+  metres: Values = METRES_PER_DEGREE * np.hypot(np.diff(latitude), east_deg)
+  return metres
+
+
+def travel(t: Values, latitude: Values, longitude: Values) -> Travel:
+  t, latitude, longitude = fixes(t, latitude, longitude)
+  ends: list[Fix] = []
+  legs_m = []
+  for fix in map(Fix, t.tolist(), latitude.tolist(), longitude.tolist()):
+    if not ends:
+      ends.append(fix)
+    elif fix.t - ends[-1].t >= LEG_S and math.hypot(*(leg_m := fix.metres_from(ends[-1]))) >= LEG_M:
+      ends.append(fix)
+      legs_m.append(leg_m)
+  edges, (east, north) = np.array([fix.t for fix in ends]), np.reshape(legs_m, (-1, 2)).T
+  speed_mps = np.hypot(east, north) / np.diff(edges)
+  speed_mps[speed_mps > JUMP_MPS] = np.nan
+  left_deg = np.where(np.isnan(speed_mps) | (np.diff(edges) > GAP_S), np.nan, np.degrees(np.unwrap(np.arctan2(north, east))))
+  return Travel(Turns(edges, _over_two(np.diff(left_deg))), speed_mps, usual_step_s(t))
+
+
+def tracked_speed(t: Values, latitude: Values, longitude: Values) -> tuple[Values, Values]:
+  """Times, with the speed that the watcher will take from the positions, or NaN."""
   t, latitude, longitude = each_second(t, latitude, longitude)
-  told = np.array(list(map(Track().take, t.tolist(), latitude.tolist(), longitude.tolist())), np.float64).reshape(-1, 2)
-  return t, told[:, 0], told[:, 1]
+  return t, np.array([speed for speed, _ in map(Track().take, t.tolist(), latitude.tolist(), longitude.tolist())], np.float64)
 
 
 def course(t: Values, heading_deg: Values, speed_mps: Values) -> Course:
-  t, heading_deg = each_second(t, np.where((speed_mps < MOVING_MPS) | (heading_deg == 0), np.nan, heading_deg))
+  t, heading_deg = each_second(t, np.where(speed_mps < np.where(heading_deg == 0, NORTH_MPS, MOVING_MPS), np.nan, heading_deg))
   return Course(t, -np.unwrap(heading_deg, period=360))
 
 
@@ -50,26 +119,27 @@ def turned(t: Values, rate_rps: Values) -> Course:
   return Course(*each_second(t, np.degrees(np.cumsum(rate_rps[known] * np.where(steps > 2 * SPARSEST_S, 0, steps)))))
 
 
-def speed_scale(t: Values, speed: Values, when: Values, true_mps: Values, scales: Sequence[float]) -> float | None:
-  known, moving = np.isfinite(speed), true_mps > MOVING_MPS
-  steps = np.diff(when, prepend=when[:1]).clip(max=10)[moving]
-  metres, units = np.cumsum(true_mps[moving] * steps), np.cumsum(np.interp(when[moving], t[known], speed[known]) * steps)
-  return _earliest(metres >= ENOUGH_M, metres, units, scales, SPEED_WITHIN)
+def speed_misfit(measured_mps: Values, true_mps: Values) -> float:
+  """NaN if there are too few legs to tell."""
+  known = np.isfinite(measured_mps + true_mps)
+  return _misfit(measured_mps[known], true_mps[known]) if known.sum() >= LEAST_LEGS else math.nan
 
 
-def yaw_scale(measured: Course, true: Course, scales: Sequence[float]) -> float | None:
-  if not len(measured.t):
-    return None
-  ends = np.searchsorted(true.t, true.t + WINDOW_S).clip(max=len(true.t) - 1)
-  starts = np.flatnonzero(true.t[ends] - true.t <= 2 * WINDOW_S)
-  x, y = (angles[ends[starts]] - angles[starts] for angles in (np.interp(true.t, *measured), true.left_deg))
-  xx, xy, yy = np.cumsum([x * x, x * y, y * y], axis=1)
-  plain = (np.maximum.accumulate(np.abs(y)) >= ENOUGH_DEG) & (xy * xy >= LEAST_CORRELATION**2 * xx * yy)
-  return _earliest(plain & (np.arange(len(x)) >= 2), xy, xx, scales, GAIN_WITHIN)
+def turn_misfit(measured_deg: Values, true_deg: Values) -> tuple[float, float]:
+  """Where either turns, and the degrees of turning that it rests on. NaN if that is less than a curve."""
+  either_deg = np.maximum(np.abs(measured_deg), np.abs(true_deg))
+  turning, evidence_deg = either_deg > TURNING_DEG, turning_deg(either_deg)
+  return _misfit(measured_deg[turning], true_deg[turning]) if evidence_deg >= CURVE_DEG else math.nan, evidence_deg
 
 
-def _earliest(plain: np.ndarray, over: Values, under: Values, scales: Sequence[float], within: float) -> float | None:
-  with np.errstate(all="ignore"):
-    misfit = np.nan_to_num(np.abs(np.log((over / under)[plain, None] / np.array(scales))), nan=np.inf)
-  fits = np.flatnonzero(misfit.min(axis=1) <= np.log(within))
-  return scales[misfit[fits[0]].argmin()] if len(fits) else None
+def turning_deg(turns_deg: Values) -> float:
+  """To either side, in all. Each degree is in two of the turns."""
+  return float(np.abs(turns_deg[np.abs(turns_deg) > TURNING_DEG]).sum() / 2)
+
+
+def _over_two(steps: Values) -> Values:
+  return steps[1:] + steps[:-1]
+
+
+def _misfit(measured: Values, true: Values) -> float:
+  return float(np.abs(measured - true).sum() / (np.abs(measured) + np.abs(true)).sum())

@@ -1,19 +1,20 @@
 """A recorded drive, in whichever format."""
 
-import codecs
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from composer.drive.reading import Reading
 from composer.drive.recording import Recording, watch
-from composer.drive.sources import rlog
+from composer.drive.sources import nmea, rlog
 from composer.drive.sources.gpx import read_gpx
 from composer.drive.sources.headers import parse_choice
 from composer.drive.sources.lines import read_lines
 from composer.drive.sources.settle import settle
 from composer.drive.sources.table import read_table
+from composer.drive.sources.text import HEAD_BYTES, open_text
 from device.errors import BadInput
 
 MOST_TEXT_BYTES = 4 << 30
@@ -28,7 +29,7 @@ class Drive:
       self.readings = _source(path, columns, schema)
       self.recording: Recording = watch(self.readings())
       if not self.recording.duration_s:
-        raise BadInput("It holds fewer than two readings with times. Check the format against docs/drives.md.")
+        raise BadInput("It holds fewer than two readings with times. Check the format against docs/drive-logs.md.")
 
 
 @contextlib.contextmanager
@@ -42,29 +43,43 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _source(path: Path, columns: Sequence[str], schema: Path | None) -> Callable[[], Iterable[Reading]]:
-  choices, head = [parse_choice(text) for text in columns], b""
-  if not path.is_dir():
-    if not path.is_file():
-      raise BadInput("It is not a plain file. Save the log first, or play it live with `play --drive -`.")
-    with path.open("rb") as file:
-      head = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
-    if not head:
-      raise BadInput("It is empty. Export the log again.")
-    if head.startswith((GZIP, ZIP)):
-      raise BadInput("It is a workbook or an archive. Unpack it, or save it as CSV.")
-    if path.stat().st_size > MOST_TEXT_BYTES:
-      raise BadInput(f"It is over {MOST_TEXT_BYTES >> 30} GB. Split it into trips.")
-  suffix = path.suffix.lower()
-  openpilot = path.is_dir() or rlog.NAME.search(path.name) or head.startswith((rlog.BZ2, rlog.ZSTD)) or (schema and b"\0" in head)
-  markup, lines = head.startswith(b"<") or suffix == ".gpx", head.startswith(b"{") or suffix in (".json", ".jsonl", ".ndjson")
-  if choices and (openpilot or markup or lines):
+  choices = [parse_choice(text) for text in columns]
+  kind = "openpilot" if path.is_dir() else _format(path, schema)
+  if choices and kind not in ("table", "nmea"):  # A table may hold sentences too.
     raise BadInput("--column is for CSV and TSV files, and this is neither. Leave it out.")
-  if openpilot:
+  if kind == "openpilot":
     if not (paths := rlog.segments(path) if path.is_dir() else [path]):
       raise BadInput("The folder holds no rlog or qlog. Name an openpilot route's folder, or one log file.")
     if schema is None:
       raise BadInput("An openpilot log needs its schema. Give --schema, with the cereal folder of the openpilot that wrote it.")
     return partial(rlog.read_rlogs, paths, rlog.load_schema(schema))
-  if lines and not markup:
+  if kind == "lines":
     return partial(read_lines, path)
-  return settle(read_gpx(path) if markup else read_table(path, choices)).__iter__
+  if kind == "table" or choices:
+    return settle(read_table(path, choices)).__iter__
+  return settle(read_gpx(path) if kind == "gpx" else nmea.read_nmea(path)).__iter__
+
+
+def _format(path: Path, schema: Path | None) -> Literal["openpilot", "gpx", "lines", "nmea", "table"]:
+  if not path.is_file():
+    raise BadInput("It is not a plain file. Save the log first, or play it live with `play --drive -`.")
+  if path.stat().st_size > MOST_TEXT_BYTES:
+    raise BadInput(f"It is over {MOST_TEXT_BYTES >> 30} GB. Split it into trips.")
+  with path.open("rb") as file:
+    magic = file.read(4)
+  with open_text(path) as file:
+    head, suffix = file.read(HEAD_BYTES).lstrip(), path.suffix.lower()
+  if not head:
+    raise BadInput("It is empty. Export the log again.")
+  if magic.startswith((GZIP, ZIP)):
+    raise BadInput("It is a workbook or an archive. Unpack it, or save it as CSV.")
+  if rlog.NAME.search(path.name) or magic.startswith((rlog.BZ2, rlog.ZSTD)) or (schema and "\0" in head):
+    return "openpilot"
+  if head.startswith("<") or suffix == ".gpx":
+    return "gpx"
+  lines = head.startswith("{") or suffix in (".json", ".jsonl", ".ndjson")
+  if any(map(nmea.ANY_SENTENCE.match if lines else nmea.ANY_SENTENCE.search, head.splitlines())):  # gpspipe -r begins in JSON.
+    return "nmea"
+  if "\0" in head.partition("\n")[0]:
+    raise BadInput("It is not text. Save it as CSV; or, for an openpilot log, give --schema.")
+  return "lines" if lines else "table"

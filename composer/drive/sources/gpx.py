@@ -11,6 +11,7 @@ import numpy as np
 from composer.drive.sources import cells, stamps
 from composer.drive.sources.headers import Column
 from composer.drive.sources.table import Series, measured
+from composer.drive.sources.text import open_text
 from device.errors import BadInput
 
 COLUMNS = {
@@ -29,7 +30,7 @@ def read_gpx(path: Path) -> list[Series]:
   series = {name: Series(column, np.zeros(0), stamped=name == "time") for name, column in COLUMNS.items()}
   points: list[list[float]] = []
   parents: list[ElementTree.Element] = []
-  with path.open("rb") as file:
+  with open_text(path) as file:
     try:
       for edge, element in ElementTree.iterparse(file, ("start", "end")):
         if edge == "start":
@@ -41,7 +42,7 @@ def read_gpx(path: Path) -> list[Series]:
           points.append([_value(each, texts.get(name, "").strip()) for name, each in series.items()])
           for parent in parents[-1:]:
             parent.clear()
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
+    except ElementTree.ParseError as error:
       if not points or file.read(1) or not any(cut in str(error) for cut in ("no element found", "unclosed token")):
         raise BadInput(f"It is not valid XML: {error}. Export it again.") from error
       log.warning("%s is cut off. Read the %d points before that.", path, len(points))

@@ -8,9 +8,10 @@ from composer.drive.sources.quantities import DATE_ORDERS, NOT_A_VALUE, QUANTITI
 from device.errors import BadInput
 
 IGNORED = "none"
-MOST_CANDIDATES = 4  # for one quantity
+MOST_CANDIDATES = 6  # for one quantity
 MOST_HEADER_CHARACTERS = 200
 SIDES = {"left": 1, "ccw": 1, "right": -1, "cw": -1}
+BRACKETED = re.compile(r"[(\[][^(\[]*$")  # a unit, which --column may leave out
 NEED_A_UNIT = ("remaining_time", "remaining_distance", "maneuver_distance")
 
 
@@ -22,6 +23,7 @@ class Column:
   unit: str | None = None
   leftward: int | None = None  # 1 if positive values are to the left, and -1 if to the right
   date_order: str | None = None
+  chosen: bool = False  # by --column
 
 
 def parse_choice(text: str) -> Column:
@@ -29,7 +31,7 @@ def parse_choice(text: str) -> Column:
   name, _, header = text.partition("=")
   if not header or (quantity := words(name).replace(" ", "_")) not in QUANTITIES:
     raise BadInput(f"--column {text} is not QUANTITY=HEADER[:UNIT][:left|right]. The quantities are {', '.join(QUANTITIES)}.")
-  column = Column(quantity, header)
+  column = Column(quantity, header, chosen=True)
   while ":" in column.header:
     header, _, last = column.header.rpartition(":")
     unit, rest = unit_in(last := words(last), quantity)
@@ -47,10 +49,12 @@ def parse_choice(text: str) -> Column:
 def recognise(headers: Sequence[str], choices: Sequence[Column]) -> list[Column]:
   """The columns that may hold each quantity, the likeliest first. A chosen header that is not there is left out."""
   spelt = [words(header[:MOST_HEADER_CHARACTERS]) for header in headers]
+  bare = [words(BRACKETED.sub("", header[:MOST_HEADER_CHARACTERS])) for header in headers] if choices else []
   chosen = []
   for choice in choices:
-    if (name := words(choice.header)) in spelt:
-      found = _described(choice.quantity, headers[spelt.index(name)], spelt.index(name))
+    if (name := words(choice.header)) in spelt + bare:
+      index = (spelt + bare).index(name) % len(headers)
+      found = _described(choice.quantity, headers[index], index)
       chosen.append(
         replace(choice, index=found.index, unit=choice.unit or found.unit, leftward=choice.leftward or found.leftward)
       )
@@ -75,7 +79,7 @@ def _described(quantity: str, header: str, index: int) -> Column:
 
 
 def _quantity(text: str) -> tuple[str, tuple[bool, int]] | None:
-  """With a rank: a speed from the car before one from satellites, then the plainest name."""
+  """With a rank: the better sensor, then the plainest name."""
   for name, quantity in QUANTITIES.items():
     unit, rest = unit_in(text, name)
     if name in NEED_A_UNIT and not unit and rest in ("remaining", "maneuver", "eta"):
@@ -85,5 +89,5 @@ def _quantity(text: str) -> tuple[str, tuple[bool, int]] | None:
     if re.search(rf"\b({quantity.names})\b", rest) and not re.search(
       rf"\b({NOT_A_VALUE}{quantity.unlike and '|'}{quantity.unlike})\b", rest
     ):
-      return name, ("gps" in rest, len(rest.split()))
+      return name, (bool(re.search(rf"\b({quantity.second_best})\b", rest)), len(rest.split()))
   return None

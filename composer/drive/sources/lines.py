@@ -4,18 +4,17 @@ import json
 import logging
 import math
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
 from composer.drive.reading import Reading
 from composer.drive.sources import stamps
+from composer.drive.sources.text import MOST_LINE_CHARACTERS, lines_of, open_text
 from device.errors import BadInput
 
 FORMAT, VERSION = "ace-tiny drive", 1  # A line may say so; without one, the version is 1.
-MOST_LINE_BYTES = 1 << 16  # gpsd's longest is 10,240
 DISORDER_S = 5.0
 GPSD_FIELDS = {"speed": "speed_mps", "track": "heading_deg", "lat": "latitude", "lon": "longitude"}
 FIELDS = frozenset(Reading.__struct_fields__)
@@ -29,12 +28,12 @@ class Decoder:
     self._unknown: set[str] = set()
     self._receiver: Any = None
 
-  def __call__(self, line: bytes) -> Reading | None:
+  def __call__(self, line: str) -> Reading | None:
     """None for a line with nothing to tell. Its `t` is NaN if the line has none."""
-    if len(line) > MOST_LINE_BYTES:
-      raise BadInput(f"it is over {MOST_LINE_BYTES} bytes long")
+    if len(line) > MOST_LINE_CHARACTERS:
+      raise BadInput(f"it is over {MOST_LINE_CHARACTERS} characters long")
     try:
-      if not (text := line.decode("utf-8-sig").strip()):
+      if not (text := line.strip()):
         return None
       fields = msgspec.convert(JSON.decode(text), dict[str, Any])
       if fields.get("format") == FORMAT:
@@ -56,7 +55,7 @@ class Decoder:
     for name in fields.keys() - FIELDS - self._unknown:
       if len(self._unknown) < 10:
         self._unknown.add(name)
-        log.warning("Ignoring the field %r, which is not one of those in docs/drives.md.", name[:40])
+        log.warning("Ignoring the field %r, which is not one of those in docs/drive-logs.md.", name[:40])
     return {name: value for name, value in fields.items() if name in FIELDS}
 
   def _from_gpsd(self, report: dict[str, Any]) -> dict[str, Any]:
@@ -77,19 +76,17 @@ def _measured(fields: dict[str, Any]) -> dict[str, Any]:
   return {name: value for name, value in tidied if value not in (None, "")}
 
 
-def lines_of(file: IO[bytes]) -> Iterator[bytes]:
-  return iter(partial(file.readline, MOST_LINE_BYTES + 1), b"")
-
-
 def read_lines(path: Path) -> Iterator[Reading]:
   decode, first_t, last_t, untimed = Decoder(), None, 0.0, 0
-  with path.open("rb") as file:
+  with open_text(path) as file:
     for number, line in enumerate(lines_of(file), 1):
       try:
         reading = decode(line)
       except BadInput as error:
-        if first_t is None or line.endswith(b"\n") or file.read(1):
-          raise BadInput(f"Line {number} is not a reading: {error}. Write one object a line, as docs/drives.md shows.") from error
+        if first_t is None or line.endswith("\n") or file.read(1):
+          raise BadInput(
+            f"Line {number} is not a reading: {error}. Write one object a line, as docs/drive-logs.md shows."
+          ) from error
         log.warning("%s is cut off in line %d. Read the lines before that.", path, number)
         break
       if reading and math.isnan(reading.t):

@@ -6,10 +6,11 @@ import socket
 import time
 import urllib.parse
 from collections.abc import Iterator
-from typing import IO
+from typing import TextIO
 
 from composer.drive.reading import Reading
-from composer.drive.sources.lines import Decoder, lines_of
+from composer.drive.sources.lines import Decoder
+from composer.drive.sources.text import lines_of
 from device.errors import BadInput
 
 STDIN = 0
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 def open_live(source: str) -> Iterator[Reading]:
   """A bad source is refused now. Going through the readings blocks until each comes."""
   if source == "-":
-    return _decoded(open(STDIN, "rb", closefd=False))
+    return _decoded(open(STDIN, encoding="utf-8-sig", errors="replace", closefd=False))
   with contextlib.suppress(ValueError):
     url = urllib.parse.urlsplit("gpsd://" if source.lower() == "gpsd" else source)
     if url.scheme == "gpsd" and not url.path.strip("/"):
@@ -41,12 +42,12 @@ def _from_gpsd(address: tuple[str, int], link: socket.socket | None) -> Iterator
   while True:
     with contextlib.suppress(OSError), link or socket.create_connection(address, GPSD_SILENCE_S) as connected:
       connected.sendall(WATCH)
-      yield from _decoded(connected.makefile("rb"))
+      yield from _decoded(connected.makefile(encoding="utf-8", errors="replace"))
     link = None
     time.sleep(RETRY_S)
 
 
-def _decoded(file: IO[bytes]) -> Iterator[Reading]:
+def _decoded(file: TextIO) -> Iterator[Reading]:
   decode, skipped = Decoder(), 0
   with file:
     for line in lines_of(file):

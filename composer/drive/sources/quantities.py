@@ -15,13 +15,15 @@ class Quantity(NamedTuple):
   names: str  # A header holds one of these phrases, as a regular expression over its words.
   unlike: str = ""  # and none of these
   units: dict[str, float] = {}  # noqa: RUF012
+  second_best: str = "gps"  # Others come before a header with one of these.
 
 
 NOT_A_VALUE = (
   "acc|accuracy|err|error|std|sigma|var|variance|valid|status|quality|limit|max|maximum|min|avg|average|target|desired|cmd|"
-  "command|set|diff|difference|delta|ref|source|unit|units|uncertainty|confidence"
+  "command|set|diff|difference|delta|ref|source|unit|units|uncertainty|confidence|mean|media|moyenne|durchschnitt\\w*"
 )
 TURNING = {"rad/s": 1.0, "deg/s": DEGREE}
+COORDINATE = {"deg": 1.0, "e6": 1e-6, "e7": 1e-7, "rad": 1 / DEGREE, "semicircles": 180 / 2**31}
 ANGLE = {"deg": 1.0, "rad": 1 / DEGREE}
 SIGNAL = "blinker|blinkers|indicator|indicators|turn signal|turn signals|turnsignal|signal (left|right)|(left|right) signal"
 QUANTITIES = {
@@ -44,18 +46,23 @@ QUANTITIES = {
   ),
   "steering": Quantity("steer|steering|lenkwinkel", "rate|speed|torque|pressed|ratio|offset|velocity", ANGLE),
   "speed": Quantity(
-    "speed|spd|velocity|vel|v ?ego|vss|sog|^v$|groundspeed|gpsspeed|^$|geschwindigkeit|vitesse|velocidad|velocita|snelheid",
-    "engine|motor|rpm|wind|fan|turbo|shaft|vertical|vert|climb|angular|cruise|lateral|north|east|down|up|y|z|air|wiper",
+    "speed|spd|velocity|vel|v ?ego|vss|sog|^v$|groundspeed|gpsspeed|^$|"
+    "\\w*geschwindigkeit|vitesse|velocidade?|velocita|snelheid|hastighet|predkosc|скорость",
+    "engine|motor|rpm|wind|fan|turbo|shaft|vertical|vert|climb|angular|cruise|lateral|north|east|down|up|y|z|air|wiper|moteur|средняя",
     {"m/s": 1.0, "km/h": 1 / 3.6, "mph": 0.44704, "kn": 1852 / 3600, "ft/s": 0.3048, "cm/s": 0.01, "mm/s": 0.001},
+    "gps|x|^v$",
   ),
-  "heading": Quantity("heading|course|bearing|cog|^(gps )?(track|direction)$|hdg|azimuth|kurs", "rate|name|id|wind", ANGLE),
-  "latitude": Quantity("lat|latitude|breitengrad|latitud", "accel|acceleration|g|force|dir", {"deg": 1.0, "e7": 1e-7}),
-  "longitude": Quantity(
-    "lon|lng|long|longt?itude|langengrad|longitud", "accel|acceleration|g|force|term|dir", {"deg": 1.0, "e7": 1e-7}
+  "heading": Quantity(
+    "heading|course|bearing|cog|^(gps )?(track|direction)$|hdg|azimuth|kurs",
+    "rate|name|id|wind|x|y|z|u ?t|[mu]?gauss|tesla|field|sun|destination|waypoint|home",
+    ANGLE,
+    "heading|hdg|azimuth|compass|magnetic",  # which way the phone points
   ),
+  "latitude": Quantity("lat|latitude|breitengrad|latitud", "accel|acceleration|g|force|dir", COORDINATE),
+  "longitude": Quantity("lon|lng|long|longt?itude|langengrad|longitud", "accel|acceleration|g|force|term|dir", COORDINATE),
   "left_blinker": Quantity(f"(?=.*\\bleft\\b).*({SIGNAL})"),
   "right_blinker": Quantity(f"(?=.*\\bright\\b).*({SIGNAL})"),
-  "signal": Quantity(f"{SIGNAL}|^signal$", "left|right"),
+  "signal": Quantity(f"{SIGNAL}|^signal$", "left|right|fix|mode|gps"),
   "lane_change": Quantity("lane change( direction)?$"),
   "gear": Quantity("gear|gear shifter|shift state|prndl", "ratio"),
   "parked": Quantity("^(is )?parked$"),
@@ -65,8 +72,8 @@ SIDED = ("yaw_rate", "steering", "heading", "signal", "lane_change", "maneuver")
 
 # Longer spellings first. They are matched against words, so km/h, km_h and "km h" are one.
 SPELLINGS = {
-  "km/h": "km (per )?hr?|kmh|kmph|kph|kilomet(er|re)s (per )?hour",
-  "mph": "mph|mi h|miles (per )?hour",
+  "km/h": "km (per )?hr?|kmh|kmph|kph|kilomet(er|re)s? (per )?hour|км ч",
+  "mph": "mph|mi h|miles? (per )?hour",
   "cm/s": "cm s|cmps",
   "mm/s": "mm s|mmps",
   "m/s": "m (per )?(s|sec)|mps|ms 1|met(er|re)s? (per )?(s|sec|second)",
@@ -87,13 +94,15 @@ SPELLINGS = {
   "mi": "mi|miles",
   "ft": "ft|feet",
   "m": "m|met(er|re)s",
+  "e6": "e6",
   "e7": "e7",
+  "semicircles": "semicircles",
 }
 
 
 def words(text: str) -> str:
-  """Lower case, unaccented, and parted by single spaces. A degree sign from another encoding reads as U+FFFD."""
-  text = re.sub("[°º\ufffd]", " deg ", text).replace("µ", "u")
+  """Lower case, unaccented, and parted by single spaces."""
+  text = re.sub("[°º]", " deg ", text).replace("µ", "u")
   text = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", unicodedata.normalize("NFKD", text))
   return " ".join(re.findall(r"[^\W_]+", "".join(letter for letter in text if not unicodedata.combining(letter)).casefold()))
 

@@ -1,27 +1,28 @@
-"""From columns to readings. Units and signs are settled here, once, and a doubt that would change an event is refused."""
+"""From columns to readings. Which to believe, and their units and signs, are settled once. A doubt that matters is refused."""
 
 import logging
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from composer.drive.bridge import steered_rps
+from composer.drive.curves import SPARSEST_S
 from composer.drive.reading import MOST_SPEED_MPS, MOST_YAW_RATE_RPS, Reading
 from composer.drive.recording import watch
-from composer.drive.sources import cells, clues
-from composer.drive.sources.quantities import QUANTITIES
+from composer.drive.sources import cells, checks, clues
+from composer.drive.sources.checks import Candidate
+from composer.drive.sources.quantities import COORDINATE, QUANTITIES
 from composer.drive.sources.table import CHUNK_ROWS, Series, Values
 from composer.drive.sources.timing import settle_times
 from device.errors import BadInput
 
-SPEED_GUESSES = ("km/h", "m/s", "mph", "kn")
-FASTEST_CAR_MPS = 75.0
-FULL_LOCK_RAD = 12.0  # More than this is in degrees, for a wheel or a compass.
 SAME_EVENT_S = 2.0
+MOST_DEG = {"latitude": 90, "longitude": 360}
 NAVIGATION = {"remaining_time": "remaining_s", "remaining_distance": "remaining_m", "maneuver_distance": "maneuver_m"}
+SIDES = ("signal", "lane_change", "maneuver")
 WORDS: dict[str, Callable[[float], Any]] = {
   **dict.fromkeys(("left_blinker", "right_blinker", "parked", "alert"), bool),
   "lane_change": lambda code: {1: "left", -1: "right"}.get(round(code), "none"),
@@ -50,138 +51,152 @@ def _listed(name: str, values: Values) -> list[Any]:
 
 
 def settle(columns: list[Series]) -> Table:
-  found = {name: _best([series for series in columns if series.column.quantity == name]) for name in QUANTITIES if name != "time"}
-  latitude = _position(found["latitude"], found["north_south"], 90)
-  longitude = _position(found["longitude"], found["east_west"], 360)
-  rows, t = settle_times([series for series in columns if series.column.quantity == "time"], latitude, longitude)
-  table = Table(t)
-  if latitude is not None and longitude is not None:
-    table.fields.update(latitude=latitude[rows], longitude=longitude[rows])
-  timed = {name: Series(series.column, series.values[rows]) for name, series in found.items() if series}
-  _Settler(table, {name: series for name, series in timed.items() if np.isfinite(series.values).any()}).run()
-  if not {"speed_mps", "latitude", "yaw_rate_rps", "heading_deg"} & set(table.fields):
-    raise BadInput("No column holds a speed, a position or a yaw rate. Name one, as in --column speed=HEADER:km/h.")
-  return table
+  found = {name: [series for series in columns if series.column.quantity == name] for name in QUANTITIES}
+  times = found.pop("time")
+  found = {name: [series for series in candidates if _readable(series)] for name, candidates in found.items()}
+  form = next(filter(None, (_form(series) for name in MOST_DEG for series in found[name][:1])), "deg")
+  for name, hemisphere in (("latitude", "north_south"), ("longitude", "east_west")):
+    found[name] = [_in_degrees(series, found[hemisphere], "deg" if at else form) for at, series in enumerate(found[name])]
+  rows, t = settle_times(times, *(found[name][0].values if found[name] else None for name in ("latitude", "longitude")))
+  timed = {name: [replace(series, values=_known(name, series.values[rows])) for series in each] for name, each in found.items()}
+  return _Settler(
+    t, {name: [series for series in each if np.isfinite(series.values).any()] for name, each in timed.items()}
+  ).run()
 
 
-def _best(candidates: list[Series]) -> Series | None:
-  """A sensor that is absent logs blanks or zeros, or gives out halfway."""
-  filled = [int(np.count_nonzero(np.isfinite(series.values) & (series.values != 0))) for series in candidates]
-  live = [series for series, count in zip(candidates, filled, strict=True) if 2 * count >= max(filled)]
-  if not (best := min(live, key=lambda series: not series.column.unit, default=None)):
-    return None
-  readable = int(np.isfinite(best.values).sum())
-  if best.unreadable:
-    what = "Ignored the column" if best.unreadable > readable else "Took them as blank"
-    log.warning("%d cells in %r cannot be read, such as %r. %s.", best.unreadable, best.column.header, best.example, what)
-  return best if readable and readable >= best.unreadable else None
+def _readable(series: Series) -> bool:
+  readable = int(np.isfinite(series.values).sum())
+  if series.unreadable > readable:
+    log.warning("Ignored %r, whose cells cannot be read, such as %r.", series.column.header, series.example)
+  return readable >= max(1, series.unreadable)
 
 
-def _position(series: Series | None, hemisphere: Series | None, most_deg: float) -> Values | None:
-  if not series:
-    return None
-  middle = np.nanmedian(np.abs(series.values))
-  degrees = series.values * (1e-7 if series.column.unit == "e7" or middle > 1e6 else 1.0)
-  if most_deg < middle <= 1e6 and not series.column.unit:  # ddmm.mm, as NMEA has it
-    degrees = np.trunc(degrees / 100) + np.fmod(degrees, 100) / 60
-  if hemisphere:  # Without it, the map would be mirrored, and each left turn a right.
-    degrees = hemisphere.values * np.abs(degrees)
-  return np.where(np.abs(degrees) <= most_deg, degrees, np.nan)
+def _form(series: Series) -> str | None:
+  """What a coordinate's size shows it to be in. Near the equator or Greenwich, only the other one shows that."""
+  middle = np.median(np.r_[np.abs(series.values[np.abs(series.values) > 0]), 0])
+  return "e7" if middle > 1e6 else "ddmm" if middle > MOST_DEG[series.column.quantity] else None
+
+
+def _in_degrees(series: Series, hemispheres: list[Series], usual_form: str) -> Series:
+  column, values = series.column, series.values
+  form = column.unit if column.unit not in (None, "deg") else _form(series) or usual_form
+  degrees = np.trunc(values / 100) + np.fmod(values, 100) / 60 if form == "ddmm" else values * COORDINATE[str(form)]
+  if hemispheres:  # Without one, the map would be mirrored, and each left turn a right.
+    degrees = hemispheres[0].values * np.abs(degrees)
+  return replace(series, values=_within(degrees, MOST_DEG[column.quantity]))
+
+
+def _known(name: str, values: Values) -> Values:
+  """-1 is a phone's "unknown". A speed in reverse is a speed."""
+  values = np.where(values == -1, np.nan, values) if name in ("speed", "heading") else values
+  return np.abs(values) if name == "speed" else values
 
 
 class _Settler:
-  def __init__(self, table: Table, found: dict[str, Series]):
-    self._t, self._fields, self._found = table.t, table.fields, found
-    self._travel = clues.travel(table.t, table.fields["latitude"], table.fields["longitude"]) if table.fields else None
+  """Each quantity is checked against those before it: position, speed, turning, and the rest."""
 
-  def run(self) -> None:
-    for name, series in self._found.items():
-      if name in NAVIGATION:
-        self._navigation(series)
-      elif name in ("signal", "lane_change", "maneuver"):
-        self._sides(series)
-      elif name in WORDS or name == "gear":
-        self._fields["parked" if name == "gear" else name] = series.values
-    if speed := self._found.get("speed"):
-      self._speed(speed)
-    if heading := self._found.get("heading"):
-      self._heading(heading)
-    self._yaw(self._found.get("yaw_rate"), self._found.get("steering"))
+  def __init__(self, t: Values, found: dict[str, list[Series]]):
+    self._t, self._found = t, found
+    self._fields: dict[str, Values] = {}
+    self._travel: clues.Travel | None = None
+    self._faults: list[Candidate] = []
 
-  def _speed(self, series: Series) -> None:
-    units = QUANTITIES["speed"].units
-    speed = np.where(series.values == -1, np.nan, np.abs(series.values))  # -1 is a phone's "unknown".
-    if not np.isfinite(speed).any():
-      return
-    options = {unit: units[unit] for unit in ([series.column.unit] if series.column.unit else SPEED_GUESSES)}
-    if (
-      len(options) > 1
-      and self._travel
-      and (scale := clues.speed_scale(self._t, speed, *self._travel[:2], list(options.values())))
-    ):
-      options = {"": scale}
-    top = np.nanpercentile(speed, 99)
-    options = {unit: scale for unit, scale in options.items() if top * scale <= FASTEST_CAR_MPS} or options
-    if top * min(options.values()) > MOST_SPEED_MPS:
-      header = series.column.header
-      raise BadInput(
-        f"{header!r} reaches {top:g}, which is too fast for a car. Give its unit, as in --column 'speed={header}:cm/s'."
-      )
-    self._choose("speed_mps", series, {unit: _within(speed * scale, MOST_SPEED_MPS) for unit, scale in options.items()})
-    if len(options) > 1:
-      log.warning(
-        "Took %r as %s, which changes no event but may change the music's energy.", series.column.header, *list(options)[:1]
-      )
+  def run(self) -> Table:
+    self._position()
+    self._speed()
+    speed_mps = self._speed_mps()
+    self._turning(speed_mps)
+    if not {"speed_mps", "latitude", "yaw_rate_rps", "heading_deg"} & set(self._fields):
+      faults = "".join(f": {each.series.column.header!r} {each.fault}" for each in self._faults[:1])
+      raise BadInput(f"No column holds a speed, a position or a yaw rate{faults}. Name one, as in --column speed=HEADER:km/h.")
+    for name, field_name in NAVIGATION.items():
+      if found := self._best([checks.remaining(self._t, series, speed_mps) for series in self._found[name]]):
+        self._choose(field_name, found, found.series.values, 1e12)
+    for name in ("left_blinker", "right_blinker", *SIDES, "gear", "parked", "alert"):
+      if found := self._best([checks.switch(self._t, series, speed_mps) for series in self._found[name]]):
+        if name in SIDES:
+          self._sides(found.series)
+        else:
+          self._fields["parked" if name == "gear" else name] = found.series.values
+    for each in self._faults:
+      log.warning("Ignored %r, which %s.", each.series.column.header, each.fault)
+    return Table(self._t, self._fields)
 
-  def _heading(self, series: Series) -> None:
-    heading, units = np.where(series.values == -1, np.nan, series.values), _angle_units(series)
-    if not (self._travel and (len(units) > 1 or np.nanmax(np.abs(series.values)) > 720)):  # The positions are in no doubt.
-      clockwise = -(series.column.leftward or -1)
-      self._choose("heading_deg", series, {unit: clockwise * scale * heading for unit, scale in units.items()})
+  def _best(self, candidates: list[Candidate]) -> Candidate | None:
+    if not (found := checks.best(self._t, candidates)):
+      self._faults += candidates
+    elif (series := found.series).unreadable:
+      what = series.unreadable, series.column.header, series.example
+      log.warning("%d cells in %r cannot be read, such as %r. Took them as blank.", *what)
+    return found
 
-  def _yaw(self, gyro: Series | None, steering: Series | None) -> None:
-    """A gyro has no usual sign, so it is held against the compass, or else the wheel, for which left is positive by custom."""
-    speed, course = self._speed_mps(), self._course()
-    if steering and speed is not None:
-      series, rate = steering, steered_rps(steering.values, speed)
-      scales = _signed(_angle_units(steering), steering.column.leftward or (None if course else 1))
-    if gyro:
-      if not course and steering and speed is not None:
-        course = clues.turned(self._t, rate * next(iter(scales.values())))
-      units = {unit: scale for unit, scale in QUANTITIES["yaw_rate"].units.items() if gyro.column.unit in (None, unit)}
-      series, rate, scales = gyro, gyro.values, _signed(units, gyro.column.leftward)
-    elif not steering or speed is None:
-      return
-    if len(scales) > 1 and course:
-      if scale := clues.yaw_scale(clues.turned(self._t, rate), course, list(scales.values())):
-        scales = {"": scale}
-      elif course.dense and self._course():
-        return
-    self._choose("yaw_rate_rps", series, {how: _within(rate * scale, MOST_YAW_RATE_RPS) for how, scale in scales.items()})
-    if series is steering and not (course or series.column.leftward):
-      log.warning(
-        "Took %r as positive to the left. If it is not, give --column 'steering=%s:right'.", *[series.column.header] * 2
-      )
+  def _position(self) -> None:
+    north, east = (
+      self._best([checks.coordinate(self._t, each) for each in self._found[name]]) for name in ("latitude", "longitude")
+    )
+    if north and east:
+      latitude, longitude = _paired(north.series.values, east.series.values)
+      self._fields.update(latitude=latitude, longitude=longitude)
+      self._travel = clues.travel(self._t, latitude, longitude)
+
+  def _speed(self) -> None:
+    if found := self._best([checks.speed(self._t, series, self._travel) for series in self._found["speed"]]):
+      self._choose("speed_mps", found, found.series.values, MOST_SPEED_MPS)
+      column, unit = found.series.column, next(iter(found.scales))
+      if len(found.scales) > 1:
+        log.warning("Took %r as %s, which changes no event but may change the music's energy.", column.header, unit)
+      elif column.unit not in (None, unit):
+        log.warning("Took %r as %s, since the positions show that it is not in %s.", column.header, unit, column.unit)
 
   def _speed_mps(self) -> Values | None:
     """At every row, as last known."""
-    t, speed = (self._t, self._fields["speed_mps"]) if "speed_mps" in self._fields else (self._travel or (self._t, None))[:2]
-    if speed is None or not (known := np.isfinite(speed)).any():
+    if "speed_mps" in self._fields:
+      t, speed = self._t, self._fields["speed_mps"]
+    elif self._travel:
+      t, speed = clues.tracked_speed(self._t, self._fields["latitude"], self._fields["longitude"])
+    else:
       return None
-    held: Values = speed[known][(np.searchsorted(t[known], self._t, "right") - 1).clip(0)]
-    return held
+    known = np.isfinite(speed)
+    return speed[known][(np.searchsorted(t[known], self._t, "right") - 1).clip(0)] if known.any() else None
 
-  def _course(self) -> clues.Course | None:
-    courses = [clues.course(self._travel[0], self._travel[2], self._travel[1])] if self._travel else []
-    if "heading_deg" in self._fields:
-      speed = self._speed_mps()
-      courses.insert(0, clues.course(self._t, self._fields["heading_deg"], np.array(np.inf) if speed is None else speed))
-    return next((course for course in courses if len(course.t) > 1), None)
+  def _turning(self, speed_mps: Values | None) -> None:
+    """The positions are believed before a heading, that before the wheel, and that before a gyro, which has no usual sign."""
+    t, steered = self._t, [] if speed_mps is None else self._found["steering"]
+    gyros = [checks.yaw_rate(t, series, speed_mps) for series in self._found["yaw_rate"]]
+    wheels = [checks.steering(t, series, steered_rps(series.values, speed_mps)) for series in steered]
+    heading = self._heading(speed_mps, [rate for rate in gyros + wheels if not rate.fault])
+    gyros, wheels = ([self._by_course(rate, heading) for rate in rates] for rates in (gyros, wheels))
+    if wheel := checks.best(t, wheels):
+      gyros = [checks.against_column(gyro, wheel) for gyro in gyros]
+    if not (found := self._best(gyros) or self._best(wheels)):
+      return
+    times = [heading.courses[next(iter(heading.scales))].t] if heading else []
+    steps_s = [*map(clues.usual_step_s, times), self._travel.step_s if self._travel else math.inf]
+    if len(found.scales) > 1 and min(steps_s) <= SPARSEST_S and found.turning_deg < checks.CORNER_DEG:
+      return  # There is too little turning to settle it by, and the course shows what there is.
+    column, rate_rps = found.series.column, found.series.values
+    if column.quantity == "steering":
+      rate_rps = steered_rps(rate_rps, speed_mps)
+      if math.isnan(found.misfit) and not column.leftward:
+        found = found.where(lambda how: how.endswith("left"), "")
+        log.warning("Took %r as positive to the left. If it is not, give --column 'steering=%s:right'.", *[column.header] * 2)
+    self._choose("yaw_rate_rps", found, rate_rps, MOST_YAW_RATE_RPS)
 
-  def _navigation(self, series: Series) -> None:
-    units, name = QUANTITIES[series.column.quantity].units, series.column.quantity
-    guesses = [series.column.unit] if series.column.unit else ["s", "min"] if name == "remaining_time" else ["m", "km", "mi"]
-    self._choose(NAVIGATION[name], series, {unit: _within(series.values * units[unit], 1e12) for unit in guesses})
+  def _heading(self, speed_mps: Values | None, rates: list[Candidate]) -> Candidate | None:
+    headings = [self._by_course(checks.heading(self._t, series, speed_mps), None) for series in self._found["heading"]]
+    for turns in (clues.Turns.of(rate.courses[how]) for rate in rates for how in rate.scales if len(headings) > 1):
+      headings = [checks.against(each, turns) if len(each.scales) == 1 else each for each in headings]
+    found = self._best(headings)
+    if not found or (self._travel and len(found.scales) > 1):  # The positions are in no doubt.
+      return None
+    self._choose("heading_deg", found, found.series.values, 1e12)
+    return found
+
+  def _by_course(self, found: Candidate, heading: Candidate | None) -> Candidate:
+    """A receiver's heading is steadier than its positions, so it has the first word."""
+    found = checks.against(found, heading.turns) if heading else found
+    found = checks.against(found, self._travel.turns, "does not follow the positions") if self._travel else found
+    return checks.against_column(found, heading) if heading else found
 
   def _sides(self, series: Series) -> None:
     """Words need no settling. In numbers, 1 is one side, -1 or 2 the other, and 3 both."""
@@ -199,13 +214,13 @@ class _Settler:
     else:
       self._fields[column.quantity] = side
 
-  def _choose(self, name: str, series: Series, options: dict[str, Values]) -> None:
+  def _choose(self, name: str, found: Candidate, values: Values, most: float) -> None:
     """The first way to read a column, if every way gives the same events."""
-    first, *others = options.values()
+    first, *others = (_within(values * scale, most) for scale in found.scales.values())
     events = self._events(name, first) if others else None
     if events and not all(events.like(self._events(name, other)) for other in others):
-      quantity, header = series.column.quantity, series.column.header
-      ways = " or ".join(f"--column '{quantity}={header}:{how}'" for how in options)
+      quantity, header = found.series.column.quantity, found.series.column.header
+      ways = " or ".join(f"--column '{quantity}={header}:{how}'" for how in found.scales)
       raise BadInput(f"Nothing settles how to read {header!r}, and the events depend on it. Give {ways}.")
     self._fields[name] = first
 
@@ -223,14 +238,16 @@ class _Events:
     return self.kinds == other.kinds and bool((np.abs(self.t - other.t) <= SAME_EVENT_S).all())
 
 
-def _angle_units(series: Series) -> dict[str, float]:
-  unit = series.column.unit or ("deg" if np.nanmax(np.abs(series.values)) > FULL_LOCK_RAD else None)
-  return {name: scale for name, scale in QUANTITIES["heading"].units.items() if unit in (None, name)}
-
-
-def _signed(units: dict[str, float], leftward: int | None) -> dict[str, float]:
-  sides = {side: sign for side, sign in (("left", 1), ("right", -1)) if leftward in (None, sign)}
-  return {f"{unit}:{side}": sign * scale for unit, scale in units.items() for side, sign in sides.items()}
+def _paired(latitude: Values, longitude: Values) -> tuple[Values, Values]:
+  """A log with one reading a row has the two halves of a fix in rows of their own."""
+  north, east = (np.flatnonzero(np.isfinite(values)) for values in (latitude, longitude))
+  if len(np.intersect1d(north, east)):
+    return latitude, longitude
+  if east[0] < north[0]:
+    return _paired(longitude, latitude)[::-1]
+  paired = np.full(len(latitude), np.nan)
+  paired[east] = latitude[north[np.searchsorted(north, east) - 1]]
+  return paired, longitude
 
 
 def _within(values: Values, most: float) -> Values:

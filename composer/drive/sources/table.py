@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from composer.drive.sources import cells, stamps
 from composer.drive.sources.headers import IGNORED, Column, recognise, with_unit
+from composer.drive.sources.pivot import find_pivot, is_long
 from composer.drive.sources.quantities import DATE_ORDERS, words
+from composer.drive.sources.text import open_text, short_lines
 from device.errors import BadInput
 
 SEPARATORS = ",;\t| "
 HEADER_WITHIN_LINES = 100
-MOST_LINE_CHARACTERS = 1 << 16
 CHUNK_ROWS = 4096
 UNIT_ROWS = 3
 MOST_VALUE = 1e20  # beyond a date in nanoseconds
@@ -42,6 +42,7 @@ class Series:
   column: Column
   values: Values  # NaN for a blank
   stamped: bool = False  # It held times as text, which are now seconds.
+  grouped: bool = False  # Its rows come sensor by sensor, and not in order of time.
   unreadable: int = 0
   example: str = ""  # of an unreadable cell
 
@@ -80,33 +81,36 @@ def measured(values: Values) -> Values:
 
 
 def read_table(path: Path, choices: Sequence[Column]) -> list[Series]:
-  with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-    lines = _lines(file)
+  with _opened(path, choices) as (_, headers, rows):
+    pivot = find_pivot(headers, rows, choices) if is_long(headers) else None
+  with _opened(path, choices) as (separator, headers, rows):
+    columns = recognise(pivot.headers if pivot else headers, choices)
+    _require(columns, headers, choices)
+    rows = pivot.widen(rows) if pivot else rows
+    chunk = list(itertools.islice(rows, CHUNK_ROWS))
+    for _ in range(UNIT_ROWS):
+      if chunk and not any(re.search(r"\d", chunk[0][column.index]) for column in columns if column.quantity == "time"):
+        columns, chunk = [with_unit(column, chunk[0][column.index]) for column in columns], chunk[1:]
+    readers = _readers(columns, chunk, separator)
+    while chunk:
+      for reader in readers:
+        reader.read(chunk)
+      chunk = list(itertools.islice(rows, CHUNK_ROWS))
+  grouped = bool(pivot and pivot.grouped)
+  return [replace(reader.series, values=np.concatenate([[], *reader.parts]), grouped=grouped) for reader in readers]
+
+
+@contextlib.contextmanager
+def _opened(path: Path, choices: Sequence[Column]) -> Iterator[tuple[str, list[str], Iterator[list[str]]]]:
+  """The separator, the headers and the rows."""
+  with open_text(path) as file:
+    lines = short_lines(file)
     top = list(itertools.islice(lines, HEADER_WITHIN_LINES))
-    at, separator, headers = _find_header(top, choices)
     try:
-      rows = _body(_split(itertools.chain(top[at + 1 :], lines), separator), headers)
-      chunk, columns = list(itertools.islice(rows, CHUNK_ROWS)), recognise(headers, choices)
-      for _ in range(UNIT_ROWS):
-        if chunk and not any(re.search(r"\d", chunk[0][column.index]) for column in columns if column.quantity == "time"):
-          columns, chunk = [with_unit(column, chunk[0][column.index]) for column in columns], chunk[1:]
-      readers = _readers(columns, chunk, separator)
-      while chunk:
-        for reader in readers:
-          reader.read(chunk)
-        chunk = list(itertools.islice(rows, CHUNK_ROWS))
+      at, separator, headers = _find_header(top, choices)
+      yield separator, headers, _body(_split(itertools.chain(top[at + 1 :], lines), separator), headers)
     except csv.Error as error:
       raise BadInput(f"It is not a table: {error}. Look for a quote that is never closed.") from error
-  return [replace(reader.series, values=np.concatenate([[], *reader.parts])) for reader in readers]
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-  for number, line in enumerate(iter(partial(file.readline, MOST_LINE_CHARACTERS + 1), ""), 1):
-    if number == 1 and "\0" in line:
-      raise BadInput("It is not UTF-8 text. Save it as CSV UTF-8; or, for an openpilot log, give --schema.")
-    if len(line) > MOST_LINE_CHARACTERS:
-      raise BadInput(f"Line {number} is over {MOST_LINE_CHARACTERS} characters long. Name a CSV, GPX or JSON Lines file.")
-    yield line
 
 
 def _split(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
@@ -115,21 +119,25 @@ def _split(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
 
 def _find_header(top: list[str], choices: Sequence[Column]) -> tuple[int, str, list[str]]:
   """The line and the separator that name the most quantities. Spaces part the words of a title too, so they come last."""
-  best: tuple[tuple[bool, int], int, str, list[str], set[str]] = (False, 0), 0, ",", top[:1], set()
+  best: tuple[tuple[bool, int], int, str, list[str]] = (False, 0), 0, ",", top[:1]
   for separator, (at, line) in itertools.product(SEPARATORS, enumerate(top)):
     if separator in line.strip() and re.search(r"[^\W\d]", line) and (separator != " " or not re.search("[,;\t|]", line)):
       headers = next(_split(iter([line.lstrip("#%")]), separator))
       found = {column.quantity for column in recognise(headers, choices)}
-      if (rank := (separator != " " and len(found) > 1, len(found))) > best[0]:
-        best = rank, at, separator, headers, found
-  _, at, separator, headers, found = best
+      count = len(found) + 2 * ("time" in found and is_long(headers))
+      if (rank := (separator != " " and count > 1, count)) > best[0]:
+        best = rank, at, separator, headers
+  return best[1:]
+
+
+def _require(columns: list[Column], headers: list[str], choices: Sequence[Column]) -> None:
+  found = {column.quantity for column in columns}
   shown = ", ".join(header.strip()[:30] for header in headers[:20]) or "nothing"
   for choice in choices:
     if choice.quantity not in found and words(choice.header) != IGNORED:
       raise BadInput(f"--column names {choice.header!r}, but the header has {shown}. Name one of those.")
   if "time" not in found:
     raise BadInput(f"No column holds the time: the header has {shown}. Add a header row, or give --column time=HEADER:UNIT.")
-  return at, separator, headers
 
 
 def _body(rows: Iterator[list[str]], headers: list[str]) -> Iterator[list[str]]:

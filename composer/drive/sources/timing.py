@@ -6,6 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from composer.drive.sources.clues import steps_m
 from composer.drive.sources.quantities import SECONDS
 from composer.drive.sources.stamps import DAY_S
 from composer.drive.sources.table import Series, Values
@@ -15,6 +16,8 @@ from device.errors import BadInput
 YEAR_1990_S, YEAR_2100_S = 6.3e8, 4.1e9
 SPREADSHEET_DAYS = (20_000, 80_000)
 SURELY_SECONDS, SURELY_MILLISECONDS = 8, 100  # for the step between rows
+STEADY = 0.8  # the least share of a clock's steps that go one way
+CRAWL_MPS, SOME_WAY_M = 0.2, 200.0
 DISORDER_S = 5.0  # A clock that falls by more was reset.
 DIALS_S = (60, 3600, DAY_S)  # Or it shows only seconds, minutes or the time of day, and has come round.
 
@@ -29,8 +32,10 @@ def settle_times(candidates: list[Series], latitude: Values | None, longitude: V
   if max(distinct, default=0) < 2:
     example = next((f", such as {series.example!r}" if series.example else "" for series in candidates), "")
     raise BadInput(f"It has fewer than two times that can be read{example}. Use seconds or ISO 8601, in a log of some length.")
-  fine = [series for series, count in zip(candidates, distinct, strict=True) if 2 * count > max(distinct)]
-  series = _dated(min(fine, key=lambda series: not (series.stamped or series.column.unit)), candidates)
+  clocks = [(series, count) for series, count in zip(candidates, distinct, strict=True) if count > 1]
+  clocks = [(series, count) for series, count in clocks if abs(_trend(series)) >= STEADY] or clocks  # or the rows are shuffled
+  fine = [series for series, count in clocks if 2 * count > max(count for _, count in clocks)]
+  series = _dated(min(fine, key=lambda series: (_trend(series) < 0, not (series.stamped or series.column.unit))), candidates)
   rows = np.flatnonzero(np.isfinite(series.values))
   if series.unreadable > len(rows) / 4:
     raise BadInput(
@@ -41,13 +46,20 @@ def settle_times(candidates: list[Series], latitude: Values | None, longitude: V
   t = series.values[rows]
   if not series.stamped:
     t = _seconds(series, t, None if latitude is None or longitude is None else (latitude[rows], longitude[rows]))
-  rows, t = _in_order(rows, t)
+  rows, t = _in_order(rows, t, series.grouped)
   steps = np.diff(t)
   if series.stamped and (steps == 0).mean() > 0.3 and not (t % 60).any():
     raise BadInput(f"The times in {series.column.header!r} have lost their seconds. Export them as hh:mm:ss, or as ISO 8601.")
   if not t[-1] - t[0] < YEAR_2100_S:
     raise BadInput(f"The times in {series.column.header!r} span centuries. Give their unit, with --column time=HEADER:UNIT.")
   return rows, np.round(t - t[0], 6)
+
+
+def _trend(series: Series) -> float:
+  """The share of its changes that go the usual way, negative if that is down."""
+  steps = np.diff(series.values[np.isfinite(series.values)])
+  rising = float((steps[steps != 0] > 0).mean())
+  return rising if rising >= 0.5 else rising - 1
 
 
 def _dated(series: Series, candidates: list[Series]) -> Series:
@@ -79,9 +91,10 @@ def _seconds(series: Series, values: Values, position: tuple[Values, Values] | N
   ):  # hhmmss, as in NMEA
     seconds: Values = values // 10_000 * 3600 + values // 100 % 100 * 60 + values % 100
     return seconds
-  if step < SURELY_SECONDS:
+  metres, pace = _travelled(values, *position) if position else (0.0, math.nan)
+  if step < SURELY_SECONDS and not pace < CRAWL_MPS:
     return values
-  if position and (metres := _travelled_m(*position)) > 200:
+  if metres > SOME_WAY_M:
     for unit in ("ns", "us", "ms", "s"):  # The units are so far apart that one alone gives a car's speed.
       if metres / (step * SECONDS[unit] * np.count_nonzero(steps)) < 100:
         return values * SECONDS[unit]
@@ -93,20 +106,25 @@ def _seconds(series: Series, values: Values, position: tuple[Values, Values] | N
   )
 
 
-def _travelled_m(latitude: Values, longitude: Values) -> float:
-  fixed = (np.abs(latitude) <= 90) & np.isfinite(longitude) & (latitude != 0)
-  latitude, longitude = latitude[fixed], longitude[fixed]
-  return float(METRES_PER_DEGREE * np.hypot(np.diff(latitude), np.diff(longitude) * np.cos(np.radians(latitude[1:]))).sum())
+def _travelled(t: Values, latitude: Values, longitude: Values) -> tuple[float, float]:
+  """The metres, and the metres in a unit of time on their fastest tenth, or NaN if the car never leaves its place."""
+  fixed = np.flatnonzero((np.abs(latitude) <= 90) & np.isfinite(longitude) & (latitude != 0))
+  t, latitude, longitude = t[fixed], latitude[fixed], longitude[fixed]
+  metres = np.cumsum(np.r_[0, steps_m(latitude, longitude)])
+  if len(fixed) < 2 or METRES_PER_DEGREE * max(np.ptp(latitude), np.ptp(longitude)) < SOME_WAY_M:
+    return float(metres[-1]), math.nan
+  tenths = np.interp(np.linspace(0, metres[-1], 11), metres, t)
+  return float(metres[-1]), float(metres[-1] / 10 / max(np.abs(np.diff(tenths)).min(), 1e-9))
 
 
-def _in_order(rows: Rows, t: Values) -> tuple[Rows, Values]:
+def _in_order(rows: Rows, t: Values, grouped: bool) -> tuple[Rows, Values]:
   if dated := np.median(t) > YEAR_1990_S:  # Until its first fix, a receiver's clock is in 1970 or 1980.
     rows, t = rows[t > YEAR_1990_S], t[t > YEAR_1990_S]
   if (np.diff(t) < 0).sum() > (np.diff(t) > 0).sum():  # the newest first
     rows, t = rows[::-1], t[::-1]
   falls, added = (np.flatnonzero(np.diff(t) < -DISORDER_S) + 1).tolist(), np.zeros(len(t))
   dial_s = next((dial_s for dial_s in DIALS_S if t.max() <= dial_s), math.inf)
-  for at in falls if len(falls) <= max(3, len(t) / 10) else ():  # More, and the rows are shuffled.
+  for at in falls if len(falls) <= max(3, len(t) / 10) and not grouped else ():  # More, and the rows are shuffled.
     fall_s = t[at - 1] - t[at]
     if dated:
       added[at] = 3600 * (3540 < fall_s <= 3600)  # the end of summer time

@@ -25,7 +25,7 @@ ERRAND = [
 ERRAND_EVENTS = [("curve", "left", 30, 36), ("curve", "right", 50, 56), ("stop", None, 69, 74), ("go", None, 90, 95)]
 
 
-def road(legs=ERRAND, hz=10, speed=12.0, heading=30.0):
+def road(legs=ERRAND, hz=10, speed=12.0, heading=30.0, east=179.999):
   """Arrays of time, speed, yaw rate (rad/s, left positive), compass heading, latitude and longitude."""
   speeds, rates = [], []
   for seconds, end_speed, degrees in legs:
@@ -36,7 +36,7 @@ def road(legs=ERRAND, hz=10, speed=12.0, heading=30.0):
   v, rate = np.concatenate(speeds), np.concatenate(rates)
   course = math.radians(heading) - np.cumsum(rate) / hz
   latitude = 48 + np.degrees(np.cumsum(v * np.cos(course)) / hz / RADIUS_M)
-  longitude = 179.999 + np.degrees(np.cumsum(v * np.sin(course)) / hz / RADIUS_M / math.cos(math.radians(48)))
+  longitude = east + np.degrees(np.cumsum(v * np.sin(course)) / hz / RADIUS_M / math.cos(math.radians(48)))
   return np.arange(len(v)) / hz, v, rate, np.degrees(course) % 360, latitude, (longitude + 180) % 360 - 180
 
 

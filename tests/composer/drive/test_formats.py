@@ -16,6 +16,7 @@ from composer.drive.sources import live
 from composer.drive.sources.files import Drive
 from device.errors import BadInput
 from tests.composer.drive.roads import assert_events, road, told
+from tests.composer.drive.trip import TRIP, TRIP_EVENTS, trip_gpx
 
 HERE = Path(__file__).parent
 POINTS = list(zip(*(column.tolist() for column in road(hz=1)), strict=True))
@@ -48,6 +49,25 @@ def tpv(t, v, _, heading, lat, lon):
 def test_gpx(tmp_path, text):
   (tmp_path / "drive.GPX").write_text(text, "latin-1")
   assert_events(told(tmp_path / "drive.GPX"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("kind", ["csv", "gpx", "jsonl"])
+def test_a_log_as_notepad_or_powershell_saves_it(tmp_path, kind, encoding):
+  text = {
+    "csv": "\n".join(["Zeit (µs);Breitengrad;Längengrad", *(f"{t * 1e6:.0f};{lat};{lon}" for t, *_, lat, lon in POINTS)]),
+    "gpx": gpx(POINTS).replace("ISO-8859-1", "UTF-8"),
+    "jsonl": "\n".join(json.dumps(tpv(*point) | {"device": "é"}, ensure_ascii=False) for point in POINTS),
+  }[kind]
+  (tmp_path / "drive").write_text(text, encoding, newline="\r\n")
+  assert_events(told(tmp_path / "drive"))
+
+
+def test_the_example_trip_has_the_events_that_it_was_built_from():
+  path = HERE.parents[2] / "examples/trip.gpx"
+  assert path.read_text() == trip_gpx()
+  assert_events(told(path), TRIP_EVENTS)
+  assert Drive(path).recording.top_speed_mps == pytest.approx(max(speed for _, speed, _ in TRIP), abs=0.7)
 
 
 def test_the_village_waits_two_minutes_without_arriving_and_wanders_without_turning(shared):

@@ -144,7 +144,7 @@ def test_signals_gears_and_navigation_in_words(file):
     (b"1,2\n3,4\n", "No column holds the time"),
     (b"t,rpm\n1,2\n3,4\n", "No column holds a speed"),
     (b"t,speed_mps\n1,2000\n3,4000\n", "too fast"),
-    ("t,speed_mps\n1,2\n".encode("utf-16"), "not UTF-8"),
+    (bytes(range(256)), "not text"),
     (b"time,mph\n" + b"1/2/2024 10:00,5\n" * 9 + b"1/2/2024 10:01,5\n", "lost their seconds"),
     (b"time,mph\n1/2/2024 10:00:01,5\n5/7/2024 10:00:02,5\n", "day or the month"),
     (b"t,mph,blinker\n1,2,0\n2,2,1\n", "sides as numbers"),

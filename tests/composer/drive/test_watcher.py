@@ -49,6 +49,31 @@ def test_a_forecast_announces_each_curve_once_before_it_begins():
   assert len(told(drive, "apex")) == 2
 
 
+@pytest.mark.parametrize("first", [1, -1])
+@pytest.mark.parametrize("source", ["gyro", "heading", "forecast"])
+def test_each_of_three_quick_turns_is_announced_once(source, first):
+  legs = [(10, 5, 0), (4, 5, 100 * first), (1.5, 5, -40 * first), (2, 5, 100 * first), (10, 5, 0)]
+  t, _, rate, heading, *_ = road(legs, speed=5)
+  ahead = [10 * (i / 32) ** 2 for i in range(33)]
+  fields = {
+    "gyro": {},
+    "heading": {"yaw_rate_rps": lambda now: None, "heading_deg": lambda now: heading[round(10 * now)]},
+    "forecast": {"forecast": lambda now: tuple(zip(ahead, np.interp(np.add(now, ahead), t, rate).tolist(), strict=True))},
+  }[source]
+  sides, early_s = ["left", "right", "left", "right"][first < 0 :], 2.5 * (source == "forecast")
+  spans = [(10, 14), (14, 16), (15.5, 17.5)]
+  expected = [("curve", side, start - early_s, end - early_s) for side, (start, end) in zip(sides, spans, strict=False)]
+  assert_events(told(readings(legs, speed=5, **fields), "curve"), expected)
+
+
+def test_a_maneuver_keeps_its_side_and_one_just_after_it_is_called_too():
+  drive = readings(
+    [(20, 10, 0)], hz=1, speed=10, maneuver_m=lambda t: 105 - 10 * t + 20 * (t > 10), maneuver={0: "left", 11: "right"}.get
+  )
+  calls = [("maneuver", "left", 3, 3), ("maneuver", "right", 11, 11)]
+  assert_events(told(drive, "maneuver"), calls)
+
+
 def test_a_flashing_lamp_is_one_signal_and_hazards_are_none():
   def lamp(start, stop):
     return lambda t: (start <= t < stop or 30 + start / 1000 <= t < 35) and t % 0.8 < 0.4

@@ -1,0 +1,35 @@
+"""A log's text, line by line, since a log may be larger than memory."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from ace_tiny.text import UNICODE
+from device.errors import BadInput
+
+HEAD_BYTES = 1 << 16
+MOST_LINE_CHARACTERS = 1 << 16  # gpsd's longest is 10,240
+# A log has too few words to tell one code page from another: among them all, its degree sign is taken for Thai.
+ENCODINGS = (*UNICODE, "cp1252")
+
+
+def open_text(path: Path) -> TextIO:
+  """A receiver's binary messages, and what a power cut leaves, spoil only their own lines."""
+  import chardet  # Late, since a live drive reads no file.
+
+  with path.open("rb") as file:
+    encoding = chardet.detect(file.read(HEAD_BYTES), include_encodings=ENCODINGS, compat_names=False)["encoding"]
+  return path.open(encoding=encoding or "utf-8", errors="replace")
+
+
+def lines_of(file: TextIO) -> Iterator[str]:
+  """A line that is too long comes in parts, of which the first is over the limit."""
+  return iter(partial(file.readline, MOST_LINE_CHARACTERS + 1), "")
+
+
+def short_lines(file: TextIO) -> Iterator[str]:
+  for number, line in enumerate(lines_of(file), 1):
+    if len(line) > MOST_LINE_CHARACTERS:
+      raise BadInput(f"Line {number} is over {MOST_LINE_CHARACTERS} characters long. Name a CSV, GPX, NMEA or JSON Lines file.")
+    yield line
