@@ -1,6 +1,7 @@
 """Lanes that share one horizontal axis. Places are percentages, so the page lays them out at any width without a script."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -28,7 +29,8 @@ class Mark:
   start: float
   stop: float | None
   text: str
-  hint: str
+  meaning: str  # for the legend
+  hint: str  # of this one mark
   style: str = ""
 
 
@@ -40,6 +42,14 @@ class Lane:
   lines: Sequence[Series] = ()  # in percentages
   marks: Sequence[Mark] = ()
   image: str = ""  # a data URL
+
+  @property
+  def legend(self) -> list[tuple[str, str, str]]:
+    """The sign, the style and the meaning of each kind of mark. A span has no sign but its colour."""
+    meanings = defaultdict[tuple[str, str], set[str]](set)
+    for mark in self.marks:
+      meanings[mark.text if mark.stop is None else "", mark.style].add(mark.meaning)
+    return [(sign, style, " or ".join(sorted(words))) for (sign, style), words in meanings.items()]
 
 
 @dataclass

@@ -12,6 +12,8 @@ from composer.drive.events import Kind
 from evidence.reports.charts import Chart, Mark, Series, clock
 
 GLYPHS = {"left": "◀", "right": "▶", None: "●"}
+# Kinds that share a lane differ in shape.
+SHAPES = {"stop": "■", "pause": "□", "arrival": "◆", "departure": "◇", "maneuver_ahead": "○", "approach": "△", "reroute": "✕"}
 STYLES = {"left": "cool", "right": "accent", None: "faint"}
 ROLES = {"verse": "cool", "prechorus": "good", "chorus": "accent", "bridge": "warn"}
 # The lane of each event that is drawn. The others only say when one of these is over.
@@ -83,15 +85,19 @@ def add_supply(chart: Chart, take: History, sections: list[Played]) -> None:
 
 
 def _moment(t_s: float, kind: str, side: str | None) -> Mark:
-  glyph = "■" if kind in ("stop", "arrival", "pause") else GLYPHS[side]
-  return Mark(t_s, None, glyph, f"{clock(t_s)} {kind.replace('_', ' ')} {side or ''}".strip(), STYLES[side])
+  return _mark(t_s, SHAPES.get(kind, GLYPHS[side]), f"{kind.replace('_', ' ')} {side or ''}".strip(), STYLES[side])
+
+
+def _mark(t_s: float, glyph: str, meaning: str, style: str, detail: str = "") -> Mark:
+  return Mark(t_s, None, glyph, meaning, f"{clock(t_s)} {meaning}{detail and ': '}{detail}", style)
 
 
 def _span(section: Played) -> Mark:
   spliced = section.spliced
   heard = ([f"{spliced.grid.bpm:.0f} BPM"] if spliced.grid.sure else []) + ([str(spliced.key.name)] if spliced.key.sure else [])
   hint = ", ".join([f"{clock(section.start_s)} {section.name}", *heard]) + f": {spliced.caption}"
-  return Mark(section.start_s, section.stop_s, section.name, hint, ROLES.get(spliced.role, "faint"))
+  meaning = spliced.role or "a section with no role"
+  return Mark(section.start_s, section.stop_s, section.name, meaning, hint, ROLES.get(spliced.role, "faint"))
 
 
 def _incidents(take: History) -> Iterator[Mark]:
@@ -103,16 +109,16 @@ def _incidents(take: History) -> Iterator[Mark]:
       case events.Playing():
         last, began = events.Heard(last.position, t_s=event.t_s), True
       case events.Heard(now):
-        for what, count in (("underrun", "underruns"), ("fallback loop", "fallback_loops")):
+        for glyph, what, count in (("▼", "underrun", "underruns"), ("▲", "fallback loop", "fallback_loops")):
           if getattr(now, count) > getattr(last.position, count):
-            yield Mark(t_s, None, "▲", f"{clock(t_s)} {what}", "bad")
+            yield _mark(t_s, glyph, what, "bad")
         last = event
       case events.WorkerLost(reason):
-        yield Mark(t_s, None, "✕", f"{clock(t_s)} worker lost: {reason}", "bad")
+        yield _mark(t_s, "✕", "worker lost", "bad", reason)
       case events.Rejected(_, reason):
-        yield Mark(t_s, None, "●", f"{clock(t_s)} section rejected: {reason}", "warn")
+        yield _mark(t_s, "●", "section rejected", "warn", reason)
       case events.Late():
-        yield Mark(t_s, None, "●", f"{clock(t_s)} a splice came too late", "warn")
+        yield _mark(t_s, "○", "a splice came too late", "warn")
       case events.Commanded(steer):
         given = (f"{name} {value}" for name in steer.__struct_fields__ if (value := getattr(steer, name)) is not None)
-        yield Mark(t_s, None, "◆", f"{clock(t_s)} steered: {', '.join(given)}", "cool")
+        yield _mark(t_s, "◆", "steered", "cool", ", ".join(given))

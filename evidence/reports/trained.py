@@ -62,5 +62,7 @@ def _chart(steps: list[StepEntry], losses: dict[int, float | None], end: int) ->
   chart.plot("Gradient norm", "before clipping", Series("", of("grad_norm"), "good"))
   chart.plot("Learning rate", "", Series("", of("learning_rate"), "accent"))
   skipped = [entry for entry in steps if entry.skipped]
-  chart.mark("Skipped", [Mark(each.step, None, "✕", f"step {each.step}: {', '.join(each.clips)}", "bad") for each in skipped])
+  meaning = "a step whose gradients were not finite"
+  marks = [Mark(each.step, None, "✕", meaning, f"step {each.step}: {', '.join(each.clips)}", "bad") for each in skipped]
+  chart.mark("Skipped", marks)
   return chart

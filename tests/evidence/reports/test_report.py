@@ -109,8 +109,14 @@ def test_in_a_browser_text_stays_text_and_sound_waits_to_be_asked(archive, comma
     assert page.locator(".span").last.bounding_box()["x"] == pytest.approx(boxes[0]["x"] + 0.55 * boxes[0]["width"], abs=1)
     page.locator("h1").click()  # A browser plays nothing before a click.
     assert page.locator("audio").evaluate("audio => audio.play().then(() => audio.duration)") == pytest.approx(6, abs=0.2)
-    page.set_viewport_size(browser.PHONE)
-    assert not browser.overflows(page)
+    legend = [" ".join(text.split()) for text in page.locator(".legend span").all_inner_texts()]
+    assert legend == ["◀ curve left", "▲ fallback loop", "intro", "chorus"]
+    page.get_by_text("Each mark in words").click()
+    assert page.get_by_text("0:08 fallback loop").is_visible()
+    browser.assert_legible(page, "report-drive")
+    assert command("report", ROOT / "results", "--out", out).code == 0
+    page.reload()
+    browser.assert_legible(page, "report-results")
 
 
 def test_a_run_that_was_cut_off_is_shown_as_far_as_it_went(archive, command, tmp_path):
