@@ -19,7 +19,7 @@ from ace_tiny.server.uploads import REQUEST
 from ace_tiny.tasks.models import choose
 from ace_tiny.tasks.request import FIELDS, Request
 from ace_tiny.tasks.request_files import MAX_BYTES, SYNONYMS, fields_of, is_field, no_such_field, request_objects
-from ace_tiny.tasks.resolve import canvas_of, settle
+from ace_tiny.tasks.resolve import settle
 from ace_tiny.tasks.sounds import require_sound
 from ace_tiny.tasks.studio import Studio
 from ace_tiny.units import CHANNELS, Floats
@@ -66,7 +66,7 @@ class Intake:
     defaults: dict[str, Any] = {"lm_mode": query.get("mode", "generate")} if kind == "lm" else {"peak_clip": PEAK_CLIP}
     defaults |= {"output_format": "wav16"} if query.get("wav") == "1" else {}
     requests, foreign = [], dict[str, None]()
-    for fields in request_objects(data):
+    for fields in request_objects(data, warnings.append):
       unknown = [name for name in fields if not is_field(name)]
       foreign |= dict.fromkeys(unknown)
       requests.append(Request(**defaults | fields_of([pair for pair in fields.items() if is_field(pair[0])], kind == "lm")))
@@ -80,8 +80,6 @@ class Intake:
       return request
     if kind == "synth":
       request = settle(request, source)
-      if request.peak_clip == PEAK_CLIP and canvas_of(request, source).region:  # Clients send the default that /props lists.
-        request = replace(request, peak_clip=None)
     with self._studio_turn:
       try:
         here = is_here(choice := choose(request, self._base, self._adapters))

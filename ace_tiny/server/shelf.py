@@ -64,12 +64,13 @@ class Shelf:
 
   def props(self) -> dict[str, Any]:
     kinds = {"lm": PLANNER, "embedding": TEXT, "dit": DIT, "vae": VAE}
+    scale = self.settings.choice.adapter_scale if self.settings.choice.adapter else 1.0
     return {
       "version": __version__,
       "models": {key: self._listed(kind) for key, kind in kinds.items()},
       "adapters": self.adapters(),
       "cli": {"max_batch": MOST_BATCH},
-      "default": msgspec.structs.asdict(Request(task_type="text2music", peak_clip=PEAK_CLIP)),
+      "default": msgspec.structs.asdict(Request(task_type="text2music", peak_clip=PEAK_CLIP, adapter_scale=scale)),
       "presets": PRESETS,
       "untrained": self._untrained,
     }

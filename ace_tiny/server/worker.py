@@ -20,7 +20,7 @@ from ace_tiny.tasks.progress import watched
 from device.errors import Failure
 
 ORPHAN_GRACE_S = 4.0
-TASKS_LOG = logging.getLogger("ace_tiny.tasks")  # Its warnings are about the request, so the client gets them too.
+REQUEST_LOGS = ("ace_tiny.tasks", "ace_tiny.planner")  # Their warnings are about the request, so the client gets them too.
 
 
 def take_orders(folders: "queue.SimpleQueue[Path]") -> None:
@@ -36,7 +36,8 @@ def attempt(workshop: Workshop, folder: Path, tell: Callable[[Step], None]) -> O
   """Any other exception ends the process, whose state can then no longer be trusted."""
   logged = logging.handlers.BufferingHandler(sys.maxsize)
   logged.setLevel(logging.WARNING)
-  TASKS_LOG.addHandler(logged)
+  logged.addFilter(lambda record: record.name.startswith(REQUEST_LOGS))
+  logging.getLogger().addHandler(logged)
   try:
     files = workshop.do(folder, watched(lambda *step: tell(Step(*step)), (folder / CANCEL_FILE).exists))
     return Outcome(files, warnings=tuple(dict.fromkeys(record.getMessage() for record in logged.buffer)))
@@ -45,7 +46,7 @@ def attempt(workshop: Workshop, folder: Path, tell: Callable[[Step], None]) -> O
   except OSError as error:
     return Outcome(error=f"Cannot keep the result: {error.strerror}. Make room, or start the server with another TMPDIR.")
   finally:
-    TASKS_LOG.removeHandler(logged)
+    logging.getLogger().removeHandler(logged)
 
 
 def main() -> None:

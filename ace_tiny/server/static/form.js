@@ -94,14 +94,19 @@ const OTHER_NAMES = { audio: "Source", audio_codes: "Keep the take's plan" };
 
 /** The server's messages name the fields and tasks of a request, and the page shows labels. */
 export function inPageWords(message) {
+  const label = (name) => OTHER_NAMES[name] ?? labelOf(inputs[name]) ?? name.replaceAll("_", " ");
   return message
-    .replace(/(?:[Tt]he (?:form )?part |[Tt]he request's )?`(\w+)`/g, (_, name) => `“${OTHER_NAMES[name] ?? labelOf(inputs[name]) ?? name.replaceAll("_", " ")}”`)
+    .replace(/(?:[Tt]he (?:form )?part |[Tt]he request's )?`(\w+)`/g, (_, name) => `“${label(name)}”`)
     .replace(/(?<=task )\w+/g, (name) => (TASK_NAMES[name] ? `“${TASK_NAMES[name]}”` : name));
 }
 
-function showProblem(input, message) {
+function markWrong(input) {
   input.closest("details")?.setAttribute("open", "");
   input.ariaInvalid = true;
+}
+
+function showProblem(input, message) {
+  markWrong(input);
   input.focus();
   $("problem").textContent = message;
   $("problem").scrollIntoView({ block: "nearest" });
@@ -128,10 +133,8 @@ function rule({ validity, min, max, step }) {
 
 /** Unfold and mark the inputs that a refusal names. It may come late, so the focus stays where it is. */
 export function markRefused(message) {
-  for (const [, name] of message.matchAll(/`(\w+)`/g)) {
-    if (!labelOf(inputs[name])) continue;
-    inputs[name].closest("details")?.setAttribute("open", "");
-    inputs[name].ariaInvalid = true;
+  for (const input of inputs) {
+    if (message.includes(`\`${input.name}\``) || message.includes(`is not a ${labelOf(input)?.toLowerCase()}.`)) markWrong(input);
   }
 }
 

@@ -94,9 +94,9 @@ export class Job {
     await this.#update({ sends: sends + 1 });
   }
 
-  async #compose({ files }) {
+  async #compose({ files, warnings }) {
     const [fields] = JSON.parse(await (await this.#file(files[0])).text());
-    await this.#update({ route: "synth", fields, planned: true, sends: 0 });
+    await this.#update({ route: "synth", fields, planned: true, sends: 0, warnings });
   }
 
   /** A file that has gone since the job was seen to be done is asked for anew, as after a break in the network. */
@@ -117,7 +117,7 @@ export class Job {
       const [blob, text] = [await this.#file(name), await (await this.#file(`${number}.json`)).text()];
       const shape = await outline(blob).catch(() => flatOutline(JSON.parse(text).duration));
       const take = { id, madeAt: Date.now(), blob, extension, text, ...shape, sourceId: this.#record.sourceId };
-      take.warnings = warnings.map(inPageWords);
+      take.warnings = [...(this.#record.warnings ?? []), ...warnings].map(inPageWords);
       if (!(await keep("takes", take))) stored = false;
       this.#onTake(take, stored && this.#record.values);
       $("news").textContent = `A take is ready: ${this.#record.title}`;

@@ -185,6 +185,13 @@ def test_a_bad_value_is_unfolded_and_named_by_its_label(server, browser):
     assert tempo.is_visible() and page.locator("#problem").inner_text() == "“Tempo” must be a whole number from 30 to 300."
     assert_legible(page, "studio-problem")
     tempo.fill("")
+    page.get_by_label("Key", exact=True).fill("banana")
+    fold.click()
+    make(page)
+    expect(page.locator(".job.failed .stage")).to_contain_text("is not a key")
+    assert page.get_by_label("Key", exact=True).is_visible()
+    page.get_by_role("button", name="Dismiss").click()
+    page.get_by_label("Key", exact=True).fill("")
     fold.click()
     page.get_by_text("Stems", exact=True).click()
     page.locator("#upload").set_input_files(UPLOAD)

@@ -12,7 +12,7 @@ from ace_tiny.cli.main import run
 from ace_tiny.server.temporary import jobs_folder
 from tests.ace_tiny.server.rig import form, parts_of, serving
 from tests.composer.rig import is_gone, until
-from tests.material import MINIATURE
+from tests.material import CASES, MINIATURE
 
 BELL = {"caption": "a bell", "duration": 0.4}
 LONG = BELL | {"duration": 6, "synth_batch_size": 9}
@@ -30,6 +30,15 @@ def test_a_frozen_model_stops_neither_health_nor_cancel(server):
   finally:
     model.resume()
   assert server.ended(server.submit("synth", BELL))["status"] == "done"
+
+
+def test_a_scale_of_1_wins_over_the_servers_own(server, tmp_path):
+  named = parts_of(server.result("synth", BELL | {"seed": 7, "adapter": "lora"}))
+  with serving(tmp_path, "--keep-loaded", "--adapter", CASES / "lora", "--adapter-scale", 0.25) as scaled:
+    assert scaled.ask("props")[1]["default"]["adapter_scale"] == 0.25
+    scaled.ended(job := scaled.submit("synth", BELL | {"seed": 7, "adapter_scale": 1}))
+    assert parts_of(scaled.open(f"{job}&result=1")) == named
+    assert scaled.ask(f"{job}&result=1&file=0.json")[1]["adapter_scale"] == 1
 
 
 def test_sync_with_a_token_and_no_planner(tmp_path):
