@@ -82,8 +82,10 @@ class Curves:
       self._apex(t, turn)
       turn = self._turn = None
     if not turn and rate_dps > leniency * LEAST_RATE_DPS:
-      from_deg = (min if self.rate_dps > 0 else max)(angle for _, angle in self._angles)  # It may have just turned the other way.
-      turn = self._turn = Turn(math.copysign(1, self.rate_dps), from_deg, t)
+      sign, from_deg = math.copysign(1, self.rate_dps), self._angles[0][1]
+      if t <= self._known[-sign]:  # Straight after a curve, it counts from where that one ended.
+        from_deg = sign * min(sign * angle_deg for _, angle_deg in self._angles)
+      turn = self._turn = Turn(sign, from_deg, t)
     if not turn:
       return
     if rate_dps > 1.05 * turn.peak_dps:

@@ -44,8 +44,12 @@ class Candidate:
     return self.series.column.chosen and len(self.scales) <= 1
 
   @property
+  def course(self) -> clues.Course:
+    return self.courses[next(iter(self.scales))]
+
+  @property
   def turns(self) -> clues.Turns:
-    return clues.Turns.of(self.courses[next(iter(self.scales))])
+    return clues.Turns.of(self.course)
 
   @property
   def turning_deg(self) -> float:

@@ -16,6 +16,7 @@ GAP_S = 15.0  # Whatever happens in a longer gap, or leg, is unknown.
 LEAST_LEGS = 4
 TURNING_DEG = 20.0  # in two legs
 CURVE_DEG = 35.0
+LOOP_DEG = (135.0, 450.0)  # In one leg, such a turn may look on the map like one to the other side.
 
 
 class Course(NamedTuple):
@@ -25,7 +26,8 @@ class Course(NamedTuple):
   left_deg: Values
 
   def turns_deg(self, edges: Values) -> Values:
-    return _over_two(np.diff(means(*self, edges)))
+    steps_deg = np.diff(means(*self, edges))
+    return _over_two(np.where((LOOP_DEG[0] < abs(steps_deg)) & (abs(steps_deg) < LOOP_DEG[1]), np.nan, steps_deg))
 
 
 class Turns(NamedTuple):

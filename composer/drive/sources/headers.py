@@ -12,6 +12,7 @@ MOST_CANDIDATES = 6  # for one quantity
 MOST_HEADER_CHARACTERS = 200
 SIDES = {"left": 1, "ccw": 1, "right": -1, "cw": -1}
 BRACKETED = re.compile(r"[(\[][^(\[]*$")  # a unit, which --column may leave out
+JOINED = re.compile(r"\b(location|logging|device|vehicle|obd|gps|gnss)(?=[a-z]{3})")  # as in LOCATIONSPEED
 NEED_A_UNIT = ("remaining_time", "remaining_distance", "maneuver_distance")
 
 
@@ -60,7 +61,7 @@ def recognise(headers: Sequence[str], choices: Sequence[Column]) -> list[Column]
       )
   ranked = []
   for index, text in enumerate(spelt):
-    if text and all(column.index != index for column in chosen) and (match := _quantity(text)):
+    if text and all(column.index != index for column in chosen) and (match := _quantity(JOINED.sub(r"\1 ", text))):
       ranked.append((match[1], _described(match[0], headers[index], index)))
   columns = [column for _, column in sorted(ranked, key=lambda pair: pair[0])]
   unchosen = [quantity for quantity in QUANTITIES if all(choice.quantity != quantity for choice in choices)]

@@ -46,7 +46,7 @@ QUANTITIES = {
   ),
   "steering": Quantity("steer|steering|lenkwinkel", "rate|speed|torque|pressed|ratio|offset|velocity", ANGLE),
   "speed": Quantity(
-    "speed|spd|velocity|vel|v ?ego|vss|sog|^v$|groundspeed|gpsspeed|^$|"
+    "speed|spd|velocity|vel|v ?ego|vss|sog|^v$|groundspeed|^$|"
     "\\w*geschwindigkeit|vitesse|velocidade?|velocita|snelheid|hastighet|predkosc|скорость",
     "engine|motor|rpm|wind|fan|turbo|shaft|vertical|vert|climb|angular|cruise|lateral|north|east|down|up|y|z|air|wiper|moteur|средняя",
     {"m/s": 1.0, "km/h": 1 / 3.6, "mph": 0.44704, "kn": 1852 / 3600, "ft/s": 0.3048, "cm/s": 0.01, "mm/s": 0.001},

@@ -170,10 +170,8 @@ class _Settler:
       gyros = [checks.against_column(gyro, wheel) for gyro in gyros]
     if not (found := self._best(gyros) or self._best(wheels)):
       return
-    times = [heading.courses[next(iter(heading.scales))].t] if heading else []
-    steps_s = [*map(clues.usual_step_s, times), self._travel.step_s if self._travel else math.inf]
-    if len(found.scales) > 1 and min(steps_s) <= SPARSEST_S and found.turning_deg < checks.CORNER_DEG:
-      return  # There is too little turning to settle it by, and the course shows what there is.
+    if len(found.scales) > 1 and self._course_shows_turns(heading, found):
+      return
     column, rate_rps = found.series.column, found.series.values
     if column.quantity == "steering":
       rate_rps = steered_rps(rate_rps, speed_mps)
@@ -191,6 +189,14 @@ class _Settler:
       return None
     self._choose("heading_deg", found, found.series.values, 1e12)
     return found
+
+  def _course_shows_turns(self, heading: Candidate | None, rate: Candidate) -> bool:
+    """Then a rate that nothing settles is not needed."""
+    if self._travel and self._travel.step_s <= SPARSEST_S:
+      return True
+    if not heading or clues.usual_step_s(heading.course.t) > SPARSEST_S:
+      return False
+    return rate.turning_deg < max(checks.CORNER_DEG, 2 * heading.turning_deg)
 
   def _by_course(self, found: Candidate, heading: Candidate | None) -> Candidate:
     """A receiver's heading is steadier than its positions, so it has the first word."""

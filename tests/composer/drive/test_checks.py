@@ -113,6 +113,16 @@ def test_a_switch_or_a_countdown_that_is_none_gives_no_event(save, wrong):
   assert_events(Drive(save(SPEED | wrong)).recording.notable, ERRAND_EVENTS[2:])
 
 
+def test_headers_that_have_lost_their_case(save):
+  assert_events(told(save({"LOCATIONSPEED": V, "LOCATIONHEADINGX": FIELD_X, "locationlatitude": LATITUDE, "gpslon": LONGITUDE})))
+
+
+def test_three_quarters_of_a_roundabout_disprove_no_good_column(save, caplog):
+  t, v, rate, heading, latitude, longitude = road([(20, 7, 0), (8, 7, 270), (20, 7, 0), (6, 7, -60), (20, 7, 0)], hz=2, speed=7)
+  drive = Drive(save({"t": t, "speed_mps": v, "course": heading, "gyro_z": -rate, "lat": latitude, "lon": longitude}))
+  assert [reading.yaw_rate_rps for reading in drive.readings()] == pytest.approx(rate) and not caplog.records
+
+
 def test_noisy_positions_disprove_no_good_column(save, caplog):
   noisy = {"lat": LATITUDE + 4e-5 * NOISE[0], "lon": LONGITUDE + 6e-5 * NOISE[1]}  # 4.5 m each way
   late = {"course": np.interp(T - 1.5, T, np.unwrap(HEADING, period=360)) % 360, "speed": 3.6 * np.interp(T - 1.5, T, V)}
