@@ -20,7 +20,8 @@ from ace_tiny.tasks.progress import watched
 from device.errors import Failure
 
 ORPHAN_GRACE_S = 4.0
-REQUEST_LOGS = ("ace_tiny.tasks", "ace_tiny.planner")  # Their warnings are about the request, so the client gets them too.
+# Their warnings are about the request, so the client gets them too.
+REQUEST_LOGS = ("ace_tiny.tasks", "ace_tiny.planner", "ace_tiny.checkpoint.tokenizer")
 
 
 def take_orders(folders: "queue.SimpleQueue[Path]") -> None:

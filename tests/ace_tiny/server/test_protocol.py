@@ -92,9 +92,10 @@ def test_a_repaint_keeps_every_sample_outside_its_region(server, level):
 
 
 def test_a_job_sent_twice_under_one_id_is_one_job_and_tells_its_warnings(server):
-  route, request = "synth?id=00112233445566ff", BELL | {"track": "drums"}
+  route, request = "synth?id=00112233445566ff", BELL | {"track": "drums", "caption": "a bell, " * 400}
   assert server.submit(route, request) == server.submit(route, request) == "job?id=00112233445566ff"
-  assert server.ended("job?id=00112233445566ff")["warnings"] == ["The task text2music does not use `track`."]
+  unused, cut = server.ended("job?id=00112233445566ff")["warnings"]
+  assert "does not use `track`" in unused and "caption is too long" in cut
   assert server.log.read_text().count("00112233445566ff is queued") == 1
 
 
