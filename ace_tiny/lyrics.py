@@ -65,11 +65,12 @@ def _seconds(first: str, second: str, third: str, fourth: str) -> float:
 
 def _subtitle_words(text: str) -> str:
   import av  # Late, since few lyrics are subtitles.
+  from av.subtitles.subtitle import AssSubtitle
 
   try:
     with av.open(io.BytesIO(text.lstrip().encode()), "r", options={"format_whitelist": SUBTITLE_FORMATS}) as file:
       cues = [cue for packet in file.demux(file.streams.subtitles[0]) for cue in packet.decode()]
   except av.FFmpegError as error:
     raise BadInput("It is not whole SRT, WebVTT or ASS. Save the lyrics as plain text.") from error
-  lines = [line for cue in cues for line in cue.dialogue.decode().splitlines()]
+  lines = [line for cue in cues if isinstance(cue, AssSubtitle) for line in cue.dialogue.decode().splitlines()]
   return "\n".join(filter(None, (line.strip(" ♪♫") for line in lines)))

@@ -29,7 +29,7 @@ MUSIC_TERM = re.compile(
 
 def with_sidecars(listed: Tags, sidecars: list[tuple[str, Path]]) -> Tags:
   """What a table lists for a clip, and its sidecars over that. Lyrics in a table or JSON may have been edited, so they stay."""
-  tags, endings, lyrics = dict(listed), {ending for ending, _ in sidecars}, {}
+  tags, endings, lyrics = dict(listed), {ending for ending, _ in sidecars}, Tags()
   for ending, path in sidecars:
     if ending == ".json":
       tags |= read_sidecar(path)
