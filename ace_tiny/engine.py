@@ -60,7 +60,7 @@ class Engine:
   def require_memory(self) -> None:
     """For the DiT and the decoder. Ask before preparing a condition, which needs little and would only delay the refusal."""
     if "denoiser" not in vars(self):
-      needed = resident_bytes(self.checkpoint, self.ops.precision)
+      needed = resident_bytes(self.checkpoint, self.ops)
       if self.adapter and self.ops.precision == "fp32":  # Merged matrices stay in FP32.
         needed += sum(4 * math.prod(d.shape) - self.checkpoint.dit.exact_bytes(name) for name, d in self.adapter.deltas.items())
       memory.require(needed, f"This model at --precision {self.ops.precision}")

@@ -116,7 +116,7 @@ class Doctor:
   def _memory(self) -> Result:
     precision = self._ops.precision
     if self._checkpoint:
-      what, needed_bytes = "The model", footprint.resident_bytes(self._checkpoint, precision)
+      what, needed_bytes = "The model", footprint.resident_bytes(self._checkpoint, self._ops)
     else:
       what, needed_bytes = "The DiT alone", _count(self._published_dit(), "decoder.") * (1 if "int8" in precision else 2)
     memory.require(needed_bytes, what)

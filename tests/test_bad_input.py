@@ -31,7 +31,7 @@ def flac():
 GOOD = {
   "song.flac": flac(),
   "song.vae": bytes(256 * 25 + 256 * 2),
-  "words.txt": "[Verse]\n星の歌".encode(),
+  "words.txt": "[Verse]\n星の歌星の歌".encode(),
   "request.json": b'{"caption": "bell"}',
   "score.toml": b'caption = "a bell far away"',
   "drive.jsonl": (ROOT / "tests/composer/drive/version_1.jsonl").read_bytes(),

@@ -42,7 +42,7 @@ class Network:
     # Decoding waits for memory, not for arithmetic, so rounding the activations to 8 bits would gain nothing.
     ops = ops.at("int8-storage") if ops.precision == "int8" else ops
     self._part, self._ops, self._w, c = part, ops, Weights(part, ops), part.config
-    memory.require(device_bytes(part, part.shapes, ops.precision), f"The planner at --precision {ops.precision}")
+    memory.require(device_bytes(part, part.shapes, ops), f"The planner at --precision {ops.precision}")
     self.layers = []
     for i in range(c.num_hidden_layers):
       check_in(i, c.num_hidden_layers)

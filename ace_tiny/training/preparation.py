@@ -8,17 +8,17 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from safetensors import SafetensorError, safe_open
+import safetensors.numpy
 
 from ace_tiny.audio.files import read_audio
 from ace_tiny.engine import Engine
 from ace_tiny.prompt import INSTRUMENTAL, Prompt
 from ace_tiny.tasks.progress import Progress
 from ace_tiny.training.dataset import Clip, Dataset
-from ace_tiny.training.lora import write_floats
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
-from device.errors import BadInput
+from device.cache import read_entry, write_entry
+from device.errors import BadInput, Failure
 from device.storage import cache_folder
 
 VERSION = 1  # of what is cached, and so a part of every key
@@ -33,9 +33,9 @@ class Cached:
   rows: int
 
   def read(self, start: int = 0, stop: int | None = None) -> Floats:
-    with safe_open(self.path, "numpy") as file:
-      rows: Floats = file.get_slice("rows")[start:stop]
-    return rows
+    if (entry := read_entry(self.path)) is None:
+      raise Failure(f"The cache in {self.path.parent} lost a prepared clip. Check that its disk has room, and train again.")
+    return safetensors.numpy.load(entry)["rows"][start:stop]
 
 
 @dataclass(frozen=True)
@@ -93,15 +93,11 @@ class Preparation:
 
   def _cached(self, key: Sequence[object], compute: Callable[[], Floats]) -> Cached:
     """The fingerprint covers the weights and the configs of all the networks."""
-    path = cache_folder("training") / f"{digest(self._engine.checkpoint.fingerprint, *key)}.safetensors"
-    try:
-      with safe_open(path, "numpy") as file:
-        return Cached(path, file.get_slice("rows").get_shape()[0])
-    except (OSError, SafetensorError):
-      pass  # It is absent or damaged.
-    write_floats(path, {"rows": (rows := compute())}, {"version": str(VERSION)})
-    self.computed += 1
-    return Cached(path, len(rows))
+    path = cache_folder("training") / digest(self._engine.checkpoint.fingerprint, *key)
+    if (entry := read_entry(path)) is None:
+      write_entry(path, entry := safetensors.numpy.save({"rows": np.ascontiguousarray(compute(), np.float32)}))
+      self.computed += 1
+    return Cached(path, len(safetensors.numpy.load(entry)["rows"]))
 
 
 def _file_digest(path: Path) -> str:

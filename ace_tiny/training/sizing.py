@@ -40,7 +40,7 @@ def needed_bytes(checkpoint: Checkpoint, ops: Kernels, rank: int, crop_s: float,
   graphs = 2 * (1 + SHORT_SHARE)  # sliding and full attention, each for long and for short clips
   kept = 4 * width * ((config.num_hidden_layers + 1) * tokens + CONDITION_ROWS)
   # Each factor has a gradient and two moments, and a checkpoint copies three of the four.
-  fixed = resident_bytes(checkpoint, ops.precision) + 7 * 4 * factors + (4 if ops.precision == "fp32" else 2) * layer
+  fixed = resident_bytes(checkpoint, ops) + 7 * 4 * factors + (4 if ops.precision == "fp32" else 2) * layer
   return int(fixed + graphs * scratch + batch * kept)
 
 

@@ -1,6 +1,5 @@
 """Guesses for what a clip's files leave out: tempo and key by analysis, and the rest by the planner."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -18,7 +17,8 @@ from ace_tiny.tasks.request import Request
 from ace_tiny.training.dataset import Clip
 from ace_tiny.training.metadata import Tags
 from ace_tiny.training.preparation import Cached, digest
-from device.storage import cache_folder, replacing
+from device.cache import cached
+from device.storage import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +54,11 @@ class Tagger:
     return {name: value for name, value in tags.items() if value.strip()}
 
   def _cached(self, key: list[str], compute: Callable[[], Tags]) -> Tags:
-    path = cache_folder("training") / f"{digest(*key)}.json"
-    with contextlib.suppress(OSError, msgspec.DecodeError):  # It is absent or damaged.
-      return msgspec.json.decode(path.read_bytes(), type=Tags)
-    tags = compute()
-    with replacing(path) as scratch:
-      scratch.write_bytes(msgspec.json.encode(tags))
-    self.computed += 1
-    return tags
+    def guessed() -> bytes:
+      self.computed += 1
+      return msgspec.json.encode(compute())
+
+    return msgspec.json.decode(cached(cache_folder("training") / digest(*key), guessed), type=Tags)
 
 
 def _analysed(clip: Clip) -> Tags:

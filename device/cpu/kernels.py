@@ -68,7 +68,7 @@ class CpuKernels(Kernels):
     return Matrix(packed, storage, outputs, taps, inputs, optional(bias), optional(scales), optional(smoothing))
 
   def _block_matrix(self, blocks: Blocks, bias: Array | None, swiglu: bool) -> Matrix:
-    (outputs, inputs), (_, values, size) = blocks.shape, FORMATS[blocks.kind]
+    (outputs, inputs), (_, values, size, _) = blocks.shape, FORMATS[blocks.kind]
     storage: Storage = "bf16" if self._packed == 2 else "f32"
     plan = self._layout(outputs, inputs, storage, swiglu, blocks.kind)
     words = padded(blocks.data.view(np.uint16)[:, None], 2, plan.chunks * plan.chunk // values * size // 2)

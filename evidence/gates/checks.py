@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 import numpy as np
 from msgspec.structs import replace
 
+from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
 from ace_tiny.model.noise import philox_noise
 from ace_tiny.model.sampler import Repaint
 from ace_tiny.tasks.request import TaskType
@@ -113,9 +114,16 @@ def _end_to_end(engine: "Engine", case: Case) -> Iterator[Output]:
   if source is not None and recipe.task == "repaint":  # The duration counts kept and new frames together.
     source = np.concatenate([source, engine.checkpoint.silence[len(source) : round(FRAME_RATE * recipe.duration)]])
   request = resolve(recipe.as_request(), engine.checkpoint, source)
-  yield Output("text_ids", "ids", np.array(caption_ids(engine, request)[0]), case["text_ids"])
+  [ids, *_], prompt, tokenizer = caption_ids(engine, request), request.prompt(), engine.tokenizer
+  # The official model cuts a long prompt from its end, where we shorten the caption. Such a case runs on the official cut.
+  if is_long := tokenizer.fitted(prompt, "text2music", request.duration) != prompt:
+    ids = tokenizer.encode(prompt.caption_text("text2music", request.duration), CAPTION_TOKENS)
+  yield Output("text_ids", "ids", np.array(ids), case["text_ids"])
   yield Output("lyric_ids", "ids", np.array(engine.tokenizer.lyric_ids(request.prompt())), case["lyric_ids"])
   staged, canvas = Stager(engine, source, case.get("reference"), lambda *_: None)(request), canvas_of(request, source)
+  if is_long:
+    before_text = staged.view.condition[: -len(caption_ids(engine, request)[0])]
+    staged = Staged(View(staged.view.context, np.concatenate([before_text, *engine.encoders.text_rows([ids])])))
   if "condition" in case:
     yield Output("condition", "encoder", staged.view.condition, case["condition"])
   latents = sample(engine, request, staged, philox_noise(request.seed, len(staged.view.context)), lambda *_: None)
