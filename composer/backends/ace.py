@@ -33,6 +33,7 @@ class Ace:
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats:
     self._engine.require_memory()
+    self._engine.tokenizer.warned.clear()  # A resident worker has a new listener.
     identity = Identity.from_bytes(hello.identity) if hello.identity else None
     self._conditions.use(identity)
     timbre = identity.rows["timbre"] if identity else self._conditions.timbre(hello.reference, progress)
@@ -97,8 +98,10 @@ class Ace:
       self._warmed.add(shape)
 
 
-def fetch(spec: BackendSpec) -> None:
-  chosen_adapter(spec.choice, locate.locate(spec.choice).dit.shapes)
+def fetch(spec: BackendSpec) -> str:
+  checkpoint = locate.locate(spec.choice)
+  adapter = chosen_adapter(spec.choice, checkpoint.dit.shapes)
+  return f"{checkpoint.fingerprint} {adapter.fingerprint} {adapter.strength}" if adapter else checkpoint.fingerprint
 
 
 def load(spec: BackendSpec) -> Ace:

@@ -2,8 +2,9 @@
 
 A back end is a module with two functions:
 
-  fetch(spec)             runs in the user's own process, with no deadline: it downloads, and refuses a bad choice
-  load(spec) -> Backend   runs in the worker
+  fetch(spec) -> str | None   runs in the user's own process, with no deadline: it downloads, and refuses a bad choice.
+                              It returns the fingerprint of the weights, if there are any, under which openings are cached
+  load(spec) -> Backend       runs in the worker
 """
 
 import importlib
@@ -53,8 +54,9 @@ class BackendSpec(msgspec.Struct, frozen=True):
   choice: ModelChoice = ModelChoice()
   options: dict[str, Any] = {}
 
-  def fetch(self) -> None:
-    importlib.import_module(self.module).fetch(self)
+  def fetch(self) -> str | None:
+    fingerprint: str | None = importlib.import_module(self.module).fetch(self)
+    return fingerprint
 
   def require_no_adapter(self) -> None:
     if self.choice.adapter:

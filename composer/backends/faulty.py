@@ -92,8 +92,8 @@ def _spoiled(pcm: Floats, fault: Fault) -> Floats:
   return pcm * gains[:, None]
 
 
-def fetch(spec: BackendSpec) -> None:
-  msgspec.convert(spec.options, Script, str_keys=True).inner.fetch()
+def fetch(spec: BackendSpec) -> str | None:
+  return msgspec.convert(spec.options, Script, str_keys=True).inner.fetch()
 
 
 def load(spec: BackendSpec) -> Faulty:

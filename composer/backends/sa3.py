@@ -122,7 +122,7 @@ def _fingerprint(folder: Path) -> str:
   return digest.hexdigest()[:32]
 
 
-def fetch(spec: BackendSpec) -> None:
+def fetch(spec: BackendSpec) -> str:
   spec.require_no_adapter()
   choice = spec.choice
   if not all(map(importlib.util.find_spec, NEEDS)):
@@ -134,6 +134,10 @@ def fetch(spec: BackendSpec) -> None:
     )
   if choice.precision not in ("auto", *DTYPES):
     raise BadInput(f"--composer sa3 has no {choice.precision}. Use one of: {', '.join(DTYPES)}.")
+  try:
+    return _fingerprint(Path(choice.model).expanduser())
+  except OSError as error:
+    raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Copy the checkpoint again.") from error
 
 
 def load(spec: BackendSpec) -> StableAudio:

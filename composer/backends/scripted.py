@@ -77,8 +77,8 @@ class Scripted(msgspec.Struct, dict=True, forbid_unknown_fields=True):
     return threading.active_count() << 20
 
 
-def fetch(spec: BackendSpec) -> None:
-  load(spec)
+def fetch(spec: BackendSpec) -> str:
+  return repr(load(spec))
 
 
 def load(spec: BackendSpec) -> Scripted:

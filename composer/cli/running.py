@@ -58,9 +58,9 @@ def chosen_worker(backend: BackendSpec, address: str | None, curve_key: Path | N
   return backend
 
 
-def fetch(worker: BackendSpec | Remote) -> None:
-  if isinstance(worker, BackendSpec):
-    worker.fetch()
+def fetch(worker: BackendSpec | Remote) -> str | None:
+  """What tells its music from another's: the fingerprint of its weights or, as a remote worker has yet to say, its address."""
+  return worker.fetch() if isinstance(worker, BackendSpec) else worker.address
 
 
 def chosen_control(address: str | None) -> str | None:

@@ -1,13 +1,10 @@
 """The rows of a condition, each encoded once: from the identity in use, else from the cache, else by the encoders."""
 
-import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from ace_tiny.prompt import Prompt, Task
@@ -19,7 +16,6 @@ from composer.identity.roles import with_role
 from composer.lyrics import Lyrics, instrumental
 from composer.protocol.worker import Geometry
 from device.errors import BadInput, Failure
-from device.storage import replacing
 
 if TYPE_CHECKING:
   from ace_tiny.engine import Engine
@@ -30,7 +26,7 @@ CACHED_TENSORS = 512  # about 350 MB at full size
 class Conditions:
   def __init__(self, engine: "Engine", geometry: Geometry):
     self._engine, self._provenance = engine, engine.provenance()
-    self._shelf = Shelf("conditions", ".safetensors", CACHED_TENSORS)
+    self._shelf = Shelf("conditions", CACHED_TENSORS)
     self._windows: list[tuple[Task, int]] = [("text2music", geometry.opening_frames)]
     self._windows += [("repaint", frames) for frames in geometry.window_frames]
     self._given: dict[str, Floats] = {}  # By the text that they encode. They stay out of the cache, as a file may say anything.
@@ -99,19 +95,13 @@ class Conditions:
     return rows
 
   def _find(self, recipe: object) -> Floats | None:
-    if path := self._shelf.find((self._provenance, recipe)):
-      with contextlib.suppress(OSError, KeyError, safetensors.SafetensorError):  # A damaged entry is made again.
-        return safetensors.numpy.load(path.read_bytes())["rows"]
-    return None
+    content = self._shelf.find((self._provenance, recipe))
+    return safetensors.numpy.load(content)["rows"] if content else None
 
   def _keep(self, recipe: object, rows: Floats) -> Floats:
-    def write(path: Path) -> None:
-      with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save({"rows": np.ascontiguousarray(rows)}))
-
     if not np.isfinite(rows).all():
       raise Failure("An encoder's output is not finite. Try --precision fp32.")
-    self._shelf.keep((self._provenance, recipe), write)
+    self._shelf.keep((self._provenance, recipe), safetensors.numpy.save({"rows": np.ascontiguousarray(rows)}))
     return rows
 
 

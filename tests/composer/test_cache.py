@@ -1,24 +1,54 @@
 import os
+import shutil
 
 import numpy as np
+import pytest
 
+from ace_tiny.checkpoint.choice import ModelChoice
+from composer.backends.base import BackendSpec
 from composer.cache import Shelf
+from composer.cli.running import fetch
+from tests.material import MINIATURE
 
 
 def test_the_least_recently_used_file_goes_first(cache):
-  shelf = Shelf("things", ".txt", most_files=2)
+  shelf = Shelf("things", most_files=2)
   recipes = [("thing", np.full(3, number, np.float32)) for number in range(3)]
-  for age, recipe in enumerate(recipes[:2]):
-    shelf.keep(recipe, lambda path: path.write_text("x"))
-    os.utime(shelf.find(recipe), (age, age))
+  for recipe in recipes[:2]:
+    shelf.keep(recipe, b"x")
+  for path in cache.rglob("things/*"):
+    os.utime(path, (0, 0))
   shelf.find(recipes[0])
-  shelf.keep(recipes[2], lambda path: path.write_text("x"))
-  assert [shelf.find(recipe) is not None for recipe in recipes] == [True, False, True]
+  shelf.keep(recipes[2], b"x")
+  assert [shelf.find(recipe) for recipe in recipes] == [b"x", None, b"x"]
 
 
-def test_a_full_disk_is_only_a_warning(cache, caplog):
-  def full(path):
-    raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("harm", ["empty", "cut", "one bit", "zeros"])
+def test_a_damaged_entry_is_absent_and_is_made_again(cache, harm):
+  shelf, content = Shelf("things", 2), np.random.default_rng(0).bytes(4096)
+  shelf.keep("recipe", content)
+  (path,) = cache.rglob("things/*")
+  head, tail = path.read_bytes()[:2000], path.read_bytes()[2000:]
+  harmed = {"empty": b"", "cut": head, "one bit": head + bytes([tail[0] ^ 1]) + tail[1:], "zeros": head + bytes(len(tail))}
+  path.write_bytes(harmed[harm])
+  assert shelf.find("recipe") is None
+  shelf.keep("recipe", content)
+  assert shelf.find("recipe") == content
 
-  Shelf("things", ".txt", 2).keep("recipe", full)
-  assert "No space left" in caplog.text
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(cache, caplog):
+  shelf = Shelf("things", 2)
+  shutil.rmtree(next(cache.rglob("things")))
+  shelf.keep("recipe", b"x")
+  assert "Cannot write to the cache" in caplog.text
+
+
+def test_openings_are_kept_by_the_weights_wherever_they_lie(cache, tmp_path):
+  def maker(folder):
+    return fetch(BackendSpec(choice=ModelChoice(str(folder))))
+
+  copy = shutil.copytree(MINIATURE, tmp_path / "copy")
+  assert maker(copy) == maker(MINIATURE)
+  weights = next(copy.glob("*turbo/*.safetensors"))
+  weights.write_bytes(weights.read_bytes()[:-20_000] + bytes(20_000))
+  assert maker(copy) != maker(MINIATURE)

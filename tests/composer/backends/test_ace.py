@@ -89,11 +89,15 @@ def test_an_identity_for_other_weights_is_refused(ace):
     ace.prepare(Hello(prompt=PROMPT, identity=replace(read_identity(SAMPLE), weights="0" * 32).to_bytes()), quiet)
 
 
-def test_rows_are_encoded_once_and_a_reference_changes_only_the_timbre(engine, cache):
+def test_rows_are_encoded_once_or_again_if_garbled_and_a_reference_changes_only_the_timbre(engine, cache):
   stages, roles = [], {"verse": ROLES["verse"]}
   first = Conditions(engine, GEOMETRY).identity(PROMPT, roles, None, stages.append)
   again = Conditions(engine, GEOMETRY).identity(PROMPT, roles, None, pytest.fail)
   assert stages and all(np.array_equal(first.rows[name], again.rows[name]) for name in first.rows)
+  for path in cache.rglob("conditions/*"):
+    path.write_bytes(path.read_bytes()[:-64] + b"\xff" * 64)  # which as floats are not finite
+  mended = Conditions(engine, GEOMETRY).identity(PROMPT, roles, None, quiet)
+  assert all(np.array_equal(first.rows[name], mended.rows[name]) for name in first.rows)
   reference = 0.1 * np.random.default_rng(0).standard_normal((48_000, 2), np.float32)
   with pytest.MonkeyPatch.context() as patch:  # The VAE's encoder has its own gate, and is slow.
     patch.setattr(engine, "reference_latents", lambda pcm, on_window: case("e2e_reference")["reference"][0])
