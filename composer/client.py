@@ -1,10 +1,10 @@
 """Steer a running `ace-tiny play` from Python."""
 
-import time
 from typing import Any
 
 import msgspec
 
+from composer.awake import awake_s
 from composer.drive.reading import Reading
 from composer.protocol.addresses import control_address, is_served, socket_file
 from composer.protocol.control import (
@@ -25,6 +25,9 @@ from composer.protocol.control import (
 from composer.protocol.sockets import Peer, wait
 from composer.protocol.wire import encode
 from device.errors import BadInput, Failure
+
+PATIENCE_S = 30.0  # for a daemon that is there
+LOOK_EVERY_S = 5.0  # whether it still is
 
 
 class Client:
@@ -77,21 +80,28 @@ class Client:
     return call(self._address, command, kind, self._timeout_s)
 
 
-def call(address: str, command: Command, kind: type[Answer], timeout_s: float = 5.0) -> Answer:
+def call(address: str, command: Command, kind: type[Answer], timeout_s: float = PATIENCE_S) -> Answer:
   try:
     if len(encode(command)[1]) > MAX_COMMAND_BYTES:
       raise BadInput(f"The command is over {MAX_COMMAND_BYTES >> 20} MB. Shorten it.")
   except UnicodeEncodeError as error:
     raise BadInput("The command is not valid UTF-8. Set the terminal's encoding to UTF-8.") from error
   absent = Failure(f"No daemon answers at {address}. Start `ace-tiny play`, or give the same --control as it has.")
-  if (path := socket_file(address)) and not is_served(path):
+  if socket_file(address) and not is_served(address):
     raise absent
-  link, give_up_s = Peer(address, Reply), time.monotonic() + timeout_s
+  link, give_up_s = Peer(address, Reply), awake_s() + timeout_s
   try:
     link.send(command)
-    while wait([link.socket], max(0.0, give_up_s - time.monotonic())):
+    while True:
+      woken = wait([link.socket], min(LOOK_EVERY_S, max(0.0, give_up_s - awake_s())))
       if (answer := answer_among(link.receive(), kind)) is not None:
         return answer
-    raise absent
+      if not woken and not is_served(address):
+        raise absent
+      if awake_s() >= give_up_s:
+        raise Failure(
+          f"The daemon at {address} is there, but has not replied in {timeout_s:g} s, and may yet obey. "
+          "Resume it if it is suspended, or close programs that load the machine."
+        )
   finally:
     link.close(0)

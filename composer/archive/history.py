@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass
 from typing import TypeVar
 
-from composer.daemon.events import Event, Heard
+from composer.daemon.events import Event, Heard, Judged
 from composer.daemon.summary import Summary
 from composer.protocol.control import Status
 from composer.protocol.renderer import Position
@@ -24,6 +24,12 @@ class History:
   def status(self) -> Status:
     """As `play` reported it, or would have when it was cut off."""
     return Summary.of(self.events).status()
+
+  @property
+  def failed(self) -> list[str]:
+    """The checks that a soak or a replay failed, and what the run itself found wrong that none of them has judged."""
+    checks = {str(check.get("name")): check.get("status") for judged in self.of(Judged)[-1:] for check in judged.checks}
+    return [name for name, status in (dict.fromkeys(self.status.failed, "failed") | checks).items() if status == "failed"]
 
   @functools.cached_property
   def positions(self) -> list[Position]:

@@ -27,32 +27,45 @@ MOST_WAITING = 1024  # events
 logger = logging.getLogger(__name__)
 
 
-class Journal:
-  """A listener. Making one adds a take to the folder, and keeps any other `play` out until it is closed."""
+class EventWriter:
+  """A listener that stores the events and latents of a take."""
 
-  def __init__(self, folder: Path, composer: str, choice: ModelChoice, *, resumed: bool, paced: bool):
-    try:
-      folder.mkdir(parents=True, exist_ok=True)
-      with _alone_in(folder) as lock:
-        takes = _earlier_takes(folder, resumed)
-        self.place = Place(str(folder.absolute()), len(takes) + 1)
-        for name in (AUDIO, LATENTS):
-          (folder / name).mkdir(exist_ok=True)
-        model = {name: value for name, value in msgspec.structs.asdict(choice).items() if name in log.Opened.__struct_fields__}
-        log.append(self.place.log, log.Opened(version=log.VERSION, composer=composer, **model))
-        fcntl.flock(lock, fcntl.LOCK_SH)  # and so over to the scribe's lock, with no gap
-        self._scribe = Scribe(self.place, "events or latents", most_jobs=MOST_WAITING, paced=paced)
-    except OSError as error:
-      raise BadInput(f"Cannot write an archive in {folder}: {error.strerror or error}. Name another place.") from error
+  def __init__(self, place: Place, *, paced: bool):
+    self.place, self._scribe = place, Scribe(place, "events or latents", most_jobs=MOST_WAITING, paced=paced)
 
   def __call__(self, event: events.Event, section: Section | None) -> None:
     if section:
-      self._scribe.do(functools.partial(store_latents, self.place.latents(section.serial), section.state))
+      self._scribe.do(functools.partial(_store_latents, self.place.latents(section.serial), section.state))
     self._scribe.do(functools.partial(log.append, self.place.log, event))
+
+  @property
+  def error(self) -> str | None:
+    return self._scribe.error
 
   def close(self) -> None:
     self._scribe.do(functools.partial(settle, self.place.log))
     self._scribe.close()
+
+
+class Journal(EventWriter):
+  """Making one adds a take to the folder, and keeps any other `play` out until it is closed."""
+
+  def __init__(
+    self, folder: Path, composer: str, choice: ModelChoice, *, resumed: bool, paced: bool, music: log.Music | None = None
+  ):
+    try:
+      folder.mkdir(parents=True, exist_ok=True)
+      with _alone_in(folder) as lock:
+        takes = _earlier_takes(folder, resumed)
+        place = Place(str(folder.absolute()), len(takes) + 1)
+        for name in (AUDIO, LATENTS):
+          (folder / name).mkdir(exist_ok=True)
+        model = {name: value for name, value in msgspec.structs.asdict(choice).items() if name in log.Opened.__struct_fields__}
+        log.append(place.log, log.Opened(version=log.VERSION, composer=composer, music=music, **model))
+        fcntl.flock(lock, fcntl.LOCK_SH)  # and so over to the scribe's lock, with no gap
+        super().__init__(place, paced=paced)
+    except OSError as error:
+      raise BadInput(f"Cannot write an archive in {folder}: {error.strerror or error}. Name another place.") from error
 
   def judge(self, verdicts: events.Judged) -> None:
     """Once it is closed."""
@@ -72,7 +85,7 @@ def require_room(folder: Path | None, *, resumed: bool = False) -> None:
 def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
   takes = read_takes(folder) if (folder / LOG).exists() else []
   if not resumed and any(take.segments for take in takes):
-    raise BadInput(f"{folder} already holds an archive. Name another folder, or go on with it by `play --resume`.")
+    raise BadInput(f"{folder} already holds an archive. Name another folder: only `play` can go on with one.")
   return takes
 
 
@@ -88,7 +101,7 @@ def _alone_in(folder: Path) -> Iterator[int]:
     os.close(descriptor)
 
 
-def store_latents(path: Path, rows: Floats) -> None:
+def _store_latents(path: Path, rows: Floats) -> None:
   with replacing(path) as scratch:
     scratch.write_bytes(safetensors.numpy.save({LATENTS_KEY: rows}))
   settle(path)

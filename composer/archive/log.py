@@ -8,11 +8,22 @@ from pathlib import Path
 
 import msgspec
 
+from ace_tiny.prompt import Prompt
 from composer.daemon.events import Event, Spliced
 from device.errors import BadInput
 
 VERSION = 1
 MAX_LINE_BYTES = 1 << 22
+
+
+class Music(msgspec.Struct, frozen=True, kw_only=True):
+  """What a command line says to play."""
+
+  prompt: Prompt | None = None
+  score: str | None = None  # a shipped score's name, or an absolute path
+  state: str | None = None
+  role: str | None = None
+  src_audio: str | None = None
 
 
 class Opened(Event, frozen=True, kw_only=True):
@@ -25,6 +36,7 @@ class Opened(Event, frozen=True, kw_only=True):
   adapter: str | None = None
   adapter_scale: float = 1.0
   vae: str | None = None
+  music: Music | None = None
 
 
 class Segment(Event, frozen=True, kw_only=True):

@@ -1,20 +1,40 @@
 """Where an archive left off."""
 
+import os
+from pathlib import Path
+
 import msgspec
 import numpy as np
 import safetensors.numpy
 
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
-from composer.archive.layout import LATENTS_KEY
-from composer.archive.stored import Damaged, Take
+from composer.archive.layout import LATENTS_KEY, LOG
+from composer.archive.stored import Damaged, Take, read_takes
 from composer.daemon import events
 from composer.daemon.brief import Resumed
-from composer.identity.roles import OUTRO
-from composer.protocol.renderer import Position
+from composer.identity.roles import AUTO, OUTRO
+from composer.protocol.control import Steer
+from composer.protocol.renderer import Controls, Position
 from composer.protocol.worker import Geometry
+from composer.score import Settings, Wish
 
 MOST_VALUES = 1 << 24  # of a prefix; one of raw sound holds about a million
+
+
+def last_take(folder: Path) -> Take | None:
+  """The last with music of its own. One that ended while its worker warmed up holds nothing to go on from."""
+  takes = read_takes(folder) if os.path.exists(folder / LOG) else []  # noqa: PTH110 (pathlib raises for an overlong name)
+  return next((take for take in reversed(takes) if take.samples and take.of(events.Spliced)), None)
+
+
+def last_wish(take: Take, prompt: Prompt) -> Wish:
+  """The listener's last, even if it had yet to land. `prompt` is from `left_off`, and has the piece's tempo and key."""
+  told: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
+  if not (wish := next((event.wish for event in reversed(told) if event.wish), None)):
+    states = [section.state for section in take.of(events.Spliced) if section.caption == prompt.caption]
+    return Wish(prompt, AUTO, states[-1])
+  return Wish(Settings(caption=wish.caption, bpm=wish.bpm, key=wish.key).over(prompt), wish.role, wish.state)
 
 
 def left_off(take: Take) -> tuple[Resumed, Prompt]:
@@ -40,8 +60,14 @@ def left_off(take: Take) -> tuple[Resumed, Prompt]:
   rows = _rows(take, sections, geometry, max(0, stop_frame - geometry.prefix_frames), stop_frame)
   began = next(iter(take.of(events.Began)), None)
   lyrics, lyrics_from_s = (began.lyrics, began.lyrics_from_s) if began and began.lyrics is not None else (prompt.lyrics, 0.0)
-  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s + (stop_frame - len(rows)) * geometry.frame_s)
+  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s + (stop_frame - len(rows)) * geometry.frame_s, _levels(take))
   return resumed, msgspec.structs.replace(prompt, caption=last.caption, lyrics=lyrics)
+
+
+def _levels(take: Take) -> Steer:
+  status, usual = take.status, Controls()
+  steered = (status.gain_db, status.lowpass_hz) != (usual.gain_db, usual.lowpass_hz)
+  return Steer(gain_db=status.gain_db, lowpass_hz=status.lowpass_hz) if steered else Steer()
 
 
 def _head_sample(take: Take) -> int:

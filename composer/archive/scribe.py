@@ -23,7 +23,7 @@ class Scribe:
   def __init__(self, place: Place, what: str, *, most_jobs: int, paced: bool):
     self._place, self._what, self._most_jobs, self._paced = place, what, most_jobs, paced
     self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(0 if paced else most_jobs)
-    self._stopped = False
+    self.error: str | None = None  # why it has stopped
     self._lock = os.open(place.folder, os.O_RDONLY)
     fcntl.flock(self._lock, fcntl.LOCK_SH)
     self._thread = threading.Thread(target=self._work, daemon=True)
@@ -31,9 +31,9 @@ class Scribe:
 
   def do(self, job: Callable[[], None]) -> None:
     """A paced run never waits here. Any other slows down to the disk's speed."""
-    if self._paced and not self._stopped and self._jobs.qsize() >= self._most_jobs:
+    if self._paced and not self.error and self._jobs.qsize() >= self._most_jobs:
       self._stop("The disk does not keep up.")
-    if not self._stopped:
+    if not self.error:
       self._jobs.put(job)
 
   def close(self) -> None:
@@ -44,7 +44,7 @@ class Scribe:
   def _work(self) -> None:
     while job := self._jobs.get():
       try:
-        if not self._stopped:
+        if not self.error:
           job()
       except OSError as error:
         self._stop(f"{error.strerror or error}. Check that the disk has room.")
@@ -52,7 +52,7 @@ class Scribe:
         self._stop(str(error))
 
   def _stop(self, reason: str) -> None:
-    self._stopped = True
+    self.error = reason
     log.warning("The archive %s stores no more %s, and the music goes on. %s", self._place.folder, self._what, reason)
 
 

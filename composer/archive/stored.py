@@ -19,6 +19,7 @@ COUNTS = (
   "sections",
   "underruns",
   "fallback_loops",
+  "loop_s",
   "worker_restarts",
   "rejected_sections",
   "trimmed_sections",
@@ -90,10 +91,14 @@ def sounding_takes(folder: Path) -> list[Take]:
 
 
 def joined_status(takes: list[Take]) -> Status:
-  """The last take's, with the counts of them all, and the seconds that are stored."""
+  """The last take's, with the counts and the failures of them all, and the seconds that are stored."""
   each = [take.status for take in takes]
+  failed = tuple(dict.fromkeys(name for take in takes for name in (*take.failed, *([] if take.whole else ["archive"]))))
   return msgspec.structs.replace(
     each[-1],
+    passed=not failed,
+    failed=failed,
+    error=next((status.error for status in reversed(each) if status.error), None),
     seconds=sum(take.samples for take in takes) / SAMPLE_RATE,
     min_buffer_s=min(status.min_buffer_s for status in each),
     worker_pid=None,

@@ -9,7 +9,7 @@ from ace_tiny.cli.options import Finite, json_option, print_json
 from ace_tiny.prompt import BPM_RANGE
 from composer.cli.options import control_option, drive_option
 from composer.cli.terminal import printable, status_line
-from composer.client import Client, call
+from composer.client import PATIENCE_S, Client, call
 from composer.drive.sources.live import open_live
 from composer.protocol.addresses import control_address
 from composer.protocol.control import DUCK_RANGE_S, GAIN_RANGE_DB, LOWPASS_RANGE_HZ, Sense, Steer, Steered, Timed
@@ -48,7 +48,7 @@ def steer(drive: str | None, control: str | None, as_json: bool, **changes: Any)
   if as_json:
     print_json(msgspec.structs.asdict(reply))
   elif reply.heard_in_s is None:
-    click.echo("Taken, but it is not due to be heard: the music has not started, is paused, or ends first.")
+    click.echo("Taken, with no time promised: the worker is reloading, or the music has not started, is paused, or ends first.")
   else:
     click.echo(f"Heard in {reply.heard_in_s:.2f} s.")
 
@@ -58,13 +58,15 @@ def steer(drive: str | None, control: str | None, as_json: bool, **changes: Any)
 @json_option
 def status(control: str | None, as_json: bool) -> None:
   """Show what is playing, and how the composer is keeping up."""
-  reply = Client(control).status()
+  reply = Client(control, timeout_s=PATIENCE_S).status()
   if as_json:
-    print_json(msgspec.structs.asdict(reply))
+    print_json(msgspec.to_builtins(msgspec.structs.asdict(reply)))
     return
   click.echo(status_line(reply))
   if reply.caption:
     click.echo(printable(f"{reply.state}: {reply.caption}" if reply.state else reply.caption))
+  if coming := reply.coming:
+    click.echo(printable(f"Coming{'' if coming.in_s is None else f' in {coming.in_s:.0f} s'}: {coming.text}"))
 
 
 @click.command()
@@ -73,7 +75,7 @@ def status(control: str | None, as_json: bool) -> None:
 @json_option
 def stop(now: bool, control: str | None, as_json: bool) -> None:
   """End the music: with an outro if there is time to compose one, or else with a fade."""
-  reply = Client(control).stop(outro=not now)
+  reply = Client(control, timeout_s=PATIENCE_S).stop(outro=not now)
   if as_json:
     print_json(msgspec.structs.asdict(reply))
   else:

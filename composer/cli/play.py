@@ -14,15 +14,18 @@ from ace_tiny.cli.options import INPUT_FILE, SEED, Seconds, json_option, model_o
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive.journal import Journal, require_room
+from composer.awake import awake_s
 from composer.backends.base import BACKENDS, BackendSpec
-from composer.cli.archive import archive_option, resume_option, resumption
+from composer.cli.archive import archive_option, archived
 from composer.cli.live import LiveOptions, live_options
 from composer.cli.options import control_option, curve_key_option, drive_option, require_out, stems_option
+from composer.cli.resume import asked_music, resume_option, resumption, stored_model, take_to_resume
 from composer.cli.running import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
-from composer.cli.terminal import narrate, status_line
+from composer.cli.terminal import narrate, shortcomings, status_line
 from composer.daemon.brief import Brief, read_reference, read_source
 from composer.daemon.openings import Openings
 from composer.daemon.session import Session, Setup
+from composer.daemon.summary import judged
 from composer.drive.feeds import LiveFeed
 from composer.drive.sources.live import open_live
 from composer.identity.file import read_identity
@@ -93,17 +96,17 @@ def play(
   if identity_file and (prompt or ref_audio):
     raise BadInput("An identity already holds its caption and timbre. Leave out --identity, or the caption and --ref-audio.")
   identity = read_identity(identity_file) if identity_file else None
-  resumed = None
-  if resume:
-    resumed, last_prompt, composer, choice = resumption(archive, src_audio, composer, choice)
-    if prompt and prompt.lyrics != last_prompt.lyrics:
-      resumed = replace(resumed, lyrics_from_s=-len(resumed.rows) * resumed.geometry.frame_s)
-    prompt = prompt if prompt or score_name else last_prompt
+  music = asked_music(identity.prompt if identity else prompt, score_name, state, role, src_audio)
+  if take := take_to_resume(archive, music, resume):
+    composer, choice = stored_model(take, composer, choice)
+    music, score, resumed = resumption(take, music, identity)
+  else:
+    score, resumed = chosen_score(prompt, identity, score_name, state, role), None
   brief = Brief(
-    score=chosen_score(prompt, identity, score_name, state, role),
+    score=score,
     seed=secrets.randbelow(2**31) if seed is None else seed,
     total_samples=None if seconds is None else max(1, round(seconds * SAMPLE_RATE)),
-    source=read_source(src_audio) if src_audio else None,
+    source=read_source(src_audio) if src_audio and not resumed else None,
     resumed=resumed,
     reference=read_reference(ref_audio) if ref_audio else None,
     identity=identity,
@@ -111,7 +114,7 @@ def play(
   if fallback:
     read_warm_up(fallback)
   require_out(out, as_json, stems, archive)
-  require_room(archive, resumed=resume)
+  require_room(archive, resumed=True)
   speaker = describe_speaker(speaker) if speaker or (out is None and not live.http) else None
   destination = Destination(
     out=out, speaker=speaker, realtime=realtime or live.wanted or bool(drive), stems=str(stems) if stems else None
@@ -119,32 +122,37 @@ def play(
   readings = open_live(drive) if drive else None
   control = chosen_control(control)
   worker = chosen_worker(BackendSpec(BACKENDS[composer], choice), worker_address, curve_key)
-  openings = Openings(brief, worker)
   setup = Setup(
     worker=worker,
     destination=destination,
     assumed_rtf=assume_rtf,
     control=control,
-    feed=LiveFeed(readings),
-    warm_up=(fallback or openings.find()) if destination.paced else None,
-    listeners=(narrate, openings),
+    feed=LiveFeed(readings, awake_s),
+    warm_up=fallback,
+    listeners=(narrate,),
   )
   if seconds is None and out != PIPE and not destination.paced:
     log.warning("With no --seconds, %s grows as fast as it can until Ctrl-C or `ace-tiny stop`.", out)
+  journal = None
   with contextlib.ExitStack() as stack:
     setup = live.join(stack, brief, setup)
-    fetch(worker)  # After the ports are ours, since it may download gigabytes.
+    if maker := fetch(worker):  # After the ports are ours, since it may download gigabytes.
+      openings = Openings(brief, maker)
+      warm_up = (fallback or openings.find()) if destination.paced else None
+      setup = replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
     if archive:
       journal = stack.enter_context(
-        contextlib.closing(Journal(archive, composer, choice, resumed=resume, paced=destination.paced))
+        contextlib.closing(Journal(archive, composer, choice, resumed=True, paced=destination.paced, music=music))
       )
-      destination = msgspec.structs.replace(setup.destination, archive=journal.place)
-      setup = replace(setup, destination=destination, listeners=(*setup.listeners, journal))
+      setup = archived(setup, journal)
     status = run_session(Session(brief, setup))
-  _report(status, as_json)
+  if journal and journal.error:  # Its last writes come after the run's end.
+    status = judged(msgspec.structs.replace(status, archive_error=journal.error))
+  _report(status, as_json, stopped=brief.total_samples != round(status.seconds * SAMPLE_RATE))
 
 
-def _report(status: Status, as_json: bool) -> None:
+def _report(status: Status, as_json: bool, stopped: bool) -> None:
+  """Loops are no failure of a run that was asked to stop, or a service manager would start it again."""
   if as_json:
     print_json(msgspec.structs.asdict(status))
   if status.error:
@@ -153,5 +161,11 @@ def _report(status: Status, as_json: bool) -> None:
     log.info("Stopped before the first sound, so nothing was written.")
     raise click.Abort
   log.info("%s", status_line(status))
-  if not status.passed:
-    raise Failure("The sound had gaps (underruns). Check the speaker's link, or close programs that load the machine.")
+  failures = []
+  for name, words in shortcomings(status).items():
+    if name == "warm_up" or (name == "loops" and stopped):
+      log.warning("%s", words)
+    else:
+      failures.append(words)
+  if failures:
+    raise Failure(" ".join(failures))

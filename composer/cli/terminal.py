@@ -26,6 +26,19 @@ def status_line(status: Status) -> str:
   return printable(" | ".join(parts + [f"{name} {count}" for name, count in counts.items() if count]))
 
 
+def shortcomings(status: Status) -> dict[str, str]:
+  """The cause and the cure for each name in `failed`."""
+  of_all = f"of the {status.seconds:.0f} s"
+  words = {
+    "error": str(status.error),
+    "underruns": "The sound had gaps (underruns). Check the speaker's link, and that the machine was not paused or overloaded.",
+    "archive": f"The archive stopped before the music did. {status.archive_error}",
+    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Try --precision int8, or a faster device.",
+    "warm_up": f"{status.warm_up_s:.0f} {of_all} were warm-up sound. Play for longer, or keep a worker running.",
+  }
+  return {name: words[name] for name in status.failed}
+
+
 def advice(status: Status) -> str | None:
   """What would make a composer keep up that does not."""
   made_by = status.provenance
@@ -50,6 +63,8 @@ def narrate(event: events.Event, section: Section | None) -> None:
       log.info("The worker is ready, %.0f s from the start.", event.after_s)
     case events.WorkerLost(reason):
       log.warning("The worker %s. Trying again.", printable(reason))
+    case events.Warned(text):
+      log.warning("%s", printable(text))
     case events.Rejected(_, reason):
       log.warning("Rejected a section: %s.", reason)
     case events.Playing(dry_in_s) if dry_in_s is not None:

@@ -13,6 +13,7 @@ from composer.identity.file import Identity
 from composer.identity.roles import AUTO, INTRO
 from composer.listening.measure import HOP_SAMPLES, Measure
 from composer.listening.silence import unfaded_samples
+from composer.protocol.control import Steer
 from composer.protocol.worker import Geometry, Hello, Ready, same_model
 from composer.score import Score
 from device.errors import BadInput
@@ -29,6 +30,7 @@ class Resumed:
   geometry: Geometry
   provenance: dict[str, str]
   lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row
+  levels: Steer = field(default_factory=Steer)  # the gain and the filter, as they were last steered
 
   def require_same_model(self, ready: Ready) -> None:
     """Its windows may have changed since, as long as its rows mean the same."""

@@ -1,14 +1,15 @@
 """Two ways for time to pass. Both drive the same conductor."""
 
 import math
-import time
 from collections.abc import Callable
 
 import msgspec
 
 from ace_tiny.units import SAMPLE_RATE
+from composer.awake import awake_s
 from composer.daemon.conductor import Conductor, Job
 from composer.daemon.director import Director
+from composer.daemon.supervisor import Delivered
 from composer.protocol.renderer import Advance, Position, ToRenderer
 from composer.protocol.worker import Ready, Section, Timing
 
@@ -18,19 +19,21 @@ STEP_S, LEAST_STEP_S = 1.0, 0.001
 
 class RealClock:
   def __init__(self) -> None:
-    self._began_s = time.monotonic()
+    self._began_s = awake_s()
 
   def now_s(self) -> float:
-    return time.monotonic() - self._began_s
+    return awake_s() - self._began_s
 
-  def drive(self, conductor: Conductor, director: Director, delivered: list[Ready | Section], position: Position) -> None:
+  def drive(self, conductor: Conductor, director: Director, delivered: list[Delivered], position: Position) -> None:
     conductor.on_position(position)
     director.act()  # before a section is reviewed, which takes a moment
     for message in delivered:
       if isinstance(message, Ready):
         conductor.on_ready(message)
-      else:
+      elif isinstance(message, Section):
         conductor.on_section(message)
+      else:
+        conductor.on_lost()
     conductor.act()
 
 
@@ -38,10 +41,13 @@ class VirtualClock:
   """A section takes `rtf` times its new length, however long it really takes, and time moves only when all is settled.
 
   So the sound depends on nothing but the inputs. The renderer still works while the worker does.
+  With a `fault_clock`, a section whose worker is lost also takes all the time on that clock until a new one is ready.
   """
 
-  def __init__(self, rtf: float, to_renderer: Callable[[ToRenderer], None]):
-    self._rtf, self._to_renderer = rtf, to_renderer
+  def __init__(self, rtf: float, to_renderer: Callable[[ToRenderer], None], fault_clock: Callable[[], float] | None = None):
+    self._rtf, self._to_renderer, self._fault_clock = rtf, to_renderer, fault_clock or (lambda: 0.0)
+    self._job: Job | None = None
+    self._job_sent_s = self._outage_s = 0.0  # on the fault clock
     self._now_s = self._played_s = 0.0
     self._until_sample = 0
     self._held: Section | None = None
@@ -49,11 +55,13 @@ class VirtualClock:
   def now_s(self) -> float:
     return self._now_s
 
-  def drive(self, conductor: Conductor, director: Director, delivered: list[Ready | Section], position: Position) -> None:
+  def drive(self, conductor: Conductor, director: Director, delivered: list[Delivered], position: Position) -> None:
+    self._note_job(conductor)
     for message in delivered:
       if isinstance(message, Ready):
         conductor.on_ready(msgspec.structs.replace(message, prepare_s=0.0))
-      else:
+        self._outage_s = 0.0 if self._held else self._fault_clock() - self._job_sent_s
+      elif isinstance(message, Section):
         self._held = message
     if position.played < self._until_sample and not position.ended:
       return
@@ -68,6 +76,7 @@ class VirtualClock:
         continue
       director.act()
       conductor.act()
+      self._note_job(conductor)
       if conductor.released:
         return
       next_s = min(self._now_s + STEP_S, self._due_s(conductor, conductor.job) if conductor.job else math.inf)
@@ -78,9 +87,13 @@ class VirtualClock:
         self._to_renderer(Advance(self._until_sample))
       self._now_s = next_s
 
+  def _note_job(self, conductor: Conductor) -> None:
+    if conductor.job is not self._job:
+      self._job, self._job_sent_s, self._outage_s = conductor.job, self._fault_clock(), 0.0
+
   def _compose_s(self, conductor: Conductor, job: Job) -> float:
     assert conductor.ready
     return self._rtf * job.plan.new_frames * conductor.ready.geometry.frame_s
 
   def _due_s(self, conductor: Conductor, job: Job) -> float:
-    return job.sent_s + self._compose_s(conductor, job)
+    return job.sent_s + self._outage_s + self._compose_s(conductor, job)

@@ -10,11 +10,12 @@ from ace_tiny.units import SAMPLE_RATE
 from composer.daemon import events, policy, review
 from composer.daemon.brief import Brief
 from composer.daemon.timeline import Timeline
+from composer.daemon.wishes import Wishes, asked
 from composer.identity.roles import AUTO, CLOSING, OUTRO, PLAIN, arranged_role
 from composer.listening.beats import Pulse
 from composer.listening.drift import Drift
 from composer.listening.silence import FLOOR_LUFS
-from composer.protocol.control import Stopping
+from composer.protocol.control import Coming, Stopping
 from composer.protocol.renderer import Position, Release, Splice, Start, ToRenderer
 from composer.protocol.worker import Compose, Ready, Section, Timing
 from composer.score import Wish
@@ -36,6 +37,7 @@ class Job:
   role: str
   at_frame: int  # where on the timeline its result begins
   sent_s: float
+  outage_s: float = 0.0  # from then until a new worker was ready for it
 
 
 class Conductor:
@@ -49,6 +51,8 @@ class Conductor:
     self.ready: Ready | None = None
     self.playing = self.stopping = self.released = self.resting = False
     self.rejections = 0  # in a row
+    self._wishes, self._reloading = Wishes(brief.score), False
+    self._cancelled_s: float | None = None  # when work was first cancelled since the last result
     self._timeline, self._position, self._speed, self._drift = Timeline(0), Position(), policy.Speed(), Drift()
     self._prompts = brief.section_prompts()
     self._dry_at_s: float | None = None
@@ -56,7 +60,7 @@ class Conductor:
     self._granted: Wish | None = None  # the wish of the timeline's last section
     self._pulse, self._on_bar = Pulse(), False
     self._outro_until_frame = self._turns = 0  # The turns are those that the granted arrangement has had.
-    self._serial = self._sections = self._granted_frame = 0
+    self._serial = self._sections = 0
     self._gain_db = self._came_s = 0.0
     self._closed = self._reanchor = self._outro_failed = self._warned = False
 
@@ -78,6 +82,16 @@ class Conductor:
       if ready.planned:
         self._prompts.fix(ready.planned.bpm, ready.planned.keyscale)
     self.ready = ready
+    if self._reloading and (job := self.job):
+      self.job = replace(job, outage_s=self._log.clock() - job.sent_s)
+      if job.plan.start_frame < self._timeline.end_frame and not self.stopping:  # It is aimed again.
+        self._speed = self._speed.delayed(self.job.outage_s)
+        self._discard(job)
+    self._reloading = False
+
+  def on_lost(self) -> None:
+    """Until the next `on_ready`, there is no telling when a section will come."""
+    self._reloading = True
 
   def on_position(self, position: Position) -> None:
     self._position = position
@@ -88,6 +102,8 @@ class Conductor:
         self._accept(job, fit, splice)
       else:
         self._log.add(events.Late(job.request.serial))
+    if self.ready:
+      self._wishes.play_until(position.committed / self.ready.geometry.frame_samples)
     if self.ready and self._brief.defences.forgetting:
       geometry = self.ready.geometry
       committed_frame = min(position.committed // geometry.frame_samples, self._timeline.end_frame)
@@ -97,13 +113,15 @@ class Conductor:
     """On the virtual clock, the policy learns from the `modelled` timing alone."""
     if not (job := self.job) or section.serial != job.request.serial:
       return
-    self.job, self._speed = None, self._speed.after(job.plan, modelled or section.timing)
-    self._came_s = self._log.clock()
+    timing, self._came_s = modelled or section.timing, self._log.clock()
+    busy_s = self._came_s - job.sent_s
+    self._speed = self._speed.after(job.plan, timing).delayed(busy_s - timing.prepare_s - timing.compose_s)
+    self.job = self._cancelled_s = None
     self._log.add(
       events.Composed(
         serial=section.serial,
         timing=section.timing,
-        busy_s=self._log.clock() - job.sent_s,
+        busy_s=busy_s,
         peak_host_bytes=section.peak_host_bytes,
         device_bytes=section.device_bytes,
       )
@@ -133,6 +151,8 @@ class Conductor:
     if (plan := policy.decide(state)) and (self._brief.defences.refilling or not self.playing or state.buffer_s < 1):
       self._request(plan)
       self._predict(state, plan)
+    elif self._reloading and self.job and self._dry_at_s is None:
+      self._predict(state, self.job.plan)
 
   def start_if_buffered(self) -> None:
     if self._sections and not self.playing and policy.may_start(state := self._state()):
@@ -152,29 +172,42 @@ class Conductor:
       return
     self.wish, self._on_bar = replace(self.wish, arrangement=arrangement), True
     if (job := self.job) and job.wish.arrangement == CLOSING and not job.plan.final and policy.may_start_again(self._state()):
-      self.job = None
-      self._log.add(events.Discarded(job.request.serial))
+      self._discard(job)
 
-  def steer(self, wish: Wish, on_bar: bool = False) -> float | None:
-    """In how long it will be heard, if the worker keeps its speed. Like `stop`, this is not for while there is an offer."""
-    self.wish = wish = replace(wish, arrangement=self.wish.arrangement if wish.role == AUTO else None)
+  def steer(self, wish: Wish, on_bar: bool = False) -> None:
+    """Like `stop`, this is not for while there is an offer."""
+    self.wish = replace(wish, arrangement=self.wish.arrangement if wish.role == AUTO else None)
     self._on_bar = on_bar
     self.act()
-    if not self.ready or not self.playing:
+
+  def coming(self) -> Coming | None:
+    """The listener's wish, until it is heard."""
+    wish, job = asked(self.wish), self.offer[0] if self.offer else self.job
+    granted = wish == self._wishes.last and (job is None or asked(job.wish) == wish)
+    if self.released or (granted and self._wishes.last_frame is None):
       return None
-    state, wait_s = self._state(), 0.0
-    if (job := self.job) and job.wish == wish:
-      start_frame = job.plan.start_frame
-      wait_s = job.sent_s + self._speed.compose_s(job.plan.window_frames, job.plan.new_frames) - self._log.clock()
+    in_s = self._heard_in_s(job, granted) if self.playing and (granted or not self._reloading) else None
+    return self._wishes.coming(wish, in_s)
+
+  def _heard_in_s(self, job: Job | None, granted: bool) -> float | None:
+    """If the worker keeps its speed. None if the run ends first."""
+    state = self._state()
+    start_frame, wait_s = state.end_frame, 0.0
+    if granted:
+      start_frame = (self._wishes.last_frame or 0) + state.geometry.lag_frames
     elif job:
-      start_frame = job.plan.end_frame
-    else:
-      start_frame = self._granted_frame if self._granted == wish else state.end_frame
+      plan = job.plan
+      due_s = job.sent_s + job.outage_s + self._speed.compose_s(plan.window_frames, plan.new_frames)
+      wait_s = max(0.0, due_s - self._log.clock())
+      if asked(job.wish) != asked(self.wish):
+        plan = policy.plan_after(state, plan, wait_s)
+        wait_s += self._speed.compose_s(plan.window_frames, plan.new_frames)
+      start_frame = plan.start_frame
     start_s = start_frame * state.geometry.frame_s
     return max(0.0, wait_s, start_s - state.head_s) if state.finish_s is None or start_s < state.finish_s else None
 
   def stop(self, with_outro: bool) -> Stopping:
-    if not (with_outro and self.playing) or self.released or self.resting:
+    if not (with_outro and self.playing) or self.released or self.resting or self._reloading:
       self.release(RELEASE_S)
     elif not self.stopping:
       state = self._state()
@@ -199,6 +232,10 @@ class Conductor:
     self.job = None
     self._to_renderer(Release(fade_s))
 
+  def _discard(self, job: Job) -> None:
+    self.job = self._cancelled_s = None
+    self._log.add(events.Discarded(job.request.serial))
+
   def _outro_missed(self) -> bool:
     if self.job is None:
       return not self._closed
@@ -218,6 +255,7 @@ class Conductor:
       committed_s=position.committed / SAMPLE_RATE,
       finish_s=None if total is None else (position.head + total - position.played) / SAMPLE_RATE,
       busy=self.job is not None,
+      cancelling_s=0.0 if self._cancelled_s is None or not self.playing else self._log.clock() - self._cancelled_s,
       changed=self._cuts and self.wish != (self.job.wish if self.job else self._granted),
       bars=self._pulse if self._on_bar else None,
       urgent=self.wish.arrangement != CLOSING and position.committed < self._outro_until_frame * geometry.frame_samples,
@@ -266,6 +304,8 @@ class Conductor:
       final=plan.final,
     )
     self._serial += 1
+    if self.job and self._cancelled_s is None:
+      self._cancelled_s = self._log.clock()
     self.job = Job(plan, request, self.wish, role, 0 if opening else plan.start_frame - geometry.lag_frames, self._log.clock())
     self._log.add(events.Requested(serial=request.serial, prompt=request.prompt, seed=request.seed, **vars(plan)))
     self._to_worker(request)
@@ -327,8 +367,8 @@ class Conductor:
     self._drift = self._drift_of(job)
     self._prompts.fix_as_heard(fit.grid, fit.key)
     self._speed = self._speed.reviewed((job.plan.end_frame - self._timeline.end_frame) / job.plan.new_frames)
-    if self._granted != job.wish:
-      self._granted, self._granted_frame = job.wish, job.plan.start_frame
+    self._granted = job.wish
+    self._wishes.splice(job.at_frame, job.wish)
     self._sections, self.rejections, self._gain_db = self._sections + 1, 0, splice.gain_db
     self._closed, self._reanchor = fit.final, False
     self._outro_failed |= job.plan.final and not fit.final

@@ -1,7 +1,7 @@
 """The log of a run. The status, the messages on the terminal and anything stored all derive from it."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -13,6 +13,7 @@ from composer.drive.reading import Side
 from composer.protocol.control import Steer
 from composer.protocol.renderer import Position
 from composer.protocol.worker import Geometry, Section, Timing
+from composer.score import Wish
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, tag_field="kind"):
@@ -21,11 +22,26 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, tag_field=
   t_s: float = 0.0  # on the run's clock, which is virtual unless the run is paced; the log sets it
 
 
+class Wished(msgspec.Struct, frozen=True, kw_only=True):
+  """All that steering can change of a wish."""
+
+  caption: str
+  bpm: int | None
+  key: str | None
+  role: str
+  state: str | None
+
+  @classmethod
+  def of(cls, wish: Wish) -> Self:
+    return cls(caption=wish.prompt.caption, bpm=wish.prompt.bpm, key=wish.prompt.keyscale, role=wish.role, state=wish.state)
+
+
 class Began(Event, frozen=True, kw_only=True):
   seed: int
   modelled_rtf: float | None  # None in a paced run
   lyrics: str | None = None  # whole, where each request has only its part
   lyrics_from_s: float = 0.0  # how far they have come at the start of the timeline
+  wish: Wished | None = None
 
 
 class WorkerStarted(Event, frozen=True):
@@ -41,6 +57,12 @@ class WorkerReady(Event, frozen=True, kw_only=True):
 
 class WorkerLost(Event, frozen=True):
   reason: str
+
+
+class Warned(Event, frozen=True):
+  """By the worker, as when it has shortened a caption."""
+
+  text: str
 
 
 class Requested(Event, frozen=True, kw_only=True):
@@ -89,7 +111,7 @@ class Spliced(Event, frozen=True, kw_only=True):
 
 
 class Discarded(Event, frozen=True):
-  """An outro in the worker's hands is no longer wanted."""
+  """The work in hand is no longer wanted: it is an outro, or a cut whose place has passed while the worker reloaded."""
 
   serial: int
 
@@ -116,6 +138,7 @@ class Heard(Event, frozen=True):
 class Commanded(Event, frozen=True):
   steer: Steer
   heard_in_s: float | None
+  wish: Wished | None = None  # if the command made a new one
 
 
 class Sensed(Event, frozen=True):
@@ -139,6 +162,10 @@ class Rested(Event, frozen=True):
   how: Literal["cadence", "release"]
   at_s: float
   until_s: float
+
+
+class ArchiveStopped(Event, frozen=True):
+  reason: str
 
 
 class Ending(Event, frozen=True):

@@ -15,6 +15,7 @@ PREBUFFER_S = 58.0
 REFILL_S = 30.0
 MOST_BUFFER_S = 120.0  # for a worker that barely keeps up
 MARGIN_S = 4.0
+BURST_S = 2.0  # Commands that cancel each other for longer would let nothing land.
 KEEPS_UP_RTF = 0.95
 OUTRO_WITHIN_S = 15.0  # Nobody waits longer for a `stop` to begin.
 FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
@@ -48,6 +49,7 @@ class Speed:
   prepare_s: float = 0.0  # for the last caption that was not ready
   handover_s: float = 0.0  # from a result's coming to the renderer's answer
   losses: tuple[float, ...] = ()  # of each section's new frames, the share that was trimmed or rejected
+  delays_s: tuple[float, ...] = ()  # by which each request took longer than its work, as it does when the worker is replaced
 
   def after(self, plan: Plan, timing: Timing) -> "Speed":
     """What every section spends on preparing is its lyrics, and says nothing of what a new caption takes."""
@@ -57,6 +59,9 @@ class Speed:
 
   def reviewed(self, lost_share: float) -> "Speed":
     return replace(self, losses=(*self.losses, lost_share)[-REMEMBERED_LOSSES:])
+
+  def delayed(self, delay_s: float) -> "Speed":
+    return replace(self, delays_s=(*self.delays_s, max(0.0, delay_s))[-REMEMBERED_LOSSES:])
 
   @property
   def kept_share(self) -> float:
@@ -96,6 +101,7 @@ class State:
   committed_s: float = 0.0
   finish_s: float | None = None  # where on the timeline a run of fixed length ends
   busy: bool = False
+  cancelling_s: float = 0.0  # for how long one request has been cancelling another, with no result
   changed: bool = False  # The newest wish is neither on the timeline nor in the worker's hands.
   bars: Pulse | None = None  # A cut starts on one of them if it can afford to.
   urgent: bool = False  # What is queued is an outro that is no longer wanted, so a cut need not survive a miss.
@@ -139,7 +145,7 @@ def decide(state: State) -> Plan | None:
   """A plan made while the worker is busy takes the place of its work."""
   if not state.end_frame:
     return _opening(state) if state.changed or not state.busy else None
-  if state.changed and (cut := _cut_ahead(state)):
+  if state.changed and state.cancelling_s <= BURST_S and (cut := _cut_ahead(state)):
     return cut
   if state.busy or state.closed:
     return None
@@ -154,12 +160,21 @@ def may_start(state: State) -> bool:
 
 
 def refill_s(state: State) -> float:
-  """The buffer at which the next section is begun. It has room for as many retries as have been needed in a row."""
+  """The buffer at which the next section is begun. It has room for the most retries in a row, and the longest delay, of late."""
   work_s, kept_s = state.usual_section
   if work_s > KEEPS_UP_RTF * kept_s:
     return MOST_BUFFER_S
   attempts = 1 + math.ceil(state.speed.worst_loss)
-  return max(REFILL_S, min(attempts * state.lead_s(state.longest) + MARGIN_S, MOST_BUFFER_S))
+  needed_s = attempts * (state.lead_s(state.longest) + max(state.speed.delays_s, default=0.0)) + MARGIN_S
+  return max(REFILL_S, min(needed_s, MOST_BUFFER_S))
+
+
+def plan_after(state: State, plan: Plan, wait_s: float) -> Plan:
+  """The section that takes a change which has to wait for the work in hand."""
+  head_s = state.head_s + wait_s
+  state = replace(state, end_frame=plan.end_frame, closed=plan.final, busy=False, head_s=head_s)
+  state = replace(state, committed_s=max(state.committed_s, head_s))
+  return _cut_ahead(state) or _plan(state, state.end_frame, state.longest)
 
 
 def dry_in_s(state: State, plan: Plan | None = None) -> float | None:
@@ -214,13 +229,13 @@ def _opening(state: State) -> Plan:
 
 
 def _cut_ahead(state: State) -> Plan | None:
-  """The shortest section that leaves time for a refill, whether it lands or comes too late."""
+  """The shortest section that leaves time for a refill and the margin, whether it lands or comes too late."""
   refill_lead_s = state.lead_s(state.longest)
   for window, bars in itertools.product(state.geometry.window_frames, (state.bars, None) if state.bars else (None,)):
     start_frame, frame_s = _earliest_frame(state, window), state.geometry.frame_s
     plan = _plan(state, round(bars.next_bar(start_frame * frame_s) / frame_s) if bars else start_frame, window)
-    if_late_s = state.buffer_s - state.lead_s(window)
-    if_landed_s = plan.new_frames * state.geometry.frame_s
+    if_late_s = state.buffer_s - state.lead_s(window) - MARGIN_S
+    if_landed_s = plan.new_frames * frame_s - (0.0 if window == state.longest else MARGIN_S)  # No refill brings more.
     survives_a_miss = state.closed or state.urgent or not state.playing or if_late_s >= refill_lead_s
     in_the_run = state.finish_s is None or plan.start_frame * state.geometry.frame_s < state.finish_s
     if plan.start_frame < state.end_frame and in_the_run and survives_a_miss and (plan.final or if_landed_s >= refill_lead_s):

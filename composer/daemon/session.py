@@ -4,17 +4,21 @@ import contextlib
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
+from ace_tiny.units import SAMPLE_RATE
+from composer.awake import awake_s
 from composer.backends.base import BackendSpec
 from composer.children import Child
 from composer.daemon import events
 from composer.daemon.brief import Brief
 from composer.daemon.clocks import ASSUMED_RTF, RealClock, VirtualClock
 from composer.daemon.conductor import Conductor
+from composer.daemon.control import ControlThread
 from composer.daemon.director import Director
 from composer.daemon.steering import Steering
 from composer.daemon.summary import Summary
@@ -25,7 +29,7 @@ from composer.gestures.voices import VOICES, synthesise
 from composer.heap import give_back_sections
 from composer.protocol.addresses import IPC, control_address, runtime_folder
 from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Sense, Status, Steer, Steered
-from composer.protocol.renderer import Controls, FromRenderer, Position, ToRenderer
+from composer.protocol.renderer import Controls, Duck, FromRenderer, Position, ToRenderer
 from composer.protocol.sockets import AddressInUse, Peer, Server, wait
 from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination, RendererSpec
@@ -48,36 +52,45 @@ class Setup:
   worker: BackendSpec | Remote
   destination: Destination
   assumed_rtf: float = ASSUMED_RTF
+  charges_faults: bool = False  # Then a lost worker costs its real time on the virtual clock, and so changes the sound.
   control: str | None = None
   on_control: Callable[[str], None] = lambda _: None  # told the control socket's address, once that listens
+  on_status: Callable[[Status], None] = lambda _: None  # told each status that is published, and the last
   feed: Feed | None = None  # of a drive. Without one, a paced run still takes readings from its clients.
-  warm_up: Path | None = None
+  warm_up: Path | bytes | None = None  # an audio file, or its content
   deadlines: Deadlines = field(default_factory=Deadlines)
   listeners: tuple[events.Listener, ...] = ()
+  archive_error: Callable[[], str | None] = lambda: None  # why the listener that keeps an archive has stopped
 
 
 class Session:
   def __init__(self, brief: Brief, setup: Setup):
     self._brief, self._setup, self._paced = brief, setup, setup.destination.paced
-    self._clock = RealClock() if self._paced else VirtualClock(setup.assumed_rtf, self._to_renderer)
+    fault_clock = awake_s if setup.charges_faults else None
+    self._clock = RealClock() if self._paced else VirtualClock(setup.assumed_rtf, self._to_renderer, fault_clock)
     self._summary = Summary()
     self._log = events.EventLog(self._clock.now_s, [self._summary, *setup.listeners])
     self._conductor = Conductor(brief, self._log, lambda request: self._supervisor.submit(request), self._to_renderer)
     self._steering = Steering(brief.score, self._conductor, self._log, self._to_renderer, self._paced)
-    self._feed = setup.feed or LiveFeed()
+    self._feed = setup.feed or LiveFeed(clock=awake_s)
     self._director = Director(self._feed, self._conductor, self._log, self._to_renderer)
     self._position, self._logged = Position(), (0.0, Position())
     self._interrupted = False
     self._failure: Failure | None = None
-    self._heard_s, self._released_s = time.monotonic(), 0.0
+    self._archive_error: str | None = None
+    self._heard_s, self._released_s, self._ducked_until_s = awake_s(), 0.0, 0.0
 
   def interrupt(self) -> None:
     """End with a short fade. Safe in a signal handler, or from another thread."""
     self._interrupted = True
 
   def status(self) -> Status:
+    """The one account of the run's state, which `status`, the page and the report all give."""
     self._summary(events.Heard(self._position))  # fresher than the log keeps
-    return self._summary.status()
+    if (status := self._summary.status()).phase == "ended":
+      return status
+    duck_s = max(0.0, self._ducked_until_s - status.seconds)
+    return msgspec.structs.replace(status, coming=self._steering.coming(self._position.latency_s), duck_s=duck_s)
 
   def run(self, on_tick: Callable[[Status], None] = lambda _: None) -> Status:
     """Play to the end. A failure before the first sound is raised; after it, the sound is kept and the status tells."""
@@ -87,29 +100,42 @@ class Session:
       try:
         while not self._position.ended:
           self._tick()
-          on_tick(self.status())
+          on_tick(self._publish())
       except Failure as failure:
         self._failure = self._failure or failure
     if self._position.error:
-      self._failure = Failure(self._position.error)
+      self._failure = Failure(f"{self._position.error} {self._failure or ''}".strip())
+    self._log_archive_error()
     self._log.add(events.Heard(self._position))
     self._log.add(events.Ended(str(self._failure) if self._failure else None))
+    status = self._publish()
     if self._failure and not self._position.played:
       raise self._failure
-    return self.status()
+    return status
+
+  def _publish(self) -> Status:
+    status = self._control.status = self.status()
+    self._setup.on_status(status)
+    return status
 
   def _open(self, stack: contextlib.ExitStack) -> None:
     brief, setup = self._brief, self._setup
-    self._control = stack.enter_context(_control_server(setup.control))
-    setup.on_control(self._control.address)
+    server = stack.enter_context(_control_server(setup.control))
+    self._control = stack.enter_context(contextlib.closing(ControlThread(server)))
+    setup.on_control(server.address)
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=runtime_folder()))
+    self._warm_up_copy = Path(folder, "warm-up")
     lyrics, modelled_rtf = brief.score.opening.prompt.lyrics, None if self._paced else setup.assumed_rtf
-    self._log.add(events.Began(seed=brief.seed, modelled_rtf=modelled_rtf, lyrics=lyrics, lyrics_from_s=brief.lyrics_from_s))
+    wish = events.Wished.of(brief.score.opening)
+    self._log.add(
+      events.Began(seed=brief.seed, modelled_rtf=modelled_rtf, lyrics=lyrics, lyrics_from_s=brief.lyrics_from_s, wish=wish)
+    )
+    self._publish()
     spec = RendererSpec(
       address=f"{IPC}{folder}/renderer",
       destination=setup.destination,
       total_samples=brief.total_samples,
-      warm_up=str(setup.warm_up) if setup.warm_up and self._paced else None,
+      warm_up=self._warm_up_file() if self._paced else None,
       defences=brief.defences,
     )
     self._renderer = Child("composer.renderer", spec, keeps_stdout=True)
@@ -117,6 +143,8 @@ class Session:
     self._link = Peer(spec.address, FromRenderer)
     stack.callback(self._link.close, 0)
     self._to_renderer(Controls())  # It answers whoever spoke last.
+    if brief.resumed and brief.resumed.levels != Steer():
+      self._steering.steer(brief.resumed.levels, latency_s=0.0)
     hello = brief.hello(self._paced)
     self._supervisor = Supervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines, brief.defences)
     stack.callback(self._supervisor.close)
@@ -124,11 +152,21 @@ class Session:
       for voice in VOICES.values():
         synthesise(voice)
 
+  def _warm_up_file(self) -> str | None:
+    if not isinstance(warm_up := self._setup.warm_up, bytes):
+      return str(warm_up) if warm_up else None
+    with contextlib.suppress(OSError):  # The music needs no warm-up sound.
+      self._warm_up_copy.write_bytes(warm_up)
+      return str(self._warm_up_copy)
+    return None
+
   def _tick(self) -> None:
     conductor, worker = self._conductor, self._supervisor.link
-    # A command waits the moment that the renderer takes to answer a splice, so that it meets a settled timeline.
-    sockets = [self._link.socket, *([] if conductor.offer else [self._control.socket])]
-    wait([*sockets, worker.socket] if worker and not conductor.released else sockets, TICK_S)
+    sources = [self._link.socket, self._control.arrival.descriptor]
+    if self._control.arrival.descriptor in wait(
+      [*sources, worker.socket] if worker and not conductor.released else sources, TICK_S
+    ):
+      self._control.arrival.hush()
     self._hear_renderer()
     try:
       self._clock.drive(conductor, self._director, [] if conductor.released else self._supervisor.poll(), self._position)
@@ -138,16 +176,21 @@ class Session:
     if self._interrupted:
       self._interrupted = False
       conductor.release(INTERRUPT_FADE_S)
-    if not conductor.offer:
-      for peer, command in self._control.receive():
-        self._control.send(peer, self._answer(command))
+    # A command waits the moment that the renderer takes to answer a splice, so that it meets a settled timeline.
+    for command in () if conductor.offer else self._control.commands():
+      reply = self._answer(command)
+      self._publish()  # first, so that whoever has the reply finds the command in the status
+      self._control.reply(reply)
     self._log_position()
+    self._log_archive_error()
 
   def _hear_renderer(self) -> None:
-    gone, now_s = self._renderer.exit_code is not None, time.monotonic()
+    gone, now_s = self._renderer.exit_code is not None, awake_s()
     for message in self._link.receive():
       if isinstance(message, Refused):
         raise Failure(f"The renderer refused a message. {message.message}")
+      if not self._position.played:  # The renderer has read it, and a daemon that is killed could not remove it.
+        self._warm_up_copy.unlink(missing_ok=True)
       self._position, self._heard_s, gone = message, now_s, False
     if gone and not wait([self._link.socket], 1.0):
       raise Failure(f"The renderer ended with code {self._renderer.exit_code}, so the sound stopped. Start `play` again.")
@@ -190,7 +233,14 @@ class Session:
       self._logged = self._clock.now_s(), now
       self._log.add(events.Heard(now))
 
+  def _log_archive_error(self) -> None:
+    if not self._archive_error and (error := self._setup.archive_error()):
+      self._archive_error = error
+      self._log.add(events.ArchiveStopped(error))
+
   def _to_renderer(self, message: ToRenderer) -> None:
+    if isinstance(message, Duck):
+      self._ducked_until_s = self._position.played / SAMPLE_RATE + message.duration_s
     if not self._link.send(message, within_s=RENDERER_SILENCE_S):
       raise Failure("The renderer takes no more messages. Start `play` again.")
 

@@ -7,7 +7,7 @@ import msgspec
 from ace_tiny.units import SAMPLE_RATE
 from composer.daemon import events
 from composer.daemon.conductor import Conductor
-from composer.protocol.control import Steer, Steered, Stop, Stopping
+from composer.protocol.control import Coming, Steer, Steered, Stop, Stopping
 from composer.protocol.renderer import NOTICE_S, Controls, Cue, Duck, ToRenderer
 from composer.score import Score, Settings, Wish
 from device.errors import BadInput
@@ -40,11 +40,20 @@ class Steering:
       self._to_renderer(Duck(steer.duck_s))
     for cue in cues:
       self._to_renderer(cue)
-    wait_s = AT_ONCE_S if slot_s is None else slot_s - now_s
-    delay_s = self._conductor.steer(wish, on_bar=steer.at == "bar") if wish else wait_s
-    heard_in_s = None if delay_s is None or (wish and self._controls.paused) else delay_s + latency_s
-    self._log.add(events.Commanded(steer, heard_in_s))
+    heard_in_s: float | None = (AT_ONCE_S if slot_s is None else slot_s - now_s) + latency_s
+    if wish:
+      self._conductor.steer(wish, on_bar=steer.at == "bar")
+      if coming := self.coming(latency_s):
+        heard_in_s = coming.in_s
+      else:  # It is the wish that the music already follows.
+        heard_in_s = latency_s if self._conductor.playing and not self._controls.paused else None
+    self._log.add(events.Commanded(steer, heard_in_s, events.Wished.of(wish) if wish else None))
     return Steered(heard_in_s)
+
+  def coming(self, latency_s: float) -> Coming | None:
+    if not (coming := self._conductor.coming()) or coming.in_s is None:
+      return coming
+    return msgspec.structs.replace(coming, in_s=None if self._controls.paused else coming.in_s + latency_s)
 
   def stop(self, stop: Stop) -> Stopping:
     return self._conductor.stop(stop.outro and not self._controls.paused)

@@ -3,11 +3,11 @@
 import math
 import os
 import signal
-import time
 from dataclasses import dataclass
 
 import msgspec
 
+from composer.awake import awake_s
 from composer.backends.base import BackendSpec
 from composer.children import Child
 from composer.daemon import events
@@ -32,8 +32,11 @@ class Remote:
   key: CurveKey | None = None
 
 
+Delivered = Ready | Section | events.WorkerLost
+
+
 class Supervisor:
-  """It keeps real time even in a run on the virtual clock, where a fault thus changes nothing that is heard."""
+  """It keeps real time, even in a run on the virtual clock."""
 
   def __init__(
     self,
@@ -54,8 +57,9 @@ class Supervisor:
     self._request: Compose | None = None
     self._first: Ready | None = None
     self._ready = self._ever_heard = False
-    self._began_s = self._start_at_s = self._pinged_s = time.monotonic()
-    self._unanswered = self._hangs = 0  # Pings are counted, not timed, so a daemon that was suspended blames nobody.
+    self._delivered: list[Delivered] = []
+    self._began_s = self._start_at_s = self._pinged_s = awake_s()
+    self._unanswered = self._hangs = 0  # Pings are counted, not timed, so a daemon that was busy blames nobody.
     self.failures = 0  # since the last section
 
   def submit(self, request: Compose) -> None:
@@ -63,19 +67,22 @@ class Supervisor:
     if self.link and self._ready:
       self.link.send(request)
 
-  def poll(self) -> list[Ready | Section]:
-    """Do what is due, and return what the worker has delivered."""
+  def poll(self) -> list[Delivered]:
+    """Do what is due, and return what the worker has delivered, and its loss."""
     if self.link is None:
-      if time.monotonic() >= self._start_at_s and (self._child is None or self._child.exit_code is not None):
+      if awake_s() >= self._start_at_s and (self._child is None or self._child.exit_code is not None):
         self._start()  # Only once the last one is gone, and has let go of the device.
       return []
-    delivered = [message for message in list(self.link.receive()) if self.link and self._take(message)]
+    self._delivered = []
+    for message in list(self.link.receive()):
+      if self.link:
+        self._take(message)
     if self.link and self._child and (code := self._child.exit_code) is not None:
       died = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
       self._lose("hung" if code == HUNG else died, hung=code == HUNG)
-    elif self.link and time.monotonic() - self._pinged_s >= PING_EVERY_S:
+    elif self.link and awake_s() - self._pinged_s >= PING_EVERY_S:
       self._ping(self.link)
-    return delivered
+    return self._delivered
 
   def close(self) -> None:
     if self.link:
@@ -101,7 +108,7 @@ class Supervisor:
 
   def _ping(self, link: Peer) -> None:
     if self._unanswered * PING_EVERY_S < self._deadlines.silence_s:
-      self._pinged_s, self._unanswered = time.monotonic(), self._unanswered + 1
+      self._pinged_s, self._unanswered = awake_s(), self._unanswered + 1
       link.send(Ping(self._awaiting))
     elif self._child or self._ever_heard:
       self._lose(f"did not answer for {self._deadlines.silence_s:g} s", hung=True)
@@ -111,8 +118,10 @@ class Supervisor:
         f"No worker answers at {address}. Start one with `ace-tiny worker --bind`, and give both the same key, or none."
       )
 
-  def _take(self, message: FromWorker) -> bool:
+  def _take(self, message: FromWorker) -> None:
     self._unanswered, self._ever_heard = 0, True
+    for text in message.warnings if isinstance(message, Ready | Section) else ():
+      self._log.add(events.Warned(text))
     match message:
       case Pulse(awaiting, lost=True) if awaiting == self._awaiting:
         self._lose("has restarted, or its link dropped")
@@ -122,11 +131,10 @@ class Supervisor:
         self._lose(f"refused a request ({text})")
       case Ready() if not self._ready:
         self._on_ready(message)
-        return True
+        self._delivered.append(message)
       case Section() if self._request and message.serial == self._request.serial:
         self._request, self.failures = None, 0
-        return True
-    return False
+        self._delivered.append(message)
 
   def _on_ready(self, ready: Ready) -> None:
     first = self._first = self._first or ready
@@ -135,9 +143,7 @@ class Supervisor:
     self._ready = True
     # The next worker must not keep the music waiting for a planner whose answer is known.
     self._hello = msgspec.structs.replace(self._hello, prompt=ready.planned or self._hello.prompt, planner_seed=None)
-    self._log.add(
-      events.WorkerReady(geometry=ready.geometry, provenance=ready.provenance, after_s=time.monotonic() - self._began_s)
-    )
+    self._log.add(events.WorkerReady(geometry=ready.geometry, provenance=ready.provenance, after_s=awake_s() - self._began_s))
     if self._request:
       self.submit(self._request)
 
@@ -147,7 +153,8 @@ class Supervisor:
     if self._child:
       self._child.kill()  # With no SIGTERM first: a device that hangs does so in its clean-up too.
     back_off_s = min(self._deadlines.first_back_off_s * 2 ** min(self.failures, 32), self._deadlines.most_back_off_s)
-    self._start_at_s = time.monotonic() + back_off_s if self._defences.restarts else math.inf
+    self._start_at_s = awake_s() + back_off_s if self._defences.restarts else math.inf
     self.link, self._ready, self._unanswered = None, False, 0
     self.failures, self._hangs = self.failures + 1, self._hangs + hung
-    self._log.add(events.WorkerLost(reason))
+    self._log.add(lost := events.WorkerLost(reason))
+    self._delivered.append(lost)

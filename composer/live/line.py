@@ -1,8 +1,8 @@
 """The daemon's control socket, for coroutines."""
 
 import asyncio
-import time
 
+from composer.awake import awake_s
 from composer.protocol.control import Answer, Command, Reply, answer_among
 from composer.protocol.sockets import Peer
 from device.errors import Failure
@@ -24,10 +24,10 @@ class Line:
       raise absent
     async with self._turn:
       link = Peer(self.address, Reply)  # A new link gets no earlier command's reply.
-      give_up_s = time.monotonic() + ANSWER_WITHIN_S
+      give_up_s = awake_s() + ANSWER_WITHIN_S
       try:
         link.send(command)
-        while time.monotonic() < give_up_s:
+        while awake_s() < give_up_s:
           await asyncio.sleep(LOOK_EVERY_S)
           if (answer := answer_among(link.receive(), kind)) is not None:
             return answer

@@ -20,6 +20,7 @@ from composer.live.line import Line
 from composer.live.osc import Osc
 from composer.live.station import Station
 from composer.protocol.addresses import IPC, runtime_folder
+from composer.protocol.control import Status
 from composer.protocol.renderer import Sound
 from composer.protocol.sockets import Server
 from composer.protocol.worker import Section
@@ -62,8 +63,14 @@ class Live:
       if self._station:
         self._loop.call_soon_threadsafe(self._station.board.tell, event)
 
+    def on_status(status: Status) -> None:
+      if self._station:
+        self._loop.call_soon_threadsafe(self._station.board.see, status)
+
     destination = msgspec.structs.replace(setup.destination, tap=self._tap and self._tap.address)
-    return replace(setup, destination=destination, on_control=on_control, listeners=(*setup.listeners, listener))
+    return replace(
+      setup, destination=destination, on_control=on_control, on_status=on_status, listeners=(*setup.listeners, listener)
+    )
 
   async def _open(self) -> None:
     if self.osc_port is not None:

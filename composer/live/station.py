@@ -17,10 +17,10 @@ from composer.live.audience import Audience
 from composer.live.board import Board
 from composer.live.line import Line
 from composer.live.streams import Streams
-from composer.protocol.control import Ask, Status, Steer, Steered, Stop, Stopping
+from composer.protocol.control import Steer, Steered, Stop, Stopping
 from composer.protocol.sockets import Server
 from composer.score import Score
-from device.errors import BadInput, Failure
+from device.errors import BadInput
 
 RELAY_EVERY_S = 0.1
 STATUS_EVERY_S = 0.25
@@ -60,8 +60,6 @@ class Station:
 
   async def watch(self) -> None:
     while True:
-      with contextlib.suppress(Failure):
-        self.board.see(await self._line.call(Ask(), Status))
       self._pass_on_status()
       await asyncio.sleep(STATUS_EVERY_S)
 

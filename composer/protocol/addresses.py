@@ -1,5 +1,6 @@
 """Where sockets may be: in a folder that only the user can open, on loopback, or anywhere behind a CURVE key."""
 
+import errno
 import os
 import socket
 import tempfile
@@ -45,8 +46,11 @@ def socket_file(address: str) -> Path | None:
   return Path(address.removeprefix(IPC)) if address.startswith(IPC) else None
 
 
-def is_served(path: Path) -> bool:
+def is_served(address: str) -> bool:
   """ZeroMQ cannot tell: it waits for an absent server, and takes over the file of a present one."""
-  with socket.socket(socket.AF_UNIX) as probe:
+  host, _, port = address.removeprefix(TCP).rpartition(":")
+  path = socket_file(address)
+  with socket.socket(socket.AF_UNIX if path else socket.AF_INET6 if "[" in host else socket.AF_INET) as probe:
     probe.settimeout(1)
-    return probe.connect_ex(str(path)) == 0
+    # A server that is suspended accepts nobody, so in the end its backlog is full.
+    return probe.connect_ex(str(path) if path else (host.strip("[]"), int(port))) in (0, errno.EAGAIN)

@@ -50,7 +50,7 @@ class Ask(Message, frozen=True, forbid_unknown_fields=True):
 
 
 class Steered(Message, frozen=True):
-  heard_in_s: float | None  # None if that cannot be told: nothing plays yet, or the run ends first
+  heard_in_s: float | None  # None if that cannot be told: nothing plays, the worker is reloading, or the run ends first
 
 
 class Stopping(Message, frozen=True):
@@ -58,18 +58,33 @@ class Stopping(Message, frozen=True):
   outro: bool
 
 
+class Coming(msgspec.Struct, frozen=True, kw_only=True):
+  """A change of the music that has yet to land."""
+
+  text: str
+  in_s: float | None  # as `Steered.heard_in_s`
+  state: str | None  # None where it makes no change
+  role: str | None
+
+
 class Status(Message, frozen=True, kw_only=True):
   """docs/playing.md describes the fields."""
 
   passed: bool = True
+  failed: tuple[str, ...] = ()
   phase: str = "warming"
   error: str | None = None
+  archive_error: str | None = None
   seconds: float = 0.0
   sections: int = 0
   section: int = 0
   caption: str | None = None
   role: str | None = None
   state: str | None = None
+  coming: Coming | None = None
+  gain_db: float = 0.0
+  lowpass_hz: float = OPEN_HZ
+  duck_s: float = 0.0
   bpm: float | None = None
   beat_confidence: float = 0.0
   beats_s: tuple[float, ...] = ()
@@ -85,6 +100,7 @@ class Status(Message, frozen=True, kw_only=True):
   predicted_dry_s: float | None = None
   underruns: int = 0
   fallback_loops: int = 0
+  loop_s: float = 0.0
   gestures: int = 0
   late_gestures: int = 0
   latest_gesture_s: float = 0.0
@@ -94,6 +110,7 @@ class Status(Message, frozen=True, kw_only=True):
   late_splices: int = 0
   reanchors: int = 0
   worker_restarts: int = 0
+  worker_ready: bool = False
   worker_pid: int | None = None
   cold_start_s: float | None = None
   worker_peak_bytes: int = 0

@@ -58,7 +58,7 @@ class Server(_End):
     self._file, self._guard = socket_file(address), None
     if self._file and self._file.exists() and not self._file.is_socket():
       raise BadInput(f"{self._file} exists and is not a socket. Name another address.")
-    if self._file and is_served(self._file):
+    if self._file and is_served(address):
       raise AddressInUse(f"Another process is listening at {address}. Stop it, or name another address.")
     super().__init__(zmq.ROUTER, address, expected, key, max_bytes)
     self.socket.router_handover = True
@@ -139,6 +139,10 @@ class Bell:
 
   def hush(self) -> None:
     os.read(self.descriptor, 4096)
+
+  def close(self) -> None:
+    os.close(self.descriptor)
+    os.close(self._clapper)
 
 
 def wait(sources: list[Any], timeout_s: float) -> list[Any]:

@@ -63,6 +63,7 @@ class Ready(Message, frozen=True, kw_only=True):
   timbre: Floats | None  # opaque, and handed back in each request
   prepare_s: Duration
   planned: Prompt | None = None  # the hello's prompt, with the planner's tempo and key
+  warnings: tuple[str, ...] = ()  # for the user, such as that a caption was shortened
 
 
 class Compose(Message, frozen=True, kw_only=True):
@@ -102,6 +103,7 @@ class Section(Message, frozen=True, kw_only=True):
   timing: Timing
   peak_host_bytes: int = 0
   device_bytes: int = 0
+  warnings: tuple[str, ...] = ()
 
 
 class Ping(Message, frozen=True):

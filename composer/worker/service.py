@@ -6,19 +6,20 @@ import queue
 import resource
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
+from ace_tiny.checkpoint import tokenizer
 from ace_tiny.units import CHANNELS
+from composer.awake import awake_s
 from composer.backends.base import Backend, Stage, prepared
 from composer.defences import Deadlines
 from composer.protocol.sockets import Bell, Server, wait
 from composer.protocol.wire import Message, Refused
-from composer.protocol.worker import Bye, Compose, Geometry, Hello, Ping, Pulse, Section
+from composer.protocol.worker import Bye, Compose, Geometry, Hello, Ping, Pulse, Ready, Section
 from composer.worker.stopwatch import Stopwatch
 from device.errors import BadInput, Failure
 
@@ -49,12 +50,14 @@ class Service:
     self._wanted: Job | None = None  # The newest request. Any other is cancelled, so a burst collapses to its last.
     self._arrival = threading.Event()
     self._replies: queue.SimpleQueue[tuple[Job, Message]] = queue.SimpleQueue()
+    self._warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
     self._bell, self._closing = Bell(), False
     self._owner: bytes | None = None
     self._owner_heard_s = 0.0
 
   def run(self, warm_up: Hello | None = None) -> None:
     """Serve until interrupted."""
+    tokenizer.log.addFilter(self._divert)
     listener = threading.Thread(target=self._listen, daemon=True)
     listener.start()
     try:
@@ -70,6 +73,11 @@ class Service:
       self._closing = True
       self._bell.ring()
       listener.join()
+
+  def _divert(self, record: logging.LogRecord) -> bool:
+    """What is cut from a prompt goes with the next reply, since its author may be at another host."""
+    self._warnings.put(record.getMessage())
+    return False
 
   def _answer(self, job: Job) -> None:
     try:
@@ -109,6 +117,8 @@ class Service:
       while not self._replies.empty():
         job, reply = self._replies.get()
         if job is self._wanted and job.peer:
+          if isinstance(reply, Ready | Section):
+            reply = msgspec.structs.replace(reply, warnings=tuple(self._warnings.get() for _ in range(self._warnings.qsize())))
           self._server.send(job.peer, reply)
           self._wanted = None
       for peer, message in self._server.receive():
@@ -118,7 +128,7 @@ class Service:
         os._exit(HUNG)  # A hung device would hang the clean-up too.
 
   def _take(self, peer: bytes, message: Hello | Compose | Ping | Bye) -> None:
-    now_s = time.monotonic()
+    now_s = awake_s()
     if isinstance(message, Hello) and (self._owner is None or now_s - self._owner_heard_s > CLAIM_S):
       self._owner = peer
     if owns := peer == self._owner:

@@ -1,16 +1,16 @@
 """Times a back end's stages, and knows when one has stood still for too long."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from composer.awake import awake_s
 from composer.backends.base import Stage
 from composer.defences import Deadlines
 from composer.protocol.worker import Timing
 
 
 class Stopwatch:
-  def __init__(self, deadlines: Deadlines, clock: Callable[[], float] = time.monotonic):
+  def __init__(self, deadlines: Deadlines, clock: Callable[[], float] = awake_s):
     self._deadlines, self._clock = deadlines, clock
     self._running: tuple[Stage, float] | None = None  # One attribute, because another thread reads it.
     self._spent_s: dict[Stage, float] = defaultdict(float)

@@ -4,8 +4,10 @@ import hashlib
 import json
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -14,13 +16,18 @@ from safetensors.numpy import load_file
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.main import run
+from ace_tiny.prompt import Prompt
+from composer import Client
 from composer.archive import recorder, scribe
 from composer.archive.journal import Journal
-from composer.archive.resume import left_off
+from composer.archive.log import Music, Segment
+from composer.archive.resume import last_take, left_off
 from composer.archive.stored import Damaged, read_takes, sounding_takes
+from composer.cli.resume import resumption
 from composer.daemon import events
+from composer.protocol.control import Steer
 from device.errors import BadInput
-from tests.composer.rig import CALM, RATE, click, command, first_heard_s, is_gone, until
+from tests.composer.rig import CALM, RATE, click, command, first_heard_s, heard, is_gone, until
 
 SAMPLE = Path(__file__).with_name("version_1")
 SAMPLE_SHA256 = "fd0ba2bf1b75db414ea8366354b9280d3b31e67a18ee99e3fd42f7382e8b2f3b"
@@ -181,6 +188,49 @@ def test_resume_takes_up_the_music_where_its_sound_was_cut_off(archive, played, 
   assert np.array_equal(read(tmp_path / "all.wav"), np.concatenate([played[2][: 30 * RATE], more]))
 
 
+def test_one_command_line_serves_every_start_and_resumes_the_state(replay, tmp_path):
+  line = "--score", "adventure", "--state", "town", "--archive", tmp_path / "a", "--out", tmp_path / "out.wav"
+  with command("play", *line, "--realtime") as process:
+    heard(0.1)
+    Client().steer(state="battle", bpm=150, gain_db=-9)
+    process.terminate()  # before the change has landed
+    process.wait()
+  code, status, _ = play(*line, "--seconds", 5)
+  assert (code, status["state"], status["role"], status["gain_db"]) == (0, "battle", "chorus", -9)
+  assert [(request.prompt.bpm, request.prefix_frames) for request in read_takes(tmp_path / "a")[1].of(events.Requested)] == [
+    (150, 300)
+  ]
+
+
+def resumed_opening(take, **named):
+  _, score, _ = resumption(take, Music(**named), None)
+  return score.opening.prompt.caption, score.opening.role, score.opening.state, list(score.states)
+
+
+def test_a_restart_keeps_what_was_steered_unless_the_command_line_names_something_new(archive, tmp_path):
+  def take_of(music, **wish):
+    (take,) = read_takes(archive)
+    steered = events.Commanded(Steer(), None, events.Wished(**{"bpm": None, "key": None, "role": "auto", "state": None} | wish))
+    return replace(take, opened=msgspec.structs.replace(take.opened, music=music), events=[*take.events, steered])
+
+  take = take_of(Music(prompt=Prompt(CALM)), caption="wild", role="verse")
+  assert resumed_opening(take) == resumed_opening(take, prompt=Prompt(CALM)) == ("wild", "verse", None, [])
+  assert resumed_opening(take, role="bridge") == ("wild", "bridge", None, [])
+  assert resumed_opening(take, prompt=Prompt("new")) == ("new", "auto", None, [])
+  (score := tmp_path / "s.toml").write_text('[states.one]\ncaption = "first"\n[states.two]\ncaption = "reworded"')
+  take = take_of(Music(score=str(score)), caption="second", state="two")
+  assert resumed_opening(take) == resumed_opening(take, score=str(score)) == ("reworded", "auto", "two", ["one", "two"])
+  assert resumed_opening(take, state="one")[2] == "one"
+  score.unlink()
+  assert resumed_opening(take) == ("second", "auto", None, [])
+
+
+def test_a_take_of_nothing_but_warm_up_sound_is_passed_over(archive):
+  with journal(archive, resumed=True) as opened:
+    opened(Segment(until_sample=10 * RATE, pcm_sha256=""), None)
+  assert last_take(archive).place.take == 1
+
+
 def test_resume_stays_clear_of_the_outro(archive):
   (take,) = read_takes(archive)
   assert [section.role for section in take.of(events.Spliced)] == ["intro", "verse", "outro"]
@@ -215,7 +265,7 @@ def test_resume_refuses_another_model(archive, tmp_path):
 
 
 def test_an_archive_is_neither_overwritten_nor_shared(archive, tmp_path):
-  with pytest.raises(BadInput, match="--resume"):
+  with pytest.raises(BadInput, match="already holds"):
     journal(archive)
   with journal(tmp_path / "new"), pytest.raises(BadInput, match="still writing"):
     journal(tmp_path / "new", resumed=True)
@@ -227,7 +277,8 @@ def test_a_full_disk_stops_the_archive_and_not_the_music(tmp_path):
   (tmp_path / "a/audio/001-000002.flac").mkdir(parents=True)  # The renderer cannot write its second segment,
   (tmp_path / "a/latents/001-000003.safetensors").mkdir(parents=True)  # nor the daemon its third latents.
   code, status, stderr = play(CALM, "--seconds", 65, "--out", tmp_path / "out.wav", "--archive", tmp_path / "a")
-  assert (code, status["seconds"], len(read(tmp_path / "out.wav")), stderr.count("stores no more")) == (0, 65, 65 * RATE, 2)
+  assert (code, status["seconds"], len(read(tmp_path / "out.wav")), stderr.count("stores no more")) == (1, 65, 65 * RATE, 2)
+  assert (status["passed"], status["failed"], "The archive stopped" in stderr) == (False, ["archive"], True)
   (take,) = read_takes(tmp_path / "a")
   assert (sum(map(len, take.sound())), take.whole) == (10 * RATE, False)
 

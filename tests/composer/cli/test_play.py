@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,59 @@ def test_if_the_daemon_is_killed_the_renderer_plays_out_and_nothing_is_orphaned(
   assert soundfile.info(tmp_path / "out.flac").frames == 4 * RATE and not list(Path(runtime).glob("*/run-*"))
 
 
+CLOCK_THAT_JUMPS = """
+import os, time
+steady = time.monotonic
+time.monotonic = lambda: steady() + 1000 * os.path.exists(os.path.join(os.path.dirname(__file__), "woken"))
+"""
+
+
+def test_a_freeze_of_the_whole_run_is_held_against_no_process(cache, tmp_path):
+  """As after a paused VM, every process wakes to find that 1000 s have passed. The worker is in mid-section."""
+  (tmp_path / "sitecustomize.py").write_text(
+    f"{CLOCK_THAT_JUMPS}\nfrom composer.backends import scripted\nscripted.STEPS = 2000\n"
+    "scripted.time = type('Slow', (), {'sleep': lambda _: time.sleep(0.001)})"
+  )
+  options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+  with command("play", CALM, "--out", tmp_path / "out.wav", "--realtime", "--json", **options) as play:
+    frozen_s = heard(0.1).seconds
+    family = [psutil.Process(play.pid), *psutil.Process(play.pid).children()]
+    for member in family:
+      member.suspend()
+    time.sleep(0.2)
+    (tmp_path / "woken").touch()
+    for member in family:  # The daemon is first, and finds that the others have said nothing.
+      member.resume()
+      time.sleep(0.2)
+    until(lambda: play.poll() is not None or (heard(frozen_s + 1).sections > 1))
+    play.terminate()
+    report = json.loads(play.communicate(timeout=PATIENCE_S)[0])
+  assert (report["error"], report["worker_restarts"], report["predicted_dry_s"]) == (None, 0, None) and report["rtf"] < 2
+
+
+def test_a_run_of_loops_fails_but_one_that_was_stopped_is_not_started_again(cache, tmp_path):
+  slow = ("play", CALM, "--assume-rtf", 9, "--json", "--out")
+  with command(*slow, tmp_path / "whole.wav", "--seconds", 130) as play:
+    stdout, stderr = play.communicate(timeout=PATIENCE_S)
+  assert (play.returncode, json.loads(stdout)["failed"], b"Loops filled 73 of the 130 s" in stderr) == (1, ["loops"], True)
+  with command(*slow, tmp_path / "stopped.wav") as play:
+    heard(70)
+    play.terminate()
+    assert (json.loads(play.communicate(timeout=PATIENCE_S)[0])["passed"], play.returncode) == (False, 0)
+
+
+def test_what_a_remote_worker_cuts_from_a_prompt_is_told_by_play(cache, runtime, tmp_path):
+  (tmp_path / "sitecustomize.py").write_text(
+    "from ace_tiny.checkpoint.tokenizer import log\nfrom composer.backends.scripted import Scripted\n"
+    "Scripted.prepare = lambda self, hello, progress: log.warning('Shortened %s.', hello.prompt.caption)"
+  )
+  with (
+    command("worker", "--bind", f"{runtime}/w", env=os.environ | {"PYTHONPATH": str(tmp_path)}),
+    command("play", CALM, "--role", "plain", "--worker", f"{runtime}/w", "--seconds", 1, "--out", "-") as play,
+  ):
+    assert b"Shortened calm." in play.communicate(timeout=PATIENCE_S)[1]
+
+
 def test_a_closed_pipe_ends_the_run_quietly(cache):
   with command("play", CALM, "--out", "-") as play:
     assert len(play.stdout.read(1 << 20)) == 1 << 20
@@ -100,7 +154,8 @@ def test_paced_play_sounds_before_any_worker_is_ready_from_a_fallback_or_the_cac
     assert play("--out", tmp_path / "first.flac")["warm_up_s"] == 0
     worker.terminate()
     assert worker.wait(PATIENCE_S) == 0
-  assert play("--out", tmp_path / "cached.flac", "--realtime")["warm_up_s"] == 1
+  report = play("--out", tmp_path / "cached.flac", "--realtime")
+  assert (report["warm_up_s"], report["passed"], "warm_up" in report["failed"]) == (1, False, True)
   assert first_heard_s(soundfile.read(tmp_path / "cached.flac")[0], CALM) < 0.1
   soundfile.write(tmp_path / "mine.wav", np.sin(np.arange(16_000.0)), 8000)
   assert play("--out", tmp_path / "fallback.flac", "--realtime", "--fallback", tmp_path / "mine.wav")["warm_up_s"] == 1
@@ -117,6 +172,8 @@ def test_steer_status_and_stop_talk_to_a_running_score(cache, tmp_path, capsys):
     assert heard(0.1).state == "work"
     assert json.loads(said("steer", "--caption", "\x1b[2J[red]", "--event", "timer", "--json"))["heard_in_s"] > 0
     assert said("steer", "--gain", "-6", "--duck", "1", "--lowpass", "900") == "Heard in 0.05 s.\n"
+    assert said("steer", "--duck", "3000") and 2000 < (status := json.loads(said("status", "--json")))["duck_s"] <= 3000
+    assert (status["gain_db"], status["lowpass_hz"]) == (-6, 900)
     assert run(["steer", "--state", "play"]) == 2 and "settle, work, deep, rest" in capsys.readouterr().err
     until(lambda: Client().status().state is None)
     assert json.loads(said("status", "--json")).keys() > CONTRACT | {"worker_pid"}
@@ -137,6 +194,8 @@ def test_steer_status_and_stop_talk_to_a_running_score(cache, tmp_path, capsys):
     ("play x --out o.wav --fallback in.wav", "too short"),
     ("play x --out o.wav --identity text", "already holds"),
     ("play --out o.wav --identity text", "not a whole identity"),
+    ("play x --out o.wav --key banana", "banana"),
+    ("play --out o.wav --resume --archive absent", "no music to go on from"),
     ("play x --out o.wav --role solo", "no role"),
     ("play x --out o.wav --state calm", "--score"),
     ("play --out o.wav --score absent", "adventure"),

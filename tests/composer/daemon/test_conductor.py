@@ -50,6 +50,16 @@ def test_a_slow_worker_runs_dry_when_predicted_and_whole_bars_fill_in(rtf, dry_s
   assert click(tail) < 0.02 and levels_db(tail).min() > -30 and not bench.status.underruns
 
 
+def test_loops_are_timed_and_too_many_fail_a_run_that_was_never_predicted_to_go_dry():
+  bench = Bench(brief(), rtf=0.1).run(5)
+  bench.clock._rtf = 100
+  dry_s = bench.mixer.position().queued / RATE
+  assert bench.status.predicted_dry_s is None
+  assert (bench.run(dry_s + 2).status.passed, bench.status.predicted_dry_s) == (True, pytest.approx(dry_s))
+  assert bench.run(dry_s + 20).status.loop_s == pytest.approx(bench.mixer.played / RATE - dry_s)
+  assert (bench.status.passed, bench.status.failed) == (False, ("loops",))
+
+
 @pytest.mark.parametrize("fault", ["nan", "nan-state", "silence", "gap", "short"])
 def test_an_unfit_section_is_neither_played_nor_used_and_is_tried_with_another_seed(tmp_path, fault):
   bench = Bench(brief(100), faulty({3: [fault]}, tmp_path).load(), rtf=0.2).run()

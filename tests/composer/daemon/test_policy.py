@@ -26,8 +26,8 @@ def test_it_refills_at_30_s_or_sooner_for_a_slow_worker():
 
 
 def test_a_cut_starts_where_the_formula_says():
-  measured = state(30, 4, changed=True)
-  measured = replace(measured, speed=measured.speed.after(Plan(0, 300, 700, 200), Timing(1.5, prepare_s=0.5)))
+  measured = state(30, 4, changed=True, loose=True)
+  measured = replace(measured, speed=measured.speed.after(Plan(0, 200, 700, 200), Timing(1.5, prepare_s=0.5)))
   assert decide(measured).start_frame == 25 * 90 + math.ceil(25 * (1.2 * 2 + 0.25)) + 24
 
 
@@ -104,6 +104,11 @@ def test_the_buffer_makes_room_for_as_many_retries_as_have_been_needed():
   lead_s, fine = 1.2 * 20 + 0.25, [0] * 30
   refills_s = [refill_s(after_losses(state(0, 20), *fine, *losses)) for losses in ([], [0.3], [1, 0, 1], [1, 1, 0])]
   assert refills_s == pytest.approx([30, 2 * lead_s + 4, 2 * lead_s + 4, 3 * lead_s + 4])
+
+
+def test_the_buffer_makes_room_for_the_longest_that_a_worker_has_been_away():
+  measured = state(0, 2)
+  assert refill_s(replace(measured, speed=measured.speed.delayed(40).delayed(0))) == pytest.approx(1.2 * 2 + 0.25 + 40 + 4)
 
 
 def test_the_time_that_new_lyrics_take_does_not_replace_that_of_a_new_caption():

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import signal
+import threading
 
 import psutil
 import pytest
@@ -11,11 +12,13 @@ import zmq
 
 from composer import Client
 from composer.children import Child
-from composer.daemon import events
+from composer.daemon import events, review
 from composer.daemon.summary import Summary
 from composer.daemon.supervisor import Remote
 from composer.defences import Deadlines
 from composer.protocol.addresses import control_address
+from composer.protocol.control import Command
+from composer.protocol.sockets import Server
 from composer.worker.spec import WorkerSpec
 from device.errors import BadInput, Failure
 from tests.composer.rig import (
@@ -127,3 +130,23 @@ def test_an_absent_remote_worker_is_named(runtime):
 def test_a_client_with_no_daemon_says_so():
   with pytest.raises(Failure, match="Start `ace-tiny play`"):
     Client().status()
+
+
+def test_a_daemon_that_is_there_and_silent_is_not_called_absent():
+  with Server(control_address(), Command), pytest.raises(Failure, match="is there, but has not replied"):
+    Client(timeout_s=0.1).status()
+
+
+def test_status_is_answered_while_the_daemon_is_busy_with_a_section(monkeypatch):
+  def slowly(*arguments):
+    busy.set()
+    answered.wait(PATIENCE_S)
+    return analysed(*arguments)
+
+  analysed, busy, answered = review.analysed, threading.Event(), threading.Event()
+  monkeypatch.setattr(review, "analysed", slowly)
+  with running(session(brief(1))):
+    try:
+      assert busy.wait(PATIENCE_S) and Client(timeout_s=PATIENCE_S / 2).status().seed == 7
+    finally:
+      answered.set()

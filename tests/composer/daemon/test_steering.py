@@ -59,6 +59,52 @@ def test_ceaseless_steering_never_drains_the_buffer(rtf):
   assert not bench.status.fallback_loops and bench.status.caption.startswith("take")
 
 
+def test_tempo_steering_that_is_faster_than_composing_is_heard_and_leaves_a_buffer():
+  """The shortest cut is 12 s, and takes 1.08 s."""
+  bench = Bench(brief(), rtf=0.09)
+  for second in range(1, 46):
+    steer(bench.run(second), bpm=90 + second)
+  heard = {bench.requests[event.serial - 1].prompt.bpm for event, _ in bench.sections}
+  assert bench.status.min_buffer_s > 6 and len(heard) > 7
+
+
+def test_a_change_that_waits_for_a_burst_to_land_is_heard_when_promised():
+  bench = Bench(brief(), rtf=0.1)
+  for second in (1, *range(5, 15)):  # The first shows how long a cut takes.
+    steer(bench.run(second), bpm=90 + second)
+    if bench.requests[-1].prompt.bpm != 90 + second:
+      break
+  asked_s, promised_s = bench.mixer.played / RATE, steer(bench, caption=WILD)
+  assert WILD not in bench.requests[-1].prompt.caption
+  assert first_heard_s(bench.run(20).pcm, WILD) - asked_s == pytest.approx(promised_s, abs=0.1)
+
+
+def test_what_is_coming_is_all_that_has_yet_to_land():
+  def coming():
+    return (change := bench.steering.coming(0.0)) and (change.text, change.state, change.role)
+
+  bench = Bench(brief(score=read_score("adventure", None, ROLES)), rtf=0.05).run(3)
+  assert coming() is None
+  steer(bench, state="battle")
+  assert coming() == ("battle", "battle", None)
+  steer(bench, role="auto", bpm=99, gain_db=-6, lowpass_hz=900)
+  assert coming() == ("battle, auto, 99 bpm", "battle", "auto")
+  assert (bench.run(9).status.state, coming(), bench.status.gain_db, bench.status.lowpass_hz) == ("battle", None, -6, 900)
+
+
+def test_a_worker_that_reloads_gets_no_promise_and_its_cut_is_aimed_again():
+  bench = Bench(brief(), rtf=0.05).run(5)
+  bench.conductor.on_lost()
+  assert steer(bench, caption=WILD) is None and bench.steering.coming(0.0).text == WILD
+  bench.clock._rtf = 100
+  bench.run(15)
+  bench.clock._rtf = 0.05
+  bench.conductor.on_ready(bench.conductor.ready)
+  bench.conductor.act()
+  due_s = bench.mixer.played / RATE + bench.steering.coming(0.0).in_s
+  assert first_heard_s(bench.run(22).pcm, WILD) == pytest.approx(due_s, abs=0.1) and not bench.status.late_splices
+
+
 def test_a_splice_that_comes_late_is_refused_and_the_old_music_goes_on():
   bench = Bench(brief(), rtf=0.05).run(5)
   steer(bench, caption=WILD)
@@ -95,7 +141,7 @@ def test_a_state_sets_the_music_and_plays_its_stinger_once():
   assert np.array_equal(once.pcm, twice.pcm)
 
 
-@pytest.mark.parametrize("bad", [{"role": "solo"}, {"state": "battle"}, {"event": "boom"}, {"caption": " "}])
+@pytest.mark.parametrize("bad", [{"role": "solo"}, {"state": "battle"}, {"event": "boom"}, {"caption": " "}, {"key": "banana"}])
 def test_a_refused_command_changes_nothing(bad):
   bench = Bench(brief(), rtf=0.05).run(1)
   with pytest.raises(BadInput):

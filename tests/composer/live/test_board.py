@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from ace_tiny.analysis.grid import Grid
-from ace_tiny.prompt import Prompt
 from composer.daemon import events
 from composer.live.board import Board
 from composer.protocol.renderer import Sound
@@ -12,9 +11,6 @@ BLOCK = np.zeros((RATE // 50, 2), np.float32)
 
 
 def splice(board, start_s, grid):
-  board.tell(
-    events.Requested(serial=0, prompt=Prompt("x"), seed=0, start_frame=0, prefix_frames=0, window_frames=750, final=False)
-  )
   rest = dict(serial=0, gain_db=0, trimmed=False, final=False, caption="x", role="plain", state=None)
   board.tell(events.Spliced(at_sample=round(start_s * RATE), samples=10 * RATE, new_s=10, grid=grid, **rest))
 

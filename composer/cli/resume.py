@@ -1,0 +1,113 @@
+"""How `play` goes on from an archive. The same command line serves the first start and every later one."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import msgspec
+from click.core import ParameterSource
+
+from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.prompt import Prompt
+from composer.archive.log import Music
+from composer.archive.resume import last_take, last_wish, left_off
+from composer.archive.stored import Take
+from composer.backends.base import BACKENDS
+from composer.cli.running import chosen_score
+from composer.cli.terminal import printable
+from composer.daemon import events
+from composer.daemon.brief import Resumed
+from composer.identity.file import Identity
+from composer.identity.roles import AUTO
+from composer.score import Score, Settings, Wish
+from device.errors import BadInput
+
+resume_option = click.option("--resume", is_flag=True, help="Go on from where --archive left off, as happens without it too.")
+
+log = logging.getLogger(__name__)
+
+
+def asked_music(prompt: Prompt | None, score: str | None, state: str | None, role: str | None, src_audio: Path | None) -> Music:
+  """With paths that hold in any working folder."""
+  if score and os.path.isfile(score):  # noqa: PTH113 (pathlib raises for an overlong name)
+    score = _absolute(Path(score))
+  return Music(prompt=prompt, score=score, state=state, role=role, src_audio=_absolute(src_audio) if src_audio else None)
+
+
+def take_to_resume(folder: Path | None, music: Music, resume: bool) -> Take | None:
+  if resume and folder is None:
+    raise BadInput("--resume goes on from an archive. Name it, as in: ace-tiny play --resume --archive DIR")
+  take = last_take(folder) if folder else None
+  if resume and not (take or music.prompt or music.score):
+    raise BadInput(f"{folder} holds no music to go on from. Name a folder that `play --archive` made, or give a caption.")
+  if take and music.src_audio not in (None, take.opened.music and take.opened.music.src_audio):
+    raise BadInput(f"The archive {folder} and --src-audio both say what to go on from. Leave out one, or name a new folder.")
+  return take
+
+
+def stored_model(take: Take, composer: str, choice: ModelChoice) -> tuple[str, ModelChoice]:
+  """The archive's back end and model stand in for those that the command line leaves out."""
+  context = click.get_current_context()
+  stored = {
+    name: value
+    for name, value in msgspec.structs.asdict(take.opened).items()
+    if context.get_parameter_source(name) is ParameterSource.DEFAULT
+  }
+  if (composer := stored.pop("composer", composer)) not in BACKENDS:
+    raise BadInput(f"The archive was made by the back end {composer[:80]!r}, which this release lacks. Upgrade ace-tiny.")
+  return composer, msgspec.structs.replace(choice, **stored)
+
+
+def resumption(take: Take, music: Music, identity: Identity | None) -> tuple[Music, Score, Resumed]:
+  """What the command line repeats or leaves out is as the listener last steered it. What it names anew is obeyed."""
+  resumed, prompt = left_off(take)
+  before = take.opened.music or Music()
+  if not (music.prompt or music.score):
+    music = _filled_in(music, before)
+  score = chosen_score(music.prompt or (None if music.score else prompt), identity, music.score, music.state, music.role)
+  if _is_the_same(take, music, score):
+    wish = _within(score, last_wish(take, prompt))
+    if music.state not in (None, before.state):
+      wish = score.opening
+    elif music.role not in (None, before.role):
+      wish = replace(wish, role=score.opening.role)
+    score = replace(score, opening=wish)
+  if score.opening.prompt.lyrics != prompt.lyrics:
+    resumed = replace(resumed, lyrics_from_s=-len(resumed.rows) * resumed.geometry.frame_s)
+  playing = printable(score.opening.state or score.opening.prompt.caption)
+  levels = "" if resumed.levels.gain_db is None else ", with its gain and filter"
+  log.info("Going on from take %d of the archive%s: %s", take.place.take, levels, playing)
+  return msgspec.structs.replace(music, src_audio=before.src_audio), score, resumed
+
+
+def _filled_in(music: Music, before: Music) -> Music:
+  if before.score and os.path.isabs(before.score) and not os.path.isfile(before.score):  # noqa: PTH113, PTH117
+    log.warning("The score %s is gone, so the music goes on without its states. Name it with --score.", printable(before.score))
+    return music
+  return msgspec.structs.replace(before, state=music.state or before.state, role=music.role or before.role)
+
+
+def _is_the_same(take: Take, music: Music, score: Score) -> bool:
+  """A take that does not say what was asked for is known by its opening."""
+  if not (music.prompt or music.score):
+    return True
+  if before := take.opened.music:
+    return (music.prompt, music.score) == (before.prompt, before.score)
+  first = take.of(events.Spliced)[0]
+  return (first.caption, first.state) == (score.opening.prompt.caption, score.opening.state) and bool(first.state)
+
+
+def _within(score: Score, wish: Wish) -> Wish:
+  """The score may have been edited since."""
+  role = wish.role if wish.role in score.roles else AUTO
+  if wish.state not in score.states:
+    return Wish(wish.prompt, role)
+  caption = score.states[wish.state][0].prompt.caption
+  return Wish(Settings(caption=caption).over(wish.prompt), role, wish.state)
+
+
+def _absolute(path: Path) -> str:
+  """As JSON can hold it, even if the name is not UTF-8."""
+  return os.fsencode(path.absolute()).decode(errors="replace")
