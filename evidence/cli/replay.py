@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 from click.core import ParameterSource
 
 from ace_tiny.checkpoint.choice import BUILT_IN, ModelChoice
@@ -16,7 +14,7 @@ from ace_tiny.prompt import BPM_RANGE, Prompt
 from composer.archive.history import History
 from composer.archive.journal import Journal, require_room
 from composer.backends.base import BACKENDS, BackendSpec
-from composer.cli.archive import archive_option
+from composer.cli.archive import archive_option, archived
 from composer.cli.events import DRIVE, reading_options
 from composer.cli.options import control_option, curve_key_option, require_out, stems_option
 from composer.cli.running import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
@@ -136,8 +134,7 @@ def _require_only_stored() -> None:
 def _judged(drive: Drive, brief: Brief, setup: Setup, journal: Journal | None, causality: bool) -> dict[str, Any]:
   at_s = run.fork_s(drive.recording)
   if journal:
-    destination = msgspec.structs.replace(setup.destination, archive=journal.place)
-    setup = replace(setup, destination=destination, listeners=(*setup.listeners, journal))
+    setup = archived(setup, journal)
   with contextlib.closing(journal) if journal else contextlib.nullcontext():
     history, features = run.play_and_listen(drive.recording, brief, setup, at_s, run_session)
   fork: run.Fork | str | None = _why_no_fork(history, setup) if causality else "turned off by --no-causality"

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ace_tiny.checkpoint.choice import BUILT_IN, MINIATURE, ModelChoice
-from ace_tiny.cli.options import SEED, Seconds, json_option, model_options, print_json
+from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
 from composer.archive.journal import Journal, require_room
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.archive import archive_option
@@ -15,7 +15,7 @@ from composer.cli.options import composer_option
 from composer.cli.running import assume_rtf_option
 from composer.daemon.events import Judged
 from evidence.cli.options import record_option, record_result, show_checks
-from evidence.soak.plan import Plan, seeded_faults
+from evidence.soak.plan import Plan, seeded_faults, steady_faults
 from evidence.soak.report import report
 from evidence.soak.run import run
 
@@ -25,6 +25,7 @@ WEEK_S = 7 * 86_400
 @click.command()
 @click.option("--seconds", type=Seconds(WEEK_S), default=600.0, help="How much music to play.")
 @click.option("--faults", is_flag=True, help="Make the worker crash, hang, and return spoilt sections.")
+@click.option("--fault-every", type=Finite(1, WEEK_S), metavar="SECONDS", help="Strike this often, all through the run.")
 @click.option("--seed", type=SEED, default=0, help="For the music and the faults.")
 @click.option("--realtime", is_flag=True, help="Pace the run as a speaker would.")
 @click.option("--steer", is_flag=True, help="Change the gain and the caption now and then, and time both. The run is paced.")
@@ -37,6 +38,7 @@ WEEK_S = 7 * 86_400
 def soak(
   seconds: float,
   faults: bool,
+  fault_every: float | None,
   seed: int,
   realtime: bool,
   steer: bool,
@@ -52,7 +54,7 @@ def soak(
     backend=BackendSpec(BACKENDS[composer], choice),
     seconds=seconds,
     seed=seed,
-    faults=seeded_faults(seconds, seed) if faults else {},
+    faults=steady_faults(seconds, fault_every, seed) if fault_every else seeded_faults(seconds, seed) if faults else {},
     realtime=realtime or steer,
     steer=steer,
     assumed_rtf=assume_rtf,
@@ -69,7 +71,7 @@ def soak(
   print_json(result) if as_json else _show(result)
   model = choice.model if choice.model in BUILT_IN else result["provenance"].get("weights", composer)[:8]
   clock = "steered" if steer else "paced" if realtime else f"rtf {assume_rtf:g}"
-  record_result(record, f"soak {model} {clock}{' faults' if faults else ''}", result)
+  record_result(record, f"soak {model} {clock}{' faults' if plan.faults else ''}", result)
   click.get_current_context().exit(0 if result["passed"] else 1)
 
 
@@ -77,5 +79,6 @@ def _show(result: dict[str, Any]) -> None:
   show_checks(result["checks"])
   click.echo(
     f"{'Passed' if result['passed'] else 'Failed'}: {result['seconds']:g} s in {result['sections']} sections, "
-    f"with {result['faults']} faults and {result['worker_restarts']} worker restarts."
+    f"with {result['faults']} faults and {result['worker_restarts']} worker restarts. "
+    f"Loops filled {result['loop_s']:.0f} s, and the longest gap was {result['longest_gap_s']:g} s."
   )

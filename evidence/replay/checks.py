@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Any
 
-import msgspec
-
 from composer.archive.history import History
 from composer.daemon import events
 from composer.drive.recording import Recording
@@ -12,7 +10,7 @@ from composer.protocol.renderer import LATE_S
 from evidence.music import checks as music
 from evidence.music.features import Features
 from evidence.replay.run import Fork
-from evidence.soak.checks.verdict import Verdict, at_most, not_run
+from evidence.soak.checks.verdict import Verdict, at_most, not_run, with_verdicts
 
 
 def underruns(run: History) -> Verdict:
@@ -20,7 +18,7 @@ def underruns(run: History) -> Verdict:
 
 
 def loops(run: History) -> Verdict:
-  return at_most(0, run.status.fallback_loops, "fallback loops", min_buffer_s=run.status.min_buffer_s)
+  return at_most(0, run.status.fallback_loops, "fallback loops", loop_s=run.status.loop_s, min_buffer_s=run.status.min_buffer_s)
 
 
 def gestures(run: History) -> Verdict:
@@ -68,11 +66,9 @@ def report(run: History, fork: Fork | str, recording: Recording, features: Featu
   verdicts["causality"] = causality(run, fork)
   verdicts |= music.verdicts(run, features)
   rests = run.of(events.Rested)
-  return msgspec.structs.asdict(run.status) | {
-    "passed": all(verdict.status != "failed" for verdict in verdicts.values()),
+  return with_verdicts(run.status, verdicts) | {
     "drive_s": round(recording.duration_s, 3),
     "skipped_s": recording.skipped_s,
     "events": dict(Counter(event.kind for event in recording.notable)),
     "ending": rests[-1].how if rests else None,
-    "checks": [{"name": name, **msgspec.structs.asdict(verdict)} for name, verdict in verdicts.items()],
   }

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import time
 from pathlib import Path
 
 import msgspec
@@ -10,16 +9,16 @@ import msgspec
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive import log
-from composer.archive.journal import store_latents
+from composer.archive.journal import EventWriter
 from composer.archive.layout import Place
+from composer.awake import awake_s
 from composer.backends.faulty import with_faults
 from composer.children import own_spec
+from composer.cli.archive import archived
 from composer.cli.terminal import narrate
 from composer.daemon.brief import Brief
-from composer.daemon.events import Event
 from composer.daemon.session import Session, Setup
 from composer.protocol.control import Status
-from composer.protocol.worker import Section
 from composer.renderer.spec import PIPE, Destination
 from composer.score import Score, Wish
 from device.errors import Failure
@@ -33,14 +32,6 @@ class DaemonSpec(msgspec.Struct, frozen=True):
   control: str
   archive: Place | None
 
-  def keep(self, event: Event, section: Section | None) -> None:
-    log.append(Path(self.log), event)
-    if self.archive:
-      with contextlib.suppress(OSError):  # The renderer, whose files are far larger, warns of a full disk.
-        if section:
-          store_latents(self.archive.latents(section.serial), section.state)
-        log.append(self.archive.log, event)
-
 
 def main() -> None:
   spec = own_spec(DaemonSpec)
@@ -50,23 +41,25 @@ def main() -> None:
   )
   setup = Setup(
     worker=with_faults(plan.backend, plan.faults, Path(spec.fired)),
-    destination=Destination(out=PIPE, realtime=plan.realtime, archive=spec.archive),
+    destination=Destination(out=PIPE, realtime=plan.realtime),
     assumed_rtf=plan.assumed_rtf,
+    charges_faults=True,
     control=spec.control,
     deadlines=plan.deadlines,
-    listeners=(narrate, spec.keep),
+    listeners=(narrate, lambda event, _: log.append(Path(spec.log), event)),
   )
-  session, played_s, moved_s = Session(brief, setup), 0.0, time.monotonic()
+  journal = EventWriter(spec.archive, paced=plan.realtime) if spec.archive else None
+  session, played_s, moved_s = Session(brief, archived(setup, journal) if journal else setup), 0.0, awake_s()
 
   def end_if_stalled(status: Status) -> None:
     nonlocal played_s, moved_s
     if status.seconds != played_s or not played_s:  # The warm-up has deadlines of its own.
-      played_s, moved_s = status.seconds, time.monotonic()
-    elif time.monotonic() - moved_s > plan.patience_s:
+      played_s, moved_s = status.seconds, awake_s()
+    elif awake_s() - moved_s > plan.patience_s:
       session.interrupt()
 
   signal.signal(signal.SIGTERM, lambda *_: session.interrupt())
-  with contextlib.suppress(Failure):  # The log has it.
+  with contextlib.closing(journal) if journal else contextlib.nullcontext(), contextlib.suppress(Failure):  # The log has it.
     session.run(end_if_stalled)
 
 

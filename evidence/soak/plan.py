@@ -1,5 +1,6 @@
 """What a soak plays, and the faults that it meets."""
 
+import itertools
 import random
 from typing import get_args
 
@@ -9,12 +10,15 @@ from composer.backends.base import BackendSpec
 from composer.backends.faulty import WARM_UP, Fault
 from composer.daemon.clocks import ASSUMED_RTF
 from composer.defences import Deadlines, Defences
+from device.errors import BadInput
 
 CAPTION = "warm synthwave, steady drums, night drive"
 SECTION_S = 28.0
 SECTIONS_PER_FAULT = 8
 FATAL: tuple[Fault, ...] = ("crash", "hang", "freeze")
 SPOILING: tuple[Fault, ...] = tuple(fault for fault in get_args(Fault) if fault not in FATAL)
+REJECTED: tuple[Fault, ...] = ("nan", "nan-state", "silence", "gap", "short")
+STRUCK_SHARE = 0.9  # of a run. Loops take the place of sections, so its last requests may never be made.
 FAULTS_PER_FATAL = 20  # Each of these costs a deadline and a new worker, in real time.
 
 
@@ -45,3 +49,17 @@ def seeded_faults(seconds: float, seed: int) -> dict[int, list[Fault]]:
   for serials, kinds in ((fatal, FATAL), (spoiling, SPOILING)):
     faults |= {serial: [kinds[turn % len(kinds)]] for turn, serial in enumerate(serials)}
   return faults
+
+
+def steady_faults(seconds: float, every_s: float, seed: int) -> dict[int, list[Fault]]:
+  """One for each `every_s` of the run, spread evenly, and at most one to a request. One in three ends the worker.
+
+  The opening is spared: until a section has been timed, a hang is waited out for minutes.
+  """
+  chance, count = random.Random(seed), round(seconds / every_s)
+  fatal, spoiling = (itertools.cycle(chance.sample(kinds, len(kinds))) for kinds in (FATAL, SPOILING))
+  kinds = [next(spoiling if turn % 3 else fatal) for turn in range(count)]
+  requests = int(STRUCK_SHARE * seconds / SECTION_S) + sum(kind in REJECTED for kind in kinds)  # A rejection brings another.
+  if count > requests:
+    raise BadInput(f"{seconds:g} s have room for about {requests} faults, and not {count}. Give --fault-every more seconds.")
+  return {2 + (2 * turn + 1) * requests // (2 * count): [kind] for turn, kind in enumerate(kinds)}

@@ -1,5 +1,6 @@
 """Checks of the processes: that they saw the run through, held no more at its end than early on, and are gone."""
 
+import math
 import statistics
 from collections.abc import Callable
 
@@ -23,9 +24,15 @@ def finished(record: Record) -> Verdict:
 
 
 def faults(record: Record) -> Verdict:
-  if not (planned := sum(map(len, record.plan.faults.values()))):
+  if not record.plan.faults:
     return not_run("no faults were asked for")
-  return at_most(0, planned - record.fired.total(), "planned faults that never fired", fired=dict(sorted(record.fired.items())))
+  last = math.inf
+  if record.status.fallback_loops and finished(record).status == "passed":  # Loops took the place of the later requests.
+    last = record.of(events.Requested)[-1].serial - 1
+  planned = sum(len(kinds) for serial, kinds in record.plan.faults.items() if serial <= last)
+  return at_most(
+    0, max(0, planned - record.fired.total()), "planned faults that never fired", fired=dict(sorted(record.fired.items()))
+  )
 
 
 def orphans(record: Record) -> Verdict:

@@ -4,11 +4,13 @@ from ace_tiny.units import SAMPLE_RATE
 from composer.archive.history import History
 from composer.daemon import events
 from composer.daemon.conductor import LOOP_S, NEW_PREDICTION_S
+from composer.daemon.summary import MOST_LOOP_SHARE
 from evidence.soak.checks.verdict import Verdict, at_most, not_run
 from evidence.soak.plan import SECTION_S
 from evidence.soak.record import Record
 
 MOST_DRY_ERROR_S = 0.1
+MOST_LOOP_SHARE_WITH_FAULTS = 0.5
 MOST_SLOPE_ERROR = 0.01
 LEAST_SECTIONS, MOST_SPOILT = 8, 0.5
 PACED_OVERHEAD_S = 1.0  # for each section: sending it, checking it and splicing it, on cores that may be busy
@@ -18,18 +20,31 @@ def underruns(record: Record) -> Verdict:
   return at_most(0, record.status.underruns, "times that the output had nothing to play")
 
 
+def loops(record: Record) -> Verdict:
+  """A loop is no gap, but it is no new music either. A short run can have more faults than any buffer covers."""
+  status = record.status
+  limit_s = min(MOST_LOOP_SHARE * status.seconds + _fault_cost_s(record), MOST_LOOP_SHARE_WITH_FAULTS * status.seconds)
+  return at_most(limit_s, status.loop_s, "seconds of fallback loops", loops=status.fallback_loops)
+
+
 def buffer(record: Record) -> Verdict:
   """With a worker that keeps up, and no faults, the limit is 0: the minimum buffer must stay above nothing."""
   status, last = record.status, record.positions[-1]
   rtf = 1 / (1 + (status.buffer_slope or 0))
   for_slowness_s = status.seconds * (1 - 1 / rtf) + LOOP_S if rtf > 1 else 0.0
-  struck = [event for event in record.of(events.Composed) if event.serial in record.plan.faults]
   return at_most(
-    for_slowness_s + sum(event.busy_s + LOOP_S for event in struck),
+    for_slowness_s + _fault_cost_s(record),
     (last.played - last.head) / SAMPLE_RATE,
     "seconds of fallback loops, of which only a slow worker or a fault may be the cause",
     min_buffer_s=status.min_buffer_s,
   )
+
+
+def _fault_cost_s(record: Record) -> float:
+  """The time that the struck requests took, each rounded up to a whole loop."""
+  asked_s = {request.serial: request.t_s for request in record.of(events.Requested)}
+  ends: list[events.Composed | events.Discarded] = [*record.of(events.Composed), *record.of(events.Discarded)]
+  return sum(end.t_s - asked_s[end.serial] + LOOP_S for end in ends if end.serial in record.plan.faults)
 
 
 def dry(record: Record) -> Verdict:

@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from composer.cli.terminal import shortcomings
+from composer.protocol.control import Status
+
 
 class Verdict(msgspec.Struct, frozen=True):
   status: Literal["passed", "failed", "not run"]
@@ -19,3 +22,11 @@ def at_most(limit: float, value: float, measure: str, **detail: Any) -> Verdict:
 
 def not_run(reason: str) -> Verdict:
   return Verdict("not run", reason)
+
+
+def with_verdicts(status: Status, verdicts: dict[str, Verdict]) -> dict[str, Any]:
+  """A run's report. What the run itself found wrong counts as a failed check, unless a check of that name has judged it."""
+  verdicts = verdicts | {name: Verdict("failed", words) for name, words in shortcomings(status).items() if name not in verdicts}
+  failed = [name for name, verdict in verdicts.items() if verdict.status == "failed"]
+  checks = [{"name": name, **msgspec.structs.asdict(verdict)} for name, verdict in verdicts.items()]
+  return msgspec.structs.asdict(status) | {"passed": not failed, "failed": failed, "checks": checks}

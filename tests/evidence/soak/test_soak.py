@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from typing import get_args
 
@@ -12,9 +13,10 @@ import pytest
 from composer.backends.faulty import WARM_UP, Fault
 from composer.daemon import events
 from composer.defences import Defences
+from device.errors import BadInput
 from evidence.soak.defences import LEAKS, TRIALS, scripted
 from evidence.soak.ear import Ear
-from evidence.soak.plan import FATAL, seeded_faults
+from evidence.soak.plan import FATAL, seeded_faults, steady_faults
 from evidence.soak.report import report
 from evidence.soak.run import run
 from tests.composer.rig import RATE, command
@@ -43,13 +45,14 @@ def test_a_run_with_faults_passes(healthy):
   assert (result["seconds"], result["faults"], result["rejected_sections"]) == (490, 6, 3)
 
 
-def test_the_command_finds_a_slow_worker_dry_when_predicted(tmp_path):
+def test_the_command_finds_a_slow_worker_dry_when_predicted_and_fails_it_for_its_loops(tmp_path):
   with command("soak", "--seconds", 110, "--assume-rtf", 3, "--json", "--record", tmp_path) as process:
     result = json.loads(process.communicate()[0])
   checks = {check["name"]: check for check in result["checks"]}
-  assert (process.returncode, result["underruns"], checks["clicks"]["status"]) == (0, 0, "passed")
+  assert (process.returncode, result["underruns"], checks["clicks"]["status"]) == (1, 0, "passed")
   # The prebuffer is 58 s less the lag of 0.96 s, and the next section takes 84 s.
   assert checks["dry"]["detail"] == pytest.approx({"predicted_s": 57.04, "dry_s": 57.04})
+  assert (result["failed"], result["loop_s"]) == (["loops"], 8 * math.ceil((84 - 57.04) / 8))  # in whole loops
   assert checks["slope"]["detail"]["slope"] == pytest.approx(1 / 3 - 1)
   assert [json.loads(path.read_text())["result"] for path in tmp_path.iterdir()] == [result]
 
@@ -77,6 +80,7 @@ def test_checks_with_no_defence_to_switch_off_fail_on_a_spoilt_record(healthy):
   assert "buffer" in changed(events.Heard, lambda event: {"position": msgspec.structs.replace(event.position, head=0)})
   assert changed(events.Heard, lambda event: {"position": msgspec.structs.replace(event.position, pcm_sha256="")}) == {"finished"}
   assert failed(dataclasses.replace(healthy, orphans=1)) == {"orphans"}
+  assert failed(dataclasses.replace(healthy, events=[*healthy.events, events.ArchiveStopped("No space left.")])) == {"archive"}
 
 
 @pytest.mark.parametrize("seconds", [1, 30, 60, 120, 600, 8 * 3600])
@@ -88,6 +92,23 @@ def test_seeded_faults_fall_on_requests_that_the_run_makes(seconds):
   kinds = Counter(kind for serial, kinds in faults.items() if serial != WARM_UP for kind in kinds)
   assert seconds < 600 or set(kinds) == set(get_args(Fault))
   assert seconds < 8 * 3600 or kinds.total() >= 100
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(300, 12), (3600, 144)])
+def test_steady_faults_fall_throughout_and_a_third_end_the_worker(seconds, count):
+  faults = steady_faults(seconds, 25, seed=5)
+  kinds = [kind for serial in sorted(faults) for kind in faults[serial]]
+  assert len(kinds) == count and [kind in FATAL for kind in kinds] == [True, False, False] * (count // 3)
+  assert min(faults) == 2 and max(faults) > seconds / 28
+  with pytest.raises(BadInput, match="--fault-every"):
+    steady_faults(seconds, 5, seed=5)
+
+
+def test_a_lost_worker_is_charged_its_time_on_the_virtual_clock(healthy):
+  """A section of 28 s is modelled to take 0.77 times that. The second also waits for a new process to start."""
+  busy_s = {composed.serial: composed.busy_s for composed in healthy.of(events.Composed)}
+  first, second = (ready.after_s for ready in healthy.of(events.WorkerReady))
+  assert busy_s[3] == pytest.approx(0.77 * 28) and 0.05 < busy_s[2] - 0.77 * 28 < second - first
 
 
 def test_the_ear_hears_a_peak_between_samples():
