@@ -3,6 +3,7 @@ import { Player } from "./player.js";
 import { drawTimeline } from "./timeline.js";
 
 const RECONNECT_MS = 2000;
+const SILENCE_MS = 3000; // The server speaks four times a second, so by then it hangs or its link is down.
 const FADER_HOLD_MS = 1000; // A fader that was just moved is not pulled back by a status that is older.
 const [LOWEST_HZ, OPEN_HZ] = [100, 20000];
 const PHASES = {
@@ -10,6 +11,7 @@ const PHASES = {
   buffering: ["Buffering", "warn"],
   playing: ["Live", "good"],
   paused: ["Paused", "warn"],
+  parked: ["Parked", "warn"],
   ending: ["Ending", "warn"],
   ended: ["Ended", ""],
 };
@@ -28,20 +30,26 @@ function put(id, text, tone = "") {
 
 function show(now) {
   latest = now;
-  showLink(...(now.error ? ["Failed", "bad"] : (PHASES[now.phase] ?? [now.phase])));
+  const failure = now.phase === "ended" && now.error; // Until then, the music goes on.
+  showLink(...(failure ? ["Failed", "bad"] : (PHASES[now.phase] ?? [now.phase])));
   showUntrained(now.provenance.untrained);
   $("controls").disabled = now.phase === "ended";
   const tempo = now.bpm && `${Math.round(now.bpm)} bpm`;
-  $("context").textContent = [clock(now.seconds), now.state, now.role, tempo].filter(Boolean).join(" · ");
-  put("caption", now.error ?? now.caption ?? "The first section is on its way");
+  $("context").textContent = [clock(now.timeline.position_s), now.state, now.role, tempo].filter(Boolean).join(" · ");
+  put("caption", failure || now.caption || "The first section is on its way");
   if (!now.bpm) $("beats").replaceChildren();
   showComing(now);
   put("buffer", `${Math.round(now.buffer_s)} s`, now.phase === "playing" && now.buffer_s < 5 ? "warn" : "");
   put("rtf", now.rtf?.toFixed(2) ?? "–", now.rtf > 1 ? "warn" : "");
   for (const count of ["fallback_loops", "worker_restarts", "underruns"]) put(count, now[count], now[count] ? "bad" : "");
   put("pause", now.phase === "paused" ? "Resume" : "Pause");
-  for (const button of $("states").children) button.ariaPressed = button.value === now.state;
-  for (const button of $("roles").children) button.ariaPressed = button.value === now.role;
+  put("duck", now.duck_s ? `Ducked ${Math.ceil(now.duck_s)} s` : "Duck 4 s", now.duck_s ? "warn" : "");
+  for (const [id, field] of [["states", "state"], ["roles", "role"]]) {
+    for (const button of $(id).children) {
+      button.ariaPressed = button.value === now[field];
+      button.ariaBusy = button.value === now.coming?.[field];
+    }
+  }
   if (performance.now() - movedAt > FADER_HOLD_MS) {
     $("gain").value = now.gain_db;
     $("filter").value = (100 * Math.log(now.lowpass_hz / LOWEST_HZ)) / Math.log(OPEN_HZ / LOWEST_HZ);
@@ -52,15 +60,21 @@ function show(now) {
   drawTimeline($("timeline"), now);
 }
 
-function showComing({ coming, phase }) {
-  if (!coming || phase === "ending" || phase === "ended") {
-    put("coming-text", phase === "ended" ? "The music has ended." : "Nothing is waiting to land.");
-    put("coming-in", "");
-    return;
+function showComing({ coming, phase, worker_ready }) {
+  if (phase === "ending" || phase === "ended") putComing(phase === "ended" ? "The music has ended." : "The music is ending.");
+  else if (!coming) putComing("Nothing is waiting to land.");
+  else if (coming.in_s !== null) putComing(`Next: ${coming.text}`, `lands in ${Math.ceil(coming.in_s + player.lagS)} s`);
+  else if (phase !== "playing") putComing(`Next: ${coming.text}`, "once the music plays");
+  else if (!worker_ready) putComing(`Next: ${coming.text}`, "once the worker reloads");
+  else putComing(`Next: ${coming.text}`, "but the run ends first");
+}
+
+// Under the caption's field and among the buttons, since a phone shows only one of them at a time.
+function putComing(what, when = "") {
+  for (const { children: [text, time] } of document.querySelectorAll(".coming")) {
+    if (text.textContent !== what) text.textContent = what;
+    time.textContent = when;
   }
-  put("coming-text", `Next: ${coming.text}`);
-  if (coming.in_s === null || phase === "paused") put("coming-in", "once the music plays");
-  else put("coming-in", coming.in_s ? `lands in ${Math.ceil(coming.in_s + player.lagS)} s` : "lands as soon as it is composed");
 }
 
 function showFaders({ gain_db, lowpass_hz }) {
@@ -88,7 +102,10 @@ function lose(error) {
     put("caption", error.message);
     return;
   }
-  if (latest?.phase !== "ended") showLink("Reconnecting", "bad");
+  if (latest?.phase !== "ended") {
+    showLink("Reconnecting", "bad");
+    putComing("The server does not answer.");
+  }
   setTimeout(connect, RECONNECT_MS);
 }
 
@@ -103,8 +120,17 @@ async function connect() {
     return lose(error);
   }
   const socket = new WebSocket(url("events").href.replace(/^http/, "ws"));
-  socket.onclose = () => lose();
+  const hangUp = () => {
+    clearTimeout(silence);
+    socket.onclose = socket.onmessage = null; // Closing waits for the server, which may never answer.
+    socket.close();
+    lose();
+  };
+  let silence = setTimeout(hangUp, SILENCE_MS);
+  socket.onclose = hangUp;
   socket.onmessage = ({ data }) => {
+    clearTimeout(silence);
+    silence = setTimeout(hangUp, SILENCE_MS);
     const event = JSON.parse(data);
     if (event.type === "now") show(event);
     if (event.type === "beat") setTimeout(showBeat, 1000 * (event.in_s + player.lagS), event);

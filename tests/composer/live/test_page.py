@@ -2,9 +2,10 @@ import os
 import signal
 
 import numpy as np
+from playwright.sync_api import expect
 
 from composer.backends.scripted import pitch_hz
-from tests.browser import PHONE, open_page, overflows, screenshot
+from tests.browser import PHONE, assert_legible, confirm, double_tap, open_page, screenshot
 from tests.composer.live.rig import on_air
 from tests.composer.rig import RATE, until
 
@@ -26,8 +27,6 @@ def heard_hz(page):
 
 def test_a_listener_hears_and_steers_the_stream(cache):
   with on_air("--score", "adventure", "--role", "plain", token=TOKEN) as run, open_page(run.url) as page:
-    from playwright.sync_api import expect
-
     expect(page.locator("#link")).to_have_text("Locked")
     page.goto(run.url + run.query)
     expect(page.locator("#link")).to_have_text("Live")
@@ -64,11 +63,42 @@ def test_a_listener_hears_and_steers_the_stream(cache):
     page.emulate_media(color_scheme="light")
     page.get_by_role("button", name="Pause").click()
     expect(page.locator("#link")).to_have_text("Paused")
-    assert not overflows(page)
-    screenshot(page, "live-phone")
+    assert_legible(page, "live-paused")
     page.get_by_role("tab", name="Live").press("ArrowRight")
     expect(page.get_by_text("ace-tiny serve")).to_be_visible()
     page.keyboard.press("ArrowLeft")
-    page.locator("#end").dblclick()
+    double_tap(page.locator("#end"))
+    expect(page.locator("#end")).to_have_text("End the music")  # once it has stopped asking
+    assert run.now()["phase"] == "paused"
+    confirm(page.locator("#end"))
     expect(page.locator("#link")).to_have_text("Ended")
     expect(page.locator("#listen")).to_have_attribute("aria-pressed", "false")
+
+
+def test_the_page_tells_what_is_pending_keeps_one_clock_and_notices_a_server_that_hangs(cache):
+  with on_air("--score", "adventure") as run, open_page(run.url) as page:
+    page.set_viewport_size(PHONE)
+    expect(page.locator("#link")).to_have_text("Live")
+    page.get_by_role("button", name="Pause").tap()  # so that nothing lands, however slow the browser
+    expect(page.locator("#link")).to_have_text("Paused")
+    for name in ("battle", "auto"):
+      page.get_by_role("button", name=name).tap()
+      expect(page.get_by_role("button", name=name)).to_have_attribute("aria-busy", "true")
+    expect(page.get_by_role("button", name="battle")).to_have_css("outline-style", "dashed")
+    expect(page.locator(".coming")).to_contain_text(["Next: battle, auto"] * 2)
+    assert_legible(page, "live-pending")
+
+    now = until(lambda: (now := run.now())["seconds"] > now["timeline"]["position_s"] + 2 and now)
+    minutes, seconds = divmod(int(now["timeline"]["position_s"]), 60)  # as the timeline's axis has it
+    expect(page.locator("#context")).to_contain_text(f"{minutes}:{seconds:02} · explore")
+
+    page.get_by_role("button", name="Resume").tap()
+    expect(page.locator("#link")).to_have_text("Live")
+    run.process.send_signal(signal.SIGSTOP)
+    try:
+      expect(page.locator("#link")).to_have_text("Reconnecting")
+    finally:
+      run.process.send_signal(signal.SIGCONT)
+    expect(page.get_by_role("button", name="battle")).to_have_attribute("aria-pressed", "true")
+    expect(page.locator("#coming")).to_have_text("Nothing is waiting to land.")
+    expect(page.locator("#link")).to_have_text("Live")
