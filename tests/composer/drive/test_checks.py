@@ -25,8 +25,8 @@ def each_second(values):
 
 @pytest.mark.parametrize("position", [POSITION, {}], ids=["with positions", "without"])
 def test_a_phone_s_magnetometer_and_compass_are_not_its_course(save, position):
-  fix = {"locationSpeed(m/s)": V, "locationCourse(°)": np.where(V, HEADING, -1), **position}
-  phone = {"locationHeadingX(µT)": FIELD_X, "locationHeadingY(µT)": FIELD_Y, "locationTrueHeading(°)": (9 * T) % 360}
+  fix = {"locationSpeed(m/s)": V, "locationCourse": np.where(V, HEADING, -1), **position}
+  phone = {"locationHeadingX(µT)": FIELD_X, "locationHeadingY(µT)": FIELD_Y, "locationTrueHeading": (9 * T) % 360}
   assert_events(told(save(phone | {name: each_second(values) for name, values in fix.items()})))
 
 
