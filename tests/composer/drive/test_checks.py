@@ -19,15 +19,16 @@ def save(tmp_path):
   return lambda columns: table(tmp_path / "drive.csv", {"t": T} | columns)
 
 
-def each_second(values):
-  return np.where(T % 1, "", values.astype(str))
+def now_and_then(values):
+  """A phone's fixes come less often than its other sensors."""
+  return np.where(T % 1.5, "", values.astype(str))
 
 
 @pytest.mark.parametrize("position", [POSITION, {}], ids=["with positions", "without"])
 def test_a_phone_s_magnetometer_and_compass_are_not_its_course(save, position):
   fix = {"locationSpeed(m/s)": V, "locationCourse": np.where(V, HEADING, -1), **position}
   phone = {"locationHeadingX(µT)": FIELD_X, "locationHeadingY(µT)": FIELD_Y, "locationTrueHeading": (9 * T) % 360}
-  assert_events(told(save(phone | {name: each_second(values) for name, values in fix.items()})))
+  assert_events(told(save(phone | {name: now_and_then(values) for name, values in fix.items()})))
 
 
 @pytest.mark.parametrize(
