@@ -1,1 +1,1 @@
-"""LoRA and LoKr adapters, merged into the DiT as it loads."""
+"""LoRA, DoRA and LoKr adapters, merged into the DiT as it loads."""

@@ -1,7 +1,6 @@
-"""An adapter from its files: a PEFT folder, a ComfyUI file or a LyCORIS LoKr. Every tensor is used, or the whole is refused."""
+"""An adapter from its files: PEFT, diffusers, ComfyUI, kohya or LyCORIS. Every tensor is used, or the whole is refused."""
 
 import hashlib
-import json
 import math
 import re
 from collections import defaultdict
@@ -12,7 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ace_tiny.adapters.deltas import Lokr, Lora
+from ace_tiny.adapters.deltas import Delta, Dora, Lokr, Lora
+from ace_tiny.adapters.settings import Settings, read_settings
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.layout import Shapes
 from ace_tiny.checkpoint.tensors import open_tensors
@@ -21,28 +21,20 @@ from device.errors import BadInput
 from device.rounding import Array
 
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-# PEFT options that change the arithmetic and leave no trace in the tensors' names.
-PEFT_UNSUPPORTED = ("use_dora", "use_qalora", "fan_in_fan_out", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
 KEY = re.compile(
-  r"(?:base_model\.model\.|diffusion_model\.|lycoris_)*(?:decoder[._])?(?P<module>.+?)\."
-  r"(?P<part>lora_(?:A|B|down|up)|lokr_w(?:1|2|2_a|2_b)|alpha|dora_scale)(?:\.default)?(?:\.weight)?"
+  r"(?:(?:base_model[._]model|diffusion_model|transformer|lycoris|lora_unet|lora_transformer)[._])*"
+  r"(?P<module>.+?)\."
+  r"(?P<part>lora[._](?:A|B|down|up)|lokr_w(?:1|2|2_a|2_b)|alpha|dora_scale|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
 )
-SAME_PART = {"lora_down": "lora_A", "lora_up": "lora_B"}
+SAME_PART = {"lora_down": "lora_A", "lora_up": "lora_B", "lora_magnitude_vector": "dora_scale"}
+DIFFUSERS_NAMES = {"to_q": "q_proj", "to_k": "k_proj", "to_v": "v_proj", "to_out_0": "o_proj"}
 
 Parts = dict[str, Floats]
 
 
-class _Settings(msgspec.Struct, frozen=True):
-  """From PEFT's config, or from LyCORIS's in the file's metadata."""
-
-  lora_alpha: float | None = None
-  use_rslora: bool = False
-  linear_dim: int | None = None
-
-
 @dataclass(frozen=True)
 class Adapter:
-  deltas: dict[str, Lora | Lokr]  # by the name of the weight in the checkpoint
+  deltas: dict[str, Delta]  # by the name of the weight in the checkpoint
   strength: float
   fingerprint: str
 
@@ -60,7 +52,7 @@ def require_adapter(path: Path, strength: float) -> None:
   if not math.isfinite(strength):
     raise BadInput(f"An adapter's strength of {strength} is not a finite number. Use 1 for its full effect.")
   with open_tensors(file := weights_file(path)) as tensors:
-    _settings(file, tensors.metadata() or {})
+    _settings(file, tensors)
     if not (keys := sorted(tensors.keys())):
       raise BadInput(f"{file} holds no tensors. Save the adapter again.")
   if strangers := [key for key in keys if not KEY.fullmatch(key)]:
@@ -73,23 +65,24 @@ def read_adapter(path: Path, shapes: Shapes, strength: float = 1.0) -> Adapter:
   """`shapes` are those of the DiT's file."""
   require_adapter(path, strength)
   file = weights_file(path)
-  # LyCORIS writes dots as underscores, which cannot be undone, so all names are compared in that form.
+  # LyCORIS and kohya write dots as underscores, which cannot be undone, so all names are compared in that form.
   targets = {
-    _flat(name.removeprefix("decoder.").removesuffix(".weight")): name
-    for name, shape in shapes.items()
-    if name.startswith("decoder.") and len(shape) == 2
+    _flat(name.removesuffix(".weight")): name for name, shape in shapes.items() if name.startswith("decoder.") and len(shape) == 2
   }
   modules: dict[str, Parts] = defaultdict(dict)
   with open_tensors(file) as tensors:
-    settings, keys = _settings(file, tensors.metadata() or {}), sorted(tensors.keys())
+    settings, keys = _settings(file, tensors), sorted(tensors.keys())
     places = {key: _place(file, key, targets) for key in keys}  # One that does not fit is refused before it is read.
-    digest = hashlib.sha256(msgspec.json.encode([settings, float(strength)]))
-    for key, (name, part) in places.items():
+    alphas = {name: settings.alpha(module) for name, _, module in places.values()}
+    digest = hashlib.sha256(msgspec.json.encode([settings.gains(), float(strength)]))
+    for key, (name, part, _) in places.items():
       if part in modules[name]:
         raise BadInput(f"{file} holds {part} of {name} twice. Save one adapter in a file.")
       modules[name][part] = values = _floats(file, tensors, key)
       digest.update(key.encode() + values.tobytes())
-  deltas = {name: _delta(f"{name.removesuffix('.weight')} in {file}", parts, settings) for name, parts in modules.items()}
+  deltas = {
+    name: _delta(f"{name.removesuffix('.weight')} in {file}", parts, alphas[name], settings) for name, parts in modules.items()
+  }
   for name, delta in deltas.items():
     if delta.shape != shapes[name]:
       raise BadInput(
@@ -111,13 +104,16 @@ def weights_file(path: Path) -> Path:
 
 
 def _flat(module: str) -> str:
-  return module.replace(".", "_")
+  flat = module.replace(".", "_").removeprefix("decoder_")
+  return next((flat.removesuffix(theirs) + ours for theirs, ours in DIFFUSERS_NAMES.items() if flat.endswith(theirs)), flat)
 
 
-def _place(file: Path, key: str, targets: dict[str, str]) -> tuple[str, str]:
+def _place(file: Path, key: str, targets: dict[str, str]) -> tuple[str, str, str]:
+  """The weight that a tensor changes, which part of the change it is, and the module's name as its trainer knew it."""
   if not (match := KEY.fullmatch(key)) or _flat(match["module"]) not in targets:
     raise BadInput(f"{file} holds {key:.120}, which matches no linear layer of this DiT. Use an adapter made for this model.")
-  return targets[_flat(match["module"])], SAME_PART.get(match["part"], match["part"])
+  part = match["part"].replace(".", "_")
+  return targets[_flat(match["module"])], SAME_PART.get(part, part), match["module"]
 
 
 def _floats(file: Path, tensors: Any, key: str) -> Floats:
@@ -130,47 +126,36 @@ def _floats(file: Path, tensors: Any, key: str) -> Floats:
   return values
 
 
-def _settings(file: Path, metadata: dict[str, str]) -> _Settings:
-  path = file.with_name(PEFT_CONFIG)
-  if file.name == PEFT_WEIGHTS and not path.exists():
-    raise BadInput(f"{file} has no {PEFT_CONFIG} beside it, so its alpha is unknown. Copy the whole folder.")
-  try:
-    text = path.read_bytes() if file.name == PEFT_WEIGHTS else metadata.get("lokr_config", "{}")
-    config = msgspec.convert(json.loads(text), dict[str, Any])
-    settings = msgspec.convert(config, _Settings, strict=False)
-  except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-    raise BadInput(f"Cannot read the settings of the adapter {file}: {error}. Save it again.") from error
-  unsupported = [name for name in (*PEFT_UNSUPPORTED, "rs_lora") if config.get(name)]
-  if str(config.get("peft_type", "LORA")).upper() != "LORA":
-    unsupported.append(f"peft_type {config['peft_type']}")
-  if unsupported:
-    raise BadInput(f"The adapter {file} uses {unsupported[0]}, which ace-tiny cannot merge. Train or export it as a plain LoRA.")
-  return settings
+def _settings(file: Path, tensors: Any) -> Settings:
+  return read_settings(file, file.with_name(PEFT_CONFIG) if file.name == PEFT_WEIGHTS else None, tensors.metadata() or {})
 
 
-def _delta(where: str, parts: Parts, settings: _Settings) -> Lora | Lokr:
+def _delta(where: str, parts: Parts, config_alpha: float | None, settings: Settings) -> Delta:
   alpha, magnitudes = parts.pop("alpha", None), parts.pop("dora_scale", None)
   if any(values.ndim != 2 or not values.size for values in parts.values()) or (alpha is not None and alpha.size != 1):
     raise BadInput(f"{where} has factors that are not matrices, or an alpha that is not one number. Export a plain LoRA.")
 
   def gain(rank: int) -> float:
-    given = settings.lora_alpha if alpha is None else float(alpha.item())
+    given = config_alpha if alpha is None else float(alpha.item())
     return (rank if given is None else given) / (math.sqrt(rank) if settings.use_rslora else rank)
 
+  delta: Delta
   match sorted(parts):
-    case ["lora_A", "lora_B"] if magnitudes is None and len(parts["lora_A"]) == parts["lora_B"].shape[1]:
-      return Lora(parts["lora_A"], parts["lora_B"], gain(len(parts["lora_A"])))
+    case ["lora_A", "lora_B"] if len(parts["lora_A"]) == parts["lora_B"].shape[1]:
+      lora = Lora(parts["lora_A"], parts["lora_B"], gain(len(parts["lora_A"])))
+      delta = lora if magnitudes is None else Dora(lora, magnitudes)
     case ["lokr_w1", "lokr_w2_a", "lokr_w2_b"] if len(parts["lokr_w2_b"]) == parts["lokr_w2_a"].shape[1]:
-      lokr = Lokr(parts["lokr_w1"], parts["lokr_w2_a"] @ parts["lokr_w2_b"], gain(len(parts["lokr_w2_b"])), magnitudes)
+      delta = Lokr(parts["lokr_w1"], parts["lokr_w2_a"] @ parts["lokr_w2_b"], gain(len(parts["lokr_w2_b"])), magnitudes)
     case ["lokr_w1", "lokr_w2"]:
       # With both factors whole, LyCORIS itself stores alpha = rank and applies no gain, so a file needs no config.
-      lokr = Lokr(parts["lokr_w1"], parts["lokr_w2"], gain(settings.linear_dim) if settings.linear_dim else 1, magnitudes)
+      delta = Lokr(parts["lokr_w1"], parts["lokr_w2"], gain(settings.linear_dim) if settings.linear_dim else 1, magnitudes)
     case _:
       held = ", ".join(f"{part} {list(values.shape)}" for part, values in sorted(parts.items())) or "no factors"
-      dora = "" if magnitudes is None else " and dora_scale"
-      raise BadInput(f"{where} has {held}{dora}, which make no whole LoRA or LoKr. Export the adapter again.")
-  if magnitudes is not None and magnitudes.shape not in ((lokr.shape[0],), (lokr.shape[0], 1)):
+      raise BadInput(f"{where} has {held}, which make no whole LoRA or LoKr. Export the adapter again.")
+  if magnitudes is None and settings.use_dora:
+    raise BadInput(f"{where} has no lora_magnitude_vector, though its config says use_dora. Export the adapter again.")
+  if magnitudes is not None and magnitudes.shape not in ((delta.shape[0],), (delta.shape[0], 1)):
     raise BadInput(
-      f"{where} has a dora_scale of shape {list(magnitudes.shape)}, not one for each output. Train it with wd_on_out."
+      f"{where} has DoRA magnitudes of shape {list(magnitudes.shape)}, not one for each output. Train it with wd_on_out."
     )
-  return lokr
+  return delta

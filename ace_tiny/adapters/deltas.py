@@ -27,6 +27,26 @@ class Lora:
 
 
 @dataclass(frozen=True)
+class Dora:
+  """W + s · (V − W), where V is W + gain · up · down with each row brought to the length of its magnitude."""
+
+  lora: Lora
+  magnitudes: Floats
+
+  @property
+  def shape(self) -> tuple[int, int]:
+    return self.lora.shape
+
+  def merged(self, weight: Floats, strength: float) -> Floats:
+    adapted = self.lora.merged(weight.copy(), 1)
+    lengths = np.linalg.norm(adapted, axis=1, keepdims=True)
+    adapted *= strength * self.magnitudes.reshape(-1, 1) / np.where(lengths, lengths, 1)
+    weight *= 1 - strength
+    weight += adapted
+    return weight
+
+
+@dataclass(frozen=True)
 class Lokr:
   """W + s · gain · (w1 ⊗ w2). With `magnitudes` (DoRA), s instead moves each row's length towards its magnitude."""
 
@@ -45,3 +65,6 @@ class Lokr:
       lengths = np.linalg.norm(weight, axis=1, keepdims=True) + DORA_EPSILON
       weight *= strength * self.magnitudes.reshape(-1, 1) / lengths + 1 - strength
     return weight
+
+
+Delta = Lora | Dora | Lokr
