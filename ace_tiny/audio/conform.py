@@ -13,7 +13,6 @@ OGG_ORDER = {3: [0, 2, 1], 5: [0, 2, 1, 3, 4], 6: [0, 2, 1, 4, 5, 3], 7: [0, 2, 
 
 
 def conformed(blocks: Iterable[Floats], from_rate: int, to_rate: int, channels: int) -> Iterator[Floats]:
-  """`channels` is 1, 2 or what the blocks already have."""
   mixed = (block if block.shape[1] == channels else block @ _mix(block.shape[1], channels) for block in blocks)
   if from_rate == to_rate:
     yield from mixed
@@ -23,10 +22,23 @@ def conformed(blocks: Iterable[Floats], from_rate: int, to_rate: int, channels: 
   yield resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
 
 
+def in_blocks(pieces: Iterable[Floats], samples: int) -> Iterator[Floats]:
+  """The same stream in blocks of one length, but for the last."""
+  waiting, count = [], 0
+  for piece in pieces:
+    waiting.append(piece)
+    if (count := count + len(piece)) >= samples:
+      *whole, rest = np.split(np.concatenate(waiting), range(samples, count + 1, samples))
+      yield from whole
+      waiting, count = [rest], len(rest)
+  if count:
+    yield np.concatenate(waiting)
+
+
 def _mix(sources: int, channels: int) -> Floats:
   """[sources, channels]. The front pair keeps its sides, and every other channel goes to both."""
   mix = np.full((sources, 2), math.sqrt(0.5), np.float32)
   if sources > 1:
     mix[:2] = np.eye(2)
   mix /= mix[:, 0].sum()
-  return mix if channels == 2 else mix.mean(axis=1, keepdims=True)
+  return mix.mean(axis=1, keepdims=True) if channels == 1 else np.pad(mix, ((0, 0), (0, channels - 2)))

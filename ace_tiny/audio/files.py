@@ -2,71 +2,64 @@
 
 import contextlib
 import io
+import itertools
 import math
-import os
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
-import soundfile
 
-from ace_tiny.audio.conform import OGG_ORDER, conformed
+from ace_tiny.audio.conform import conformed, in_blocks
+from ace_tiny.audio.encoder import BLOCK_SAMPLES, Encoder, rounded
 from ace_tiny.audio.formats import AudioFormat, name_for
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from device.errors import BadInput, Failure, TooLong
-from device.storage import replacing, require_writable
+from device.storage import replacing, require_writable, writing
 
 MAX_SECONDS = 600.0  # The model's longest song, and 230 MB of PCM.
 MAX_LEVEL = 1e3  # 60 dB over full scale: integers stored as floats, or bytes that were never audio.
-BLOCK_SAMPLES = 1 << 14  # The Vorbis encoder overflows its stack on much larger writes.
-INTEGER_BITS = {"PCM_16": 16, "PCM_24": 24}
 MAX_CLASSIC_WAV_BYTES = 2**32 - 64
-UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's count for a stream whose header was never finished
-SFC_RF64_AUTO_DOWNGRADE = 0x1210
-
-
-class _Stream(soundfile.SoundFile):  # type: ignore[misc]
-  def seekable(self) -> bool:
-    """Or else soundfile seeks after every read, and an MP3 drops out at each seek."""
-    return False
 
 
 class AudioReader:
-  """A file, or its bytes, streamed in bounded memory. Errors call it by `name`."""
+  """A file, or its bytes, streamed in bounded memory. The content tells the format. Errors call it by `name`.
 
-  def __init__(self, source: Path | bytes, name: str | None = None):
-    self._source = source
+  With `last_s` it starts about that long before the end, where the file allows it.
+  """
+
+  def __init__(self, source: Path | bytes, name: str | None = None, *, last_s: float = math.inf):
+    self._source, self._last_s = source, last_s
     self._name = name or (str(source) if isinstance(source, Path) else "the audio")
 
   def __enter__(self) -> Self:
+    from ace_tiny.audio.decoder import Decoder  # Late, so that only a command that reads audio waits for FFmpeg.
+
     with self._explained(), contextlib.ExitStack() as stack:
-      raw = stack.enter_context(self._source.open("rb") if isinstance(self._source, Path) else io.BytesIO(self._source))
-      self._file = stack.enter_context(_Stream(raw if isinstance(raw, io.BytesIO) else raw.fileno(), closefd=False))
-      self.rate: int = self._file.samplerate
-      self.channels: int = self._file.channels
-      self.stated_s: float | None = None  # the length by the header
-      if raw.seekable() and 0 < self._file.frames < UNKNOWN_LENGTH:
-        self.stated_s = self._file.frames / self.rate
+      file: BinaryIO
+      if isinstance(self._source, Path):
+        file = stack.enter_context(self._source.open("rb"))
+      else:
+        file = stack.enter_context(tempfile.TemporaryFile("r+b"))
+        file.write(self._source)
+        file.flush()
+      self._decoder = stack.enter_context(contextlib.closing(Decoder(file.fileno(), self._last_s)))
       self._close = stack.pop_all()
+    self.rate, self.channels = self._decoder.rate, self._decoder.channels
+    self.stated_s = self._decoder.stated_s  # the length by the header, which may be a guess
     return self
 
   def __exit__(self, *raised: object) -> None:
     self._close.close()
 
-  def skip_to_last(self, seconds: float) -> None:
-    """Where the file allows it."""
-    if self.stated_s is not None:
-      with self._explained():
-        self._file.seek(max(0, self._file.frames - math.ceil(seconds * self.rate)))
-
   def blocks(self, rate: int = SAMPLE_RATE, channels: int = CHANNELS, *, max_s: float = math.inf) -> Iterator[Floats]:
     too_long = TooLong(f"{self._name} is longer than the limit of {max_s:g} s. Cut it shorter.")
-    if (self.stated_s or 0) > max_s and self._file.format != "MP3":  # An MP3's may be a guess from its first frame.
+    if (self.stated_s or 0) > max_s and self._decoder.is_length_exact:
       raise too_long
     samples = 0
-    for block in conformed(self._stored_blocks(), self.rate, rate, channels):
+    for block in self._conformed(rate, channels):
       if (samples := samples + len(block)) > max_s * rate:
         raise too_long
       if len(block):
@@ -74,13 +67,17 @@ class AudioReader:
     if not samples:
       raise BadInput(f"{self._name} holds no sound. Use another file.")
 
-  def _stored_blocks(self) -> Iterator[Floats]:
-    order = OGG_ORDER.get(self.channels) if self._file.format == "OGG" else None
+  def _conformed(self, rate: int, channels: int) -> Iterator[Floats]:
     with self._explained():
-      while len(block := self._file.read(min(BLOCK_SAMPLES, self.rate), "float32", always_2d=True)):
-        if not (np.abs(block) < MAX_LEVEL).all():
-          raise BadInput(f"{self._name} holds samples that are not finite, or far over full scale. Export it again.")
-        yield block.take(np.argsort(order), axis=1) if order else block
+      frames = self._decoder.frames()
+      for (stored_rate, _), alike in itertools.groupby(frames, lambda frame: (frame[0], frame[1].shape[1])):
+        blocks = in_blocks((pcm for _, pcm in alike), min(BLOCK_SAMPLES, stored_rate))
+        yield from conformed(map(self._checked, blocks), stored_rate, rate, channels)
+
+  def _checked(self, block: Floats) -> Floats:
+    if not (np.abs(block) < MAX_LEVEL).all():
+      raise BadInput(f"{self._name} holds samples that are not finite, or far over full scale. Export it again.")
+    return block
 
   @contextlib.contextmanager
   def _explained(self) -> Iterator[None]:
@@ -88,10 +85,8 @@ class AudioReader:
       yield
     except OSError as error:
       raise BadInput(f"Cannot read {self._name}: {error.strerror}. Check the name and its permissions.") from error
-    except soundfile.LibsndfileError as error:
-      raise BadInput(
-        f"Cannot read {self._name} as audio: {error.error_string} Use a whole WAV, FLAC, Ogg or MP3 file."
-      ) from error
+    except ValueError as error:
+      raise BadInput(f"Cannot read {self._name} as audio: {error} Use a whole WAV, FLAC, MP3, M4A or Ogg file.") from error
 
 
 def read_blocks(path: Path, *, max_s: float = math.inf) -> Iterator[Floats]:
@@ -107,27 +102,27 @@ def read_audio(source: Path | bytes, *, max_s: float = MAX_SECONDS, name: str | 
 
 def read_tail(path: Path, tail_s: float) -> Floats:
   """The last `tail_s` seconds of a file of any length, or all of a shorter one."""
-  wanted, samples = round(tail_s * SAMPLE_RATE), 0
-  blocks: deque[Floats] = deque()
-  with AudioReader(path) as reader:
-    reader.skip_to_last(tail_s + 1)  # The extra second lets the resampler settle.
-    for block in reader.blocks():
-      blocks.append(block)
-      samples += len(block)
-      while samples - len(blocks[0]) >= wanted:
-        samples -= len(blocks.popleft())
-  return np.concatenate(blocks)[-wanted:]
+  wanted = round(tail_s * SAMPLE_RATE)
+  if path.is_file():
+    with contextlib.suppress(BadInput), AudioReader(path, last_s=tail_s + 2) as reader:
+      if len(tail := _last(reader.blocks(), wanted + SAMPLE_RATE)) == wanted + SAMPLE_RATE:  # A second for the decoder to settle.
+        return tail[SAMPLE_RATE:]
+  return _last(read_blocks(path), wanted)  # It is short, or its header overstates its length.
 
 
-def _rounded(pcm: Floats, bits: int) -> Floats:
-  full_scale = 1 << (bits - 1)
-  steps: Floats = np.clip(np.rint(pcm * full_scale), -full_scale, full_scale - 1)
-  return steps / np.float32(full_scale) + np.float32(0)  # Adding zero clears the sign of -0.0, for digests.
+def _last(blocks: Iterable[Floats], wanted: int) -> Floats:
+  kept, samples = deque[Floats](), 0
+  for block in blocks:
+    kept.append(block)
+    samples += len(block)
+    while samples - len(kept[0]) >= wanted:
+      samples -= len(kept.popleft())
+  return np.concatenate(kept)[-wanted:]
 
 
 def round_to_24_bits(pcm: Floats) -> Floats:
   """The samples exactly as a lossless file gives them back."""
-  return _rounded(pcm, 24)
+  return rounded(pcm, 24)
 
 
 def require_audio_output(path: Path) -> None:
@@ -140,41 +135,32 @@ class AudioWriter:
   """A file that takes the place of a path when the `with` block ends well, or the same bytes in a buffer.
 
   It takes PCM at the format's rate and channel count. The caller keeps levels under full scale: only wav32 holds more.
+  `keep_earlier` is for a path that the user named: a file that is there is moved aside.
   """
 
-  def __init__(self, target: Path | io.BytesIO, format: AudioFormat | None = None):
+  def __init__(self, target: Path | io.BytesIO, format: AudioFormat | None = None, *, keep_earlier: bool = False):
     if isinstance(target, Path):
       format = format or AudioFormat.of(target)
       require_writable(target)
     self._target, self._format = target, format or AudioFormat("flac")
+    self._placing = writing if keep_earlier else replacing
 
   def __enter__(self) -> Self:
-    format, kind = self._format, self._format.kind
     with self._explained(), contextlib.ExitStack() as stack:
-      # As bytes, since soundfile cannot encode a name that is not UTF-8.
-      scratch = os.fsencode(stack.enter_context(replacing(self._target))) if isinstance(self._target, Path) else self._target
-      dials = {"compression_level": format.compression, "bitrate_mode": "CONSTANT" if format.name == "mp3" else None}
-      self._file = stack.enter_context(
-        soundfile.SoundFile(scratch, "w", format.rate, format.channels, kind.subtype, None, kind.container, **dials)
-      )
-      if kind.container == "RF64":  # It becomes a plain WAV if it ends under 4 GiB. soundfile has no public call for this.
-        soundfile._snd.sf_command(self._file._file, SFC_RF64_AUTO_DOWNGRADE, soundfile._ffi.NULL, 1)
+      if isinstance(self._target, Path):
+        scratch = stack.enter_context(self._placing(self._target))
+        self._encoder = Encoder(stack.enter_context(scratch.open("wb")).fileno(), self._format)
+      else:
+        self._encoder = Encoder(self._target, self._format)
+      stack.callback(self._encoder.close)
       self._close = stack.pop_all()
     return self
 
   def write(self, pcm: Floats) -> None:
-    kind = self._format.kind
-    if kind.container == "WAV" and 2 * (self._file.frames + len(pcm)) * self._format.channels > MAX_CLASSIC_WAV_BYTES:
+    if self._format.name == "wav16" and 2 * (self._encoder.samples + len(pcm)) * self._format.channels > MAX_CLASSIC_WAV_BYTES:
       raise Failure(f"{self._target} would pass the 4 GiB that wav16 can hold. Use wav24 or FLAC, which have no such limit.")
-    if kind.container == "OGG" and (order := OGG_ORDER.get(self._format.channels)):
-      pcm = pcm.take(order, axis=1)
     with self._explained():
-      for start in range(0, len(pcm), BLOCK_SAMPLES):
-        block = pcm[start : start + BLOCK_SAMPLES]
-        if bits := INTEGER_BITS.get(kind.subtype):
-          self._file.write((_rounded(block, bits) * 2.0**31).astype(np.int32))
-        else:
-          self._file.write(block if kind.subtype == "FLOAT" else round_to_24_bits(block))
+      self._encoder.write(pcm)
 
   def __exit__(self, *raised: object) -> None:
     with self._explained():
@@ -184,10 +170,8 @@ class AudioWriter:
   def _explained(self) -> Iterator[None]:
     try:
       yield
-    except (OSError, soundfile.LibsndfileError, AssertionError) as error:  # soundfile asserts that a write was whole.
-      raise Failure(
-        f"Cannot write {self._target}: {str(error) or 'a write fell short'}. Check that the disk has room."
-      ) from error
+    except OSError as error:
+      raise Failure(f"Cannot write {self._target}: {error.strerror}. Make room, or name another place.") from error
 
 
 def audio_bytes(blocks: Iterable[Floats], format: AudioFormat) -> bytes:

@@ -32,6 +32,11 @@ KINDS: dict[FormatName, Kind] = {  # The first with a suffix is what that suffix
   "opus": Kind(".opus", "audio/ogg", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
   "mp3": Kind(".mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
 }
+# What is taken for audio in a folder. A file that is named is read whatever its extension.
+INPUT_SUFFIXES = (
+  *(".aac", ".aif", ".aifc", ".aiff", ".ape", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp2", ".mp3", ".mp4"),
+  *(".oga", ".ogg", ".opus", ".w64", ".wav", ".weba", ".webm", ".wma", ".wv"),
+)
 
 MP3_DEFAULT_KBPS = 128  # as acestep.cpp
 MPEG_1_KBPS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)

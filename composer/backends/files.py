@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from ace_tiny.audio.files import read_audio, read_blocks
+from ace_tiny.audio.formats import INPUT_SUFFIXES
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, Floats
 from composer.backends.base import BackendSpec, Progress
@@ -21,7 +22,6 @@ from composer.listening.measure import Measure, lufs, moving_mean
 from composer.protocol.worker import Compose, Hello
 from device.errors import BadInput
 
-SUFFIXES = (".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav")
 MAX_TRACK_S = 1200.0  # 460 MB of PCM
 TRACK_LUFS = -20.0
 QUIET_LUFS = -45.0
@@ -106,7 +106,7 @@ class Files:
       if track:
         yield from ((key, int(frame)) for frame in track.frames[track.frames > after])
       turn, after = turn + 1, -1
-    raise BadInput(f"None of these tracks in {self._folder} can be played. Add a whole WAV, FLAC, Ogg or MP3 file.")
+    raise BadInput(f"None of these tracks in {self._folder} can be played. Add a whole WAV, FLAC, MP3, M4A or Ogg file.")
 
   def _render(self, spots: list[Spot]) -> Floats:
     """Each unbroken stretch fades in, and sounds on under the next as it fades out. So no sample depends on a later row."""
@@ -139,7 +139,8 @@ def _words(text: str) -> str:
 def _listing(folder: Path) -> list[Path]:
   shown = (path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts))
   return sorted(
-    (path for path in shown if path.suffix.lower() in SUFFIXES and path.is_file()), key=lambda path: (str(path).casefold(), path)
+    (path for path in shown if path.suffix.lower() in INPUT_SUFFIXES and path.is_file()),
+    key=lambda path: (str(path).casefold(), path),
   )
 
 
@@ -147,7 +148,7 @@ def fetch(spec: BackendSpec) -> None:
   spec.require_no_adapter()
   if not os.path.isdir(folder := Path(spec.choice.model).expanduser()):  # noqa: PTH112 (pathlib raises for an overlong name)
     raise BadInput(f"--composer files plays a folder of your music, and {folder} is not one. Name it with --model FOLDER.")
-  cause = f"It has no file that ends in {', '.join(SUFFIXES)}. Name another folder."
+  cause = f"It has no file that ends in {', '.join(INPUT_SUFFIXES)}. Name another folder."
   for path in _listing(folder):
     try:
       next(read_blocks(path, max_s=MAX_TRACK_S))

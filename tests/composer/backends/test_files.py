@@ -6,9 +6,11 @@ import soundfile
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.prompt import Prompt
+from composer.backends import files
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.protocol.control import Steer
 from device.errors import BadInput
+from tests.ace_tiny.audio.test_decoder import by_ffmpeg, sweep
 from tests.composer.rig import RATE, Bench, brief, click, command, levels_db
 
 
@@ -26,6 +28,13 @@ def spec(folder):
 def pitches_hz(pcm):
   """The loudest in each second."""
   return list(np.abs(np.fft.rfft(pcm[: len(pcm) // RATE * RATE, 0].reshape(-1, RATE))).argmax(axis=1))
+
+
+def test_a_folder_of_m4a_and_webm_is_music(tmp_path):
+  by_ffmpeg(tmp_path / "a.m4a", sweep(0.2), "aac")
+  by_ffmpeg(tmp_path / "b.webm", sweep(0.2), "libopus")
+  files.fetch(spec(tmp_path))
+  assert files.load(spec(tmp_path)).provenance()["tracks"] == "2"
 
 
 def test_tracks_play_in_order_and_round_again_at_one_loudness(tmp_path, caplog):

@@ -1,0 +1,165 @@
+"""The sound of one open file, decoded by FFmpeg. It is given a descriptor and no name, and can open nothing else."""
+
+import contextlib
+import math
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import numpy as np
+
+from ace_tiny.audio.parts import is_unfinished_wav, mp3_files, ogg_links
+from ace_tiny.units import Floats
+
+# FFmpeg's demuxers for files that hold their own sound. Playlists and scripts, such as hls, dash and concat, are not here.
+FORMATS = (
+  "aac,ac3,aiff,amr,ape,asf,au,avi,avr,caf,dsf,eac3,epaf,flac,flv,iff,ircam,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,nistsphere,ogg,"
+  "pvf,sds,tak,tta,voc,w64,wav,wv,wve"
+)
+EXACT_LENGTH = ("aiff", "caf", "flac", "mov", "w64", "wav")  # The length that another format states may be a guess.
+INDEXED = ("flac", "mov")  # Their header still tells the whole length when the file is cut off.
+# The stated length ends these, since FFmpeg leaves AAC's padding in, and trims too much off ALAC in CAF and a short Vorbis file.
+TRIMMED_HERE = (("mov", "aac"), ("caf", "alac"), ("ogg", "vorbis"))
+SPLITTERS = {"mp3": mp3_files, "ogg": ogg_links}
+NO_AUDIO = "It has no audio stream of a known kind."
+
+Options = dict[str, str]
+Frame = tuple[int, Floats]  # a rate, and [samples, channels] in WAV's order
+
+
+class Decoder:
+  """`rate` and `channels` are those at the start. A file that was joined from several may change them.
+
+  What cannot be decoded raises a ValueError, whose message is a sentence.
+  """
+
+  def __init__(self, descriptor: int, last_s: float = math.inf):
+    """With `last_s`, what a file's header puts before that much of the end is skipped, so more or less may be left."""
+    self._descriptor, self._last_s, self.stated_s = descriptor, math.inf, None
+    with _explained():
+      if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        with contextlib.closing(_Part(descriptor, {"start": "0"})) as whole:
+          self._format, self._last_s, self.stated_s = whole.format, last_s, whole.stated_s
+        self._later = self._opened(self._split()[0 if last_s == math.inf else -1 :])
+      else:
+        self._format, self._later = "", iter([_Part(descriptor, {})])
+      if not (first := next(self._later, None)):
+        raise ValueError(NO_AUDIO)
+    self._part, self.rate, self.channels = first, first.rate, first.channels
+    self.is_length_exact = self._format in EXACT_LENGTH
+
+  def close(self) -> None:
+    self._part.close()
+
+  def frames(self) -> Iterator[Frame]:
+    with _explained():
+      yield from self._part.frames(self._last_s)
+      for part in self._later:
+        self._part.close()
+        self._part = part
+        yield from part.frames(self._last_s)
+
+  def _split(self) -> list[Options]:
+    with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as data:
+      if split := SPLITTERS.get(self._format):
+        return [{"start": str(start), "end": str(end)} for start, end in split(data)]
+      return [{"start": "0", "ignore_length": str(int(self._format == "wav" and is_unfinished_wav(data)))}]
+
+  def _opened(self, parts: list[Options]) -> Iterator["_Part"]:
+    for options in parts:
+      try:
+        yield _Part(self._descriptor, options, self._format)
+      except av.InvalidDataError:
+        if self._format != "mp3":  # There, it is padding or a tag between two files.
+          raise
+
+
+class _Part:
+  """The main audio stream in a range of the file's bytes, or in a pipe."""
+
+  def __init__(self, descriptor: int, options: Options, format: str | None = None):
+    self._container = av.open(
+      "subfile:fd:" if "start" in options else "fd:",
+      "r",
+      format,
+      container_options={"fd": str(descriptor), "protocol_whitelist": "subfile,fd", "format_whitelist": FORMATS, **options},
+      options={"max_pixels": "1"},  # Probing would decode a cover, however large.
+      metadata_errors="ignore",
+    )
+    stream = self._container.streams.best("audio")
+    if not (isinstance(stream, av.AudioStream) and stream.codec_context and stream.rate and stream.channels):
+      self.close()
+      raise ValueError(NO_AUDIO)
+    self._stream, self.rate, self.channels = stream, stream.rate, stream.channels
+    self.format = self._container.format.name.partition(",")[0]
+    self._length = self._samples(stream.duration or 0)
+    self.stated_s = self._length / self.rate if self._length > 0 else None
+    self._is_trimmed_here = bool(self.stated_s) and (self.format, stream.codec_context.name) in TRIMMED_HERE
+    self._damaged = False
+
+  def close(self) -> None:
+    self._container.close()
+
+  def frames(self, last_s: float) -> Iterator[Frame]:
+    start_s = int(max(0, (self.stated_s or 0) - last_s))  # From a whole second, a resampler is in step with the whole file's.
+    origin, position, held = self._stream.start_time or 0, 0, None
+    if start_s:
+      self._container.seek(start_s * av.time_base)
+    for frame in self._decoded():
+      stamp = position if frame.pts is None else self._samples(frame.pts - origin)
+      if held:
+        yield held
+        self._damaged |= self.format == "flac" and stamp != position  # Its parser drops a bad frame with no error.
+      elif start_s:
+        position = stamp
+      held = frame.sample_rate, _floats(frame)[max(0, start_s * self.rate - position) :]
+      position += frame.samples
+    if self._damaged and self.format in INDEXED and position < self._length:
+      raise ValueError("It is cut off or damaged.")
+    if held:
+      rate, pcm = held
+      is_padded = self._is_trimmed_here and 0 < position - self._length <= len(pcm)
+      yield rate, pcm[: self._length - position] if is_padded else pcm
+
+  def _decoded(self) -> Iterator[av.AudioFrame]:
+    """A packet that cannot be decoded is skipped, as players do: it is often a tag, or the last of an unfinished file."""
+    codec = self._stream.codec_context
+    without_trim = self._is_trimmed_here and codec.name != "aac"  # AAC needs its start trimmed.
+    if self.format == "flac":
+      codec.options = {"err_detect": "crccheck+explode"}
+    for packet in self._container.demux(self._stream):
+      self._damaged |= packet.is_corrupt
+      try:
+        yield from codec.decode(_without_side_data(packet) if without_trim and packet.size else packet)
+      except av.InvalidDataError:
+        self._damaged = True
+
+  def _samples(self, ticks: int) -> int:
+    return round(ticks * (self._stream.time_base or 0) * self.rate)
+
+
+def _without_side_data(packet: "av.Packet[Any]") -> "av.Packet[Any]":
+  """That is where FFmpeg notes how much to trim."""
+  bare = av.Packet(bytes(packet))
+  bare.pts = packet.pts
+  return bare
+
+
+@np.errstate(over="ignore")  # The reader refuses what is not finite.
+def _floats(frame: av.AudioFrame) -> Floats:
+  stored = frame.to_ndarray()
+  pcm: Floats = (stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)).astype(np.float32, order="C")
+  if stored.dtype.kind != "f":
+    pcm /= 2.0 ** (frame.format.bits - 1)
+  return pcm - 1 if stored.dtype.kind == "u" else pcm
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+  try:
+    yield
+  except av.FFmpegError as error:
+    raise ValueError("It is of another kind, cut off or damaged.") from error
