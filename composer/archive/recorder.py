@@ -22,6 +22,10 @@ class Recorder:
     self._room = SEGMENT_SAMPLES
     self._digest, self._segments, self._stored = hashlib.sha256(), 0, 0  # the scribe's
 
+  @property
+  def error(self) -> str | None:
+    return self._scribe.error
+
   def write(self, pcm: Floats) -> None:
     while len(pcm):
       block, pcm = pcm[: self._room], pcm[self._room :]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ace_tiny.audio.files import AudioWriter
 from ace_tiny.cli.options import print_json
 from composer.archive.stored import Damaged, Take, joined_status, sounding_takes
 from composer.cli.options import require_out
@@ -22,20 +23,23 @@ def play_stored(folder: Path, out: str | None, speaker: str | None, as_json: boo
   takes = sounding_takes(folder)
   require_out(out, as_json, archive=folder)
   destination = Destination(out=out, speaker=describe_speaker(speaker) if speaker else None if out or as_json else _any_speaker())
-  report = msgspec.structs.asdict(joined_status(takes)) | {"takes": len(takes), "whole": all(take.whole for take in takes)}
+  status = joined_status(takes)
+  report = msgspec.structs.asdict(status) | {"takes": len(takes), "whole": all(take.whole for take in takes)}
   try:
     digest = _play(takes, destination)
   except BrokenPipeError:  # A reader that closes the pipe has heard enough.
     return
   except Damaged as error:
     if as_json:
-      print_json(report | {"passed": False, "error": str(error), "pcm_sha256": ""})
+      print_json(report | {"passed": False, "failed": sorted({"archive", *status.failed}), "error": str(error), "pcm_sha256": ""})
     raise
   if as_json:
-    print_json(report | {"passed": True, "error": None, "pcm_sha256": digest})
+    print_json(report | {"pcm_sha256": digest})
   for take in takes:
     if not take.whole:
       log.warning("Take %d was cut off, and is here up to its last segment.", take.place.take)
+  if not status.passed:
+    log.warning("The stored run did not pass: %s.", ", ".join(status.failed))
   log.info("Verified %g s, with the digest %s.", report["seconds"], digest)
 
 
@@ -49,7 +53,7 @@ def _any_speaker() -> str | None:
 
 def _play(takes: list[Take], destination: Destination) -> str:
   with contextlib.ExitStack() as stack:
-    outputs = Outputs(destination, stack)
+    outputs = Outputs(destination, stack, lambda path: AudioWriter(path, keep_earlier=True))
     for take in takes:
       for pcm in take.sound():
         step = BLOCK_SAMPLES if destination.paced else len(pcm)

@@ -84,7 +84,8 @@ class Position(Message, frozen=True, kw_only=True):
   marked_sha256: str = ""  # of the sound before the destination's mark, once that is written
   pcm_sha256: str = ""
   ended: bool = False
-  error: str | None = None
+  error: str | None = None  # Before `ended`, it tells of a recording that has stopped while the music goes on.
+  archive_error: str | None = None  # why the archive stores no more sound
 
 
 class Sound(Message, frozen=True):

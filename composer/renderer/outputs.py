@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ace_tiny.audio.files import AudioWriter, round_to_24_bits
+from ace_tiny.audio.recording import Recording
 from ace_tiny.units import Floats
 from composer.archive.recorder import Recorder
 from composer.renderer import pace
@@ -14,28 +15,36 @@ from composer.renderer.spec import PIPE, Destination
 
 STDOUT = 1
 
+OpenFile = Callable[[Path], Recording | AudioWriter]
+
 
 class Outputs:
   """Each gets the same samples, already rounded to 24 bits, so the digest holds for a lossless file too."""
 
-  def __init__(self, destination: Destination, stack: contextlib.ExitStack):
+  def __init__(self, destination: Destination, stack: contextlib.ExitStack, open_file: OpenFile):
     self.digest = hashlib.sha256()
     self.marked_sha256, self._until_mark = "", destination.mark_sample or 0
     self._sinks: list[Callable[[Floats], object]] = []
     self._speaker = stack.enter_context(Speaker(destination.speaker)) if destination.speaker else None
     self._pace = pace.Pace() if destination.realtime and not self._speaker else None
     self._late = 0
-    if destination.archive:
-      self._sinks.append(stack.enter_context(contextlib.closing(Recorder(destination.archive, paced=destination.paced))).write)
+    self._recorder = Recorder(destination.archive, paced=destination.paced) if destination.archive else None
+    if self._recorder:
+      self._sinks.append(stack.enter_context(contextlib.closing(self._recorder)).write)
     if destination.out == PIPE:
       pipe = stack.enter_context(open(STDOUT, "wb", closefd=False))  # noqa: SIM115
       self._sinks += [lambda pcm: pipe.write(pcm.data), lambda _: pipe.flush()]
     elif destination.out:
-      self._sinks.append(stack.enter_context(AudioWriter(Path(destination.out))).write)
+      stack.enter_context(file := open_file(Path(destination.out)))
+      self._sinks.append(file.write)
 
   @property
   def underruns(self) -> int:
     return self._speaker.underruns if self._speaker else self._late
+
+  @property
+  def archive_error(self) -> str | None:
+    return self._recorder.error if self._recorder else None
 
   @property
   def latency_s(self) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ace_tiny.audio.files import read_blocks
 from ace_tiny.audio.limiter import Limiter
+from ace_tiny.audio.recording import Recording
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.children import LIFELINE
 from composer.protocol.addresses import socket_file
@@ -29,10 +30,6 @@ UNPACED_BLOCKS = 50  # at a time
 WARM_UP_RANGE_S = (1, 120)
 
 log = logging.getLogger(__name__)
-
-
-class NothingPlayed(Exception):
-  """Unwinds the outputs as a failure does, so that no empty file takes the place of an old one."""
 
 
 def read_warm_up(path: Path) -> Floats:
@@ -62,6 +59,7 @@ class Service:
     self._changed = threading.Condition()  # guards the mixer and the next line
     self._until_sample = math.inf if self._paced else 0
     self._outputs: Outputs | None = None
+    self._recordings: list[Recording] = []
     self._bell = Bell()
     self._ended = self._terminated = False
     self._error: str | None = None
@@ -103,19 +101,24 @@ class Service:
       self._until_sample = math.inf
 
   def _position(self, ended: bool) -> Position:
-    position = msgspec.structs.replace(self._mixer.position(), ended=ended, error=self._error)
+    errors = [self._error, *(recording.error for recording in self._recordings)]
+    position = msgspec.structs.replace(self._mixer.position(), ended=ended, error=" ".join(filter(None, errors)) or None)
     if outputs := self._outputs:
       underruns, digest = position.underruns + outputs.underruns, outputs.digest.hexdigest()
-      position = msgspec.structs.replace(position, marked_sha256=outputs.marked_sha256)
+      position = msgspec.structs.replace(position, marked_sha256=outputs.marked_sha256, archive_error=outputs.archive_error)
       return msgspec.structs.replace(position, underruns=underruns, latency_s=outputs.latency_s, pcm_sha256=digest)
     return position
+
+  def _record(self, path: Path) -> Recording:
+    self._recordings.append(recording := Recording(path))
+    return recording
 
   def _sound(self) -> None:
     try:
       with contextlib.ExitStack() as stack:
-        outputs = self._outputs = Outputs(self._spec.destination, stack)
+        outputs = self._outputs = Outputs(self._spec.destination, stack, self._record)
         tap = self._spec.destination.tap and stack.enter_context(Peer(self._spec.destination.tap, Refused))
-        stems = Stems(Path(folder), stack) if (folder := self._spec.destination.stems) else None
+        stems = Stems(Path(folder), stack, self._record) if (folder := self._spec.destination.stems) else None
         limiter = Limiter()
         while blocks := self._next_blocks():
           if stems:
@@ -125,13 +128,11 @@ class Service:
           if tap:
             tap.send(Sound(pcm, self._mixer.position().head))
           outputs.write(pcm)
-        if not self._mixer.played:
-          raise NothingPlayed
         if stems:
           stems.flush()
         if self._spec.defences.limiter:
           outputs.write(limiter.flush())
-    except (NothingPlayed, BrokenPipeError):  # A reader that closes the pipe has heard enough.
+    except BrokenPipeError:  # A reader that closes the pipe has heard enough.
       pass
     except (Failure, OSError) as error:
       self._error = str(error)

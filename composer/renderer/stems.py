@@ -1,21 +1,22 @@
 """The music and the gestures as two files, aligned with the mix. They add up to it wherever no limiter acts."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from ace_tiny.audio.files import AudioWriter
 from ace_tiny.audio.limiter import Limiter
+from ace_tiny.audio.recording import Recording
 from ace_tiny.units import CHANNELS, Floats
 
 STEMS = ("music.flac", "gestures.flac")
 
 
 class Stems:
-  def __init__(self, folder: Path, stack: contextlib.ExitStack):
+  def __init__(self, folder: Path, stack: contextlib.ExitStack, open_file: Callable[[Path], Recording]):
     folder.mkdir(parents=True, exist_ok=True)
-    self._files = [(stack.enter_context(AudioWriter(folder / name)), Limiter()) for name in STEMS]
+    self._files = [(stack.enter_context(open_file(folder / name)), Limiter()) for name in STEMS]
 
   def write(self, blocks: list[Floats]) -> None:
     """As the mixer gives them."""
