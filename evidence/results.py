@@ -12,7 +12,7 @@ from typing import Any
 
 from ace_tiny import __version__
 from device import machine
-from device.storage import replacing
+from device.storage import replacing, writing
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,21 @@ def record(folder: Path, kind: str, command: Sequence[str], result: dict[str, An
   stamp = {"commit": _commit(), "date": datetime.date.today().isoformat(), "hardware": hardware, "command": shlex.join(command)}
   document = {"version": VERSION, **stamp, "result": result}
   folder.mkdir(parents=True, exist_ok=True)
-  with replacing(path) as scratch:
+  with (replacing if _is_committed(path) else writing)(path) as scratch:
     scratch.write_text(LOCAL_FOLDERS.sub("", json.dumps(document, indent=1, allow_nan=False)) + "\n")
   log.info("recorded in %s", path)
   return path
+
+
+def _is_committed(path: Path) -> bool:
+  """Then git keeps the earlier figure, and the folder needs only the current one."""
+  try:
+    stored = subprocess.run(
+      ["git", "-C", path.parent, "cat-file", "blob", f"HEAD:./{path.name}"], capture_output=True, check=True
+    )
+    return stored.stdout == path.read_bytes()
+  except (OSError, subprocess.CalledProcessError):
+    return False
 
 
 def _commit() -> str:

@@ -78,7 +78,7 @@ def decode(
   """Turn latents into audio."""
   require_outputs(out)
   format = AudioFormat(name_for(out, format_name), bitrate_kbps, rate, channels)
-  writer = AudioWriter(out, format)
+  writer = AudioWriter(out, format, keep_earlier=True)
   latents = read_latents(latents_file, max_frames=int(max_seconds * FRAME_RATE))
   decoded = map(_finite, _engine(choice).decode(latents))
   with writer, _progress("decoding", decoded, SAMPLE_RATE, len(latents) / FRAME_RATE) as blocks:
@@ -113,7 +113,7 @@ def convert(
         rate = AudioFormat(name, bitrate_kbps, reader.rate, channels).rate
       except BadInput:  # such as 96 kHz in an MP3, or 320 kbit/s at 22.05 kHz
         rate = SAMPLE_RATE
-    writer = AudioWriter(out, AudioFormat(name, bitrate_kbps, rate, channels))
+    writer = AudioWriter(out, AudioFormat(name, bitrate_kbps, rate, channels), keep_earlier=True)
     with writer, _progress("converting", reader.blocks(rate, channels), rate, reader.stated_s) as blocks:
       for block in blocks:
         writer.write(block)

@@ -12,6 +12,7 @@ from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, OUTPUT_FILE, json_option, print_json, require_outputs
 from ace_tiny.training.export import write_comfyui, write_merged
 from device.errors import BadInput, Failure
+from device.storage import writing
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ def export(
   opened = read_adapter(adapter, checkpoint.dit.shapes, adapter_scale)
   try:
     if comfyui:
-      write_comfyui(opened, comfyui)
+      with writing(comfyui) as scratch:
+        write_comfyui(opened, scratch)
     if merged:
       write_merged(checkpoint, opened, merged)
   except OSError as error:

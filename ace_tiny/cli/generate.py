@@ -22,10 +22,10 @@ from ace_tiny.latents import write_latents
 from ace_tiny.tasks.request import Request
 from ace_tiny.tasks.sounds import read_sound
 from ace_tiny.tasks.studio import Studio
-from ace_tiny.tasks.track import Track, request_path
+from ace_tiny.tasks.track import Track
 from ace_tiny.units import FRAME_RATE
 from device.errors import BadInput
-from device.storage import replacing
+from device.storage import sidecar_path, writing
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def generate(
   require_audio_output(out)
   tracks_out = [_numbered(out, i, count) for i in range(count)]
   latents_out = [save_latents and _numbered(save_latents, i, count) for i in range(count)]
-  require_outputs(*tracks_out, *map(request_path, tracks_out), *latents_out, inputs=inputs)
+  require_outputs(*tracks_out, *map(sidecar_path, tracks_out), *latents_out, inputs=inputs)
   source, reference, studio = read_sound(src_audio), read_sound(ref_audio), Studio(choice, adapters)
   requests, started, written = studio.checked(requests, source, reference), time.monotonic(), []
   with progress_bar() as progress:
@@ -115,8 +115,8 @@ def _numbered(path: Path, index: int, count: int) -> Path:
 def _write(track: Track, out: Path, latents_path: Path | None, bitrate_kbps: int | None) -> dict[str, Any]:
   with contextlib.ExitStack() as outputs:
     if latents_path:
-      write_latents(track.latents, outputs.enter_context(replacing(latents_path)))
+      write_latents(track.latents, outputs.enter_context(writing(latents_path)))
     track.save(out, bitrate_kbps=bitrate_kbps)
   seconds, seed = len(track.latents) / FRAME_RATE, track.request.seed
   log.info("Wrote %s: %g s from seed %d.", out, seconds, seed)
-  return {"out": str(out), "request": str(request_path(out)), "seconds": seconds, "seed": seed}
+  return {"out": str(out), "request": str(sidecar_path(out)), "seconds": seconds, "seed": seed}

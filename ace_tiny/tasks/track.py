@@ -1,6 +1,5 @@
 """One result: its latents, the request that makes it again, and its sound."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,17 +19,12 @@ from ace_tiny.tasks.request_files import request_json
 from ace_tiny.tasks.sounds import is_pcm
 from ace_tiny.units import FRAME_SAMPLES, SAMPLE_RATE, Floats
 from device.errors import Failure
-from device.storage import replacing, require_writable
+from device.storage import require_writable, sidecar_path, writing
 
 if TYPE_CHECKING:
   from ace_tiny.engine import Engine
 
 CROSSFADE_S = 0.05  # at a repaint strength of 0
-
-
-def request_path(audio: Path) -> Path:
-  """`song.flac.json`, because `song.json` may well be the input."""
-  return audio.with_name(f"{audio.name}.json")
 
 
 def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | None = None) -> AudioFormat:
@@ -63,18 +57,18 @@ class Track:
     return audio_bytes(self._blocks(raw=self.request.output_format == "wav32"), file_format(self.request))
 
   def save(self, path: str | os.PathLike[str], *, bitrate_kbps: int | None = None) -> None:
-    """Write the audio, and the request beside it with `.json` added to the name. A failure leaves both as they were."""
+    """Write the audio, and the request beside it with `.json` added to the name.
+
+    An earlier pair is moved aside, as `song.old-1.flac` and `song.old-1.flac.json`. A failure leaves it as it was.
+    """
     path = Path(path)
-    writer = AudioWriter(path, form := file_format(self.request, path, bitrate_kbps))
-    require_writable(request_path(path))
-    with contextlib.ExitStack() as outputs:
-      try:
-        outputs.enter_context(replacing(request_path(path))).write_bytes(request_json(self.request))
-      except OSError as error:
-        raise Failure(f"Cannot write {request_path(path)}: {error.strerror}. Make room, or name another place.") from error
-      outputs.enter_context(writer)
-      for block in self._blocks(raw=form.name == "wav32"):
-        writer.write(block)
+    writer = AudioWriter(path, form := file_format(self.request, path, bitrate_kbps), keep_earlier=True)
+    require_writable(sidecar_path(path))
+    with writing(sidecar_path(path)) as scratch:
+      scratch.write_bytes(request_json(self.request))
+      with writer:
+        for block in self._blocks(raw=form.name == "wav32"):
+          writer.write(block)
 
   def _blocks(self, raw: bool) -> Iterator[Floats]:
     """Floats cannot clip, so a file of them is `raw`."""

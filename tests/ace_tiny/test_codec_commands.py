@@ -45,7 +45,8 @@ def pitches(name):
 def test_encode_gives_the_official_mean(here, miniature, capsys):
   official = case("vae_encode")
   soundfile.write("in.wav", np.pad(official["pcm"][0].T, [(0, 1000), (0, 0)]), 48_000, "FLOAT")
-  assert run(["encode", "in.wav", "--out", "out.vae", "--json"]) == 0
+  (here / "out.vae").write_text("earlier")
+  assert run(["encode", "in.wav", "--out", "out.vae", "--json"]) == 0 and (here / "out.old-1.vae").read_text() == "earlier"
   assert rel_rmse(np.fromfile("out.vae", "<f4").reshape(-1, 64), official["mean"][0]) < 1e-5
   assert json.loads(capsys.readouterr().out)["frames"] == official["mean"].shape[1]
 
@@ -61,7 +62,9 @@ def test_encode_holds_only_a_window_of_the_audio(engine, miniature):
 def test_decode_gives_the_official_audio(here, miniature):
   official = case("vae_decode_long")
   official["latents"][0].astype("<f4").tofile("in.latent")
+  (here / "out.wav").write_text("earlier")
   assert run(["decode", "in.latent", "--out", "out.wav", "--format", "wav32"]) == 0
+  assert (here / "out.old-1.wav").read_text() == "earlier"
   pcm, _ = soundfile.read("out.wav", dtype="float32")
   excerpts = np.stack([pcm[start : start + official["pcm"].shape[2]].T for start in official["pcm_starts"]])
   assert rel_rmse(excerpts, official["pcm"]) < 1e-5

@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import pytest
 
@@ -23,3 +24,16 @@ def test_a_failed_run_is_recorded_with_its_exit_code(tmp_path):
   assert record.main(str(tmp_path), "gate", "gate", "--only", "e2e", "--precision", "bf16", "--kernels", "plain", "--json") == 1
   [path] = tmp_path.iterdir()
   assert json.loads(path.read_text())["result"]["passed"] is False
+
+
+def test_an_earlier_result_is_moved_aside_unless_git_holds_it(tmp_path):
+  def figures():
+    return {path.suffixes[0]: json.loads(path.read_text())["result"]["figure"] for path in tmp_path.glob("results/*")}
+
+  results.record(tmp_path / "results", "bench", [], {"figure": 1})
+  for command in ("init", "add .", "-c user.name=a -c user.email=a@example.org -c commit.gpgsign=false commit -m one"):
+    subprocess.run(["git", "-C", tmp_path, *command.split()], check=True, capture_output=True)
+  results.record(tmp_path / "results", "bench", [], {"figure": 2})
+  assert figures() == {".json": 2}
+  results.record(tmp_path / "results", "bench", [], {"figure": 3})
+  assert figures() == {".json": 3, ".old-1": 2}
