@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -109,6 +110,10 @@ def writing(path: Path) -> Iterator[Path]:
 def sidecar_path(path: Path) -> Path:
   """`song.flac.json`, because `song.json` may well be the input."""
   return path.with_name(f"{path.name}.json")
+
+
+def is_moved_aside(path: Path) -> bool:
+  return bool(re.search(r"\.old-\d+$", path.stem))
 
 
 def move_aside(path: Path) -> None:

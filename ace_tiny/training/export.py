@@ -20,7 +20,7 @@ def write_comfyui(adapter: Adapter, path: Path) -> None:
   arrays: dict[str, Floats] = {}
   for name, delta in adapter.deltas.items():
     if not isinstance(delta, deltas.Lora):
-      raise BadInput("This adapter is a LoKr, which ComfyUI reads as it is. Use its own file.")
+      raise BadInput("This adapter is a LoKr or a DoRA, which --comfyui cannot write. Use its own file, or --merged.")
     module, alpha = "diffusion_model." + name.removesuffix(".weight"), adapter.strength * delta.gain * len(delta.down)
     arrays |= {f"{module}.lora_down.weight": delta.down, f"{module}.lora_up.weight": delta.up}
     arrays[f"{module}.alpha"] = np.array(alpha, np.float32)

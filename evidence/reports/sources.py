@@ -7,6 +7,7 @@ from ace_tiny.training.folder import RECORD, RunFolder
 from composer.archive.layout import LOG
 from composer.archive.stored import read_takes
 from device.errors import BadInput
+from device.storage import is_moved_aside
 from evidence.reports import measured, played, trained
 from evidence.reports.page import Run
 
@@ -34,7 +35,7 @@ def _results(folder: Path) -> list[Run]:
   runs = []
   for path in sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]")):
     try:
-      runs += [measured.read(path)] if path.is_file() else []
+      runs += [measured.read(path)] if path.is_file() and not is_moved_aside(path) else []
     except measured.NotAResult:
       log.warning("Leaving out %s, which is not a result.", path)
   return runs
