@@ -10,6 +10,7 @@ from ace_tiny.audio.files import AudioWriter
 from ace_tiny.cli.options import print_json
 from composer.archive.stored import Damaged, Take, joined_status, sounding_takes
 from composer.cli.options import require_out
+from composer.cli.terminal import printable
 from composer.renderer.mixer import BLOCK_SAMPLES
 from composer.renderer.outputs import Outputs
 from composer.renderer.speaker import describe_speaker
@@ -39,7 +40,7 @@ def play_stored(folder: Path, out: str | None, speaker: str | None, as_json: boo
     if not take.whole:
       log.warning("Take %d was cut off, and is here up to its last segment.", take.place.take)
   if not status.passed:
-    log.warning("The stored run did not pass: %s.", ", ".join(status.failed))
+    log.warning("The stored run did not pass: %s.", printable(", ".join(status.failed)))
   log.info("Verified %g s, with the digest %s.", report["seconds"], digest)
 
 

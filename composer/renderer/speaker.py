@@ -6,6 +6,7 @@ import time
 from typing import Any, Self
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
+from composer.awake import awake_s
 from composer.renderer.mixer import BLOCK_SAMPLES
 from composer.renderer.pace import Pace
 from composer.renderer.tape import silence
@@ -90,9 +91,9 @@ class Speaker:
 
   def _push(self, pcm: Floats) -> bool:
     """True if the device had run dry."""
-    give_up_s = time.monotonic() + STALLED_S
+    give_up_s = awake_s() + STALLED_S
     while not self._has_room(len(pcm)):  # A write to a stalled device would never return.
-      if time.monotonic() > give_up_s:
+      if awake_s() > give_up_s:
         raise TimeoutError("it takes no more sound")
       time.sleep(0.005)
     return bool(self._stream.write(pcm))

@@ -20,7 +20,7 @@ from ace_tiny.prompt import Prompt
 from composer import Client
 from composer.archive import recorder, scribe
 from composer.archive.journal import Journal
-from composer.archive.log import Music, Segment
+from composer.archive.log import Music, Segment, append
 from composer.archive.resume import last_take, left_off
 from composer.archive.stored import Damaged, read_takes, sounding_takes
 from composer.cli.resume import resumption
@@ -89,6 +89,20 @@ def test_replay_gives_the_sound_and_the_status_of_the_run(played, replay, tmp_pa
   assert (code, report) == (0, status | {"takes": 1, "whole": True})
   assert np.array_equal(read(tmp_path / "all.flac"), pcm)
   assert report["pcm_sha256"] == hashlib.sha256(pcm.tobytes()).hexdigest()
+
+
+@pytest.mark.parametrize(
+  ("event", "failed"),
+  [
+    (events.Ended("The worker failed 5 times in a row."), ["error"]),
+    (events.Judged(False, [{"name": "clicks", "status": "failed"}, {"name": "peak", "status": "passed"}]), ["clicks"]),
+  ],
+)
+def test_the_whole_archive_of_a_run_that_failed_is_verified_and_does_not_pass(archive, replay, event, failed):
+  append(archive / "log.jsonl", event)
+  code, report, _ = replay(archive)
+  assert (code, report["passed"], report["failed"]) == (0, False, failed)
+  assert report["error"] == getattr(event, "error", None)
 
 
 def test_the_files_need_no_reader_of_ours(played):
@@ -171,7 +185,7 @@ def test_kill_9_leaves_whole_segments(replay, tmp_path):
       member.kill()
   until(lambda: all(map(is_gone, family)))
   code, report, _ = replay(tmp_path / "a")
-  assert (code, report["whole"], report["seconds"] % 10) == (0, False, 0)
+  assert (code, report["whole"], report["passed"], report["seconds"] % 10) == (0, False, False, 0)
   assert report["seconds"] >= 10 * (len(list(tmp_path.glob("a/audio/001*"))) - 1)
 
 

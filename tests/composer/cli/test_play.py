@@ -18,6 +18,7 @@ from ace_tiny.cli.main import run
 from composer import Client
 from tests.composer.identity.test_file import SAMPLE
 from tests.composer.rig import CALM, PATIENCE_S, RATE, command, first_heard_s, heard, is_gone, levels_db, until
+from tests.material import ROOT
 
 CONTRACT = {
   "passed",
@@ -89,17 +90,21 @@ CLOCK_THAT_JUMPS = """
 import os, time
 steady = time.monotonic
 time.monotonic = lambda: steady() + 1000 * os.path.exists(os.path.join(os.path.dirname(__file__), "woken"))
+from composer.backends import scripted
+scripted.load = lambda spec: scripted.Scripted(rtf=0.07)
 """
+
+
+def with_sitecustomize(folder, code):
+  """An environment in which every process of a run starts with this code."""
+  (folder / "sitecustomize.py").write_text(code)
+  return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
 
 
 def test_a_freeze_of_the_whole_run_is_held_against_no_process(cache, tmp_path):
   """As after a paused VM, every process wakes to find that 1000 s have passed. The worker is in mid-section."""
-  (tmp_path / "sitecustomize.py").write_text(
-    f"{CLOCK_THAT_JUMPS}\nfrom composer.backends import scripted\nscripted.STEPS = 2000\n"
-    "scripted.time = type('Slow', (), {'sleep': lambda _: time.sleep(0.001)})"
-  )
-  options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-  with command("play", CALM, "--out", tmp_path / "out.wav", "--realtime", "--json", **options) as play:
+  environment = with_sitecustomize(tmp_path, CLOCK_THAT_JUMPS)
+  with command("play", CALM, "--out", tmp_path / "out.wav", "--realtime", "--json", env=environment) as play:
     frozen_s = heard(0.1).seconds
     family = [psutil.Process(play.pid), *psutil.Process(play.pid).children()]
     for member in family:
@@ -109,7 +114,7 @@ def test_a_freeze_of_the_whole_run_is_held_against_no_process(cache, tmp_path):
     for member in family:  # The daemon is first, and finds that the others have said nothing.
       member.resume()
       time.sleep(0.2)
-    until(lambda: play.poll() is not None or (heard(frozen_s + 1).sections > 1))
+    until(lambda: play.poll() is not None or ((status := Client().status()).seconds > frozen_s + 1 and status.sections > 1))
     play.terminate()
     report = json.loads(play.communicate(timeout=PATIENCE_S)[0])
   assert (report["error"], report["worker_restarts"], report["predicted_dry_s"]) == (None, 0, None) and report["rtf"] < 2
@@ -127,12 +132,12 @@ def test_a_run_of_loops_fails_but_one_that_was_stopped_is_not_started_again(cach
 
 
 def test_what_a_remote_worker_cuts_from_a_prompt_is_told_by_play(cache, runtime, tmp_path):
-  (tmp_path / "sitecustomize.py").write_text(
+  code = (
     "from ace_tiny.checkpoint.tokenizer import log\nfrom composer.backends.scripted import Scripted\n"
     "Scripted.prepare = lambda self, hello, progress: log.warning('Shortened %s.', hello.prompt.caption)"
   )
   with (
-    command("worker", "--bind", f"{runtime}/w", env=os.environ | {"PYTHONPATH": str(tmp_path)}),
+    command("worker", "--bind", f"{runtime}/w", env=with_sitecustomize(tmp_path, code)),
     command("play", CALM, "--role", "plain", "--worker", f"{runtime}/w", "--seconds", 1, "--out", "-") as play,
   ):
     assert b"Shortened calm." in play.communicate(timeout=PATIENCE_S)[1]

@@ -70,13 +70,13 @@ def test_tempo_steering_that_is_faster_than_composing_is_heard_and_leaves_a_buff
 
 def test_a_change_that_waits_for_a_burst_to_land_is_heard_when_promised():
   bench = Bench(brief(), rtf=0.1)
-  for second in (1, *range(5, 15)):  # The first shows how long a cut takes.
+  for second in (6, *range(12, 22)):  # The first shows how long a cut takes.
     steer(bench.run(second), bpm=90 + second)
     if bench.requests[-1].prompt.bpm != 90 + second:
       break
   asked_s, promised_s = bench.mixer.played / RATE, steer(bench, caption=WILD)
   assert WILD not in bench.requests[-1].prompt.caption
-  assert first_heard_s(bench.run(20).pcm, WILD) - asked_s == pytest.approx(promised_s, abs=0.1)
+  assert first_heard_s(bench.run(asked_s + 8).pcm, WILD) - asked_s == pytest.approx(promised_s, abs=0.1)
 
 
 def test_what_is_coming_is_all_that_has_yet_to_land():

@@ -70,6 +70,7 @@ class PortAudio:
 def clock(monkeypatch):
   clock = Clock()
   monkeypatch.setattr(speaker, "time", clock)
+  monkeypatch.setattr(speaker, "awake_s", clock.monotonic)
   monkeypatch.setattr(speaker, "Pace", lambda: pace.Pace(clock.monotonic, clock.sleep))
   return clock
 
