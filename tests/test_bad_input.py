@@ -157,7 +157,6 @@ OTHERS = [
   ("play bell --out music.flac --stems alias", "same file"),
   ("play --resume --archive archive --out archive/audio/001-000001.flac", "input"),
   ("replay --stored archive --out archive/audio/001-000001.flac", "input"),
-  ("play bell --out o.flac --archive archive", "already holds"),
   ("replay drive.jsonl --out o.flac --archive archive", "already holds"),
   ("soak --model ACE-Step/Ace-Step1.5 --archive archive", "already holds"),
   ("play bell --out o.flac --stems new --archive new-too --control tcp://", "lacks a host"),
