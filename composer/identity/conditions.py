@@ -43,7 +43,9 @@ class Conditions:
       if key in identity.rows:
         self._given[prompt.lyric_text()] = identity.rows[key]
     for key, (role, task, frames) in identity.texts().items():  # It may have been prepared for other windows.
-      self._given[with_role(identity.prompt, identity.roles[role]).caption_text(task, frames / FRAME_RATE)] = identity.rows[key]
+      prompt, duration_s = with_role(identity.prompt, identity.roles[role]), frames / FRAME_RATE
+      if self._engine.tokenizer.fitted(prompt, task, duration_s) == prompt:  # Else the file's rows may lack the role and tempo.
+        self._given[prompt.caption_text(task, duration_s)] = identity.rows[key]
 
   def identity(self, prompt: Prompt, roles: dict[str, str], reference: Floats | None, progress: Progress) -> Identity:
     variants = self._variants(prompt, roles)
