@@ -1,4 +1,4 @@
-"""ace-tiny from Python. Run it as `python examples/library.py FOLDER [MODEL]`; the model `miniature` needs no download."""
+"""ace-tiny from Python. Run it as `python examples/library.py FOLDER [MODEL]`; the model `pocket` needs no download."""
 
 import sys
 from pathlib import Path

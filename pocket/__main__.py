@@ -27,6 +27,7 @@ def main(out: Path, seed: int, share: float) -> None:
     )
     codes = second_core.submit(trained, partial(train_codes.train, steps=round(share * train_codes.STEPS)), seed)
     dit = trained(partial(train_dit.train, steps=round(share * train_dit.STEPS)), seed)
+    dit = trained(partial(train_dit.steady, weights=dit, steps=round(share * train_dit.STEADY_STEPS)), seed)
     write_checkpoint(out, vae.weights(np.random.default_rng(seed)), tokenizer, text.result(), codes.result(), dit)
 
 

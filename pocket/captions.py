@@ -13,6 +13,7 @@ from composer.identity import roles
 from pocket.controls import Controls, playable_bpm
 from pocket.examples import pick
 from pocket.harmony import KEYS, nearest_key
+from pocket.styles import STYLES
 
 # A genre casts three votes for its style, and an instrument or a mood casts one.
 GENRE_VOTES = 3
@@ -63,7 +64,7 @@ NEUTRAL_WORDS, ROLE_PHRASES = _shipped()
 def draw(rng: np.random.Generator, length: int, made_up_words: bool = True) -> tuple[str, Controls]:
   """The text that the encoder reads, with about `length` words that say nothing."""
   style, words = _voting_words(rng)
-  drums = rng.random() > 0.1
+  drums = rng.random() > 0.4  # Were it rare, always answering "drums" would cost too little.
   words += [] if drums else [pick(rng, NO_DRUMS)]
   for _ in range(rng.integers(not words, length, endpoint=True)):
     made_up = "".join(rng.choice(list(string.ascii_lowercase + "aeiou" * 3 + "é7雨"), rng.integers(2, 9)))
@@ -81,7 +82,9 @@ def draw(rng: np.random.Generator, length: int, made_up_words: bool = True) -> t
   task: Task = list(INSTRUCTIONS)[rng.integers(3 if rng.random() < 0.9 else len(INSTRUCTIONS))]
   duration_s = int(rng.integers(5, 65) if rng.random() < 0.8 else rng.integers(1, 601))
   text = roles.with_role(prompt, pick(rng, ROLE_PHRASES[role])).caption_text(task, duration_s)
-  return text, Controls(style, role, prompt.keyscale and nearest_key(key), prompt.bpm and playable_bpm(bpm), drums, duration_s)
+  # The DiT wanders by a tenth when it has no tempo, except in a cover, whose source holds every beat.
+  tempo = playable_bpm(bpm) if prompt.bpm else None if task == "cover" else STYLES[style].bpm
+  return text, Controls(style, role, prompt.keyscale and nearest_key(key), tempo, drums, duration_s)
 
 
 def _voting_words(rng: np.random.Generator) -> tuple[str, list[str]]:

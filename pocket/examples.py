@@ -18,6 +18,7 @@ from pocket.styles import ROLES, STYLES
 TASK_SHARES = {"new": 0.22, "continue": 0.62, "repaint": 0.08, "cover": 0.08}
 SILENCE_FRAMES = 600 * FRAME_RATE
 ENDING_CHANCE = 0.7
+NO_TEMPO_SHARE = 0.15  # of the prompts
 PHRASE_BEATS = BAR_BEATS * PHRASE_BARS
 
 
@@ -48,12 +49,12 @@ def draw_arrangement(rng: np.random.Generator) -> Arrangement:
   return Arrangement(STYLES[pick(rng, STYLES)], pick(rng, ROLES), pick(rng, KEYS), rng.random() > 0.08)
 
 
-def draw(rng: np.random.Generator, frames: int) -> Example:
+def draw(rng: np.random.Generator, frames: int, no_tempo_share: float = NO_TEMPO_SHARE) -> Example:
   """A short window may be the start or the end of a longer one, so that it teaches every position and duration."""
   task = str(rng.choice(list(TASK_SHARES), p=list(TASK_SHARES.values())))
   offset = 0 if task == "new" or rng.random() < 0.2 else int(rng.integers(max(1, 1600 - frames)))
   beyond = 0 if rng.random() < (0.8 if frames > 700 else 0.35) else int(rng.integers(150, 1200))
-  controls, now, bpm = _draw_controls(rng, task, (offset + frames + beyond) // FRAME_RATE)
+  controls, now, bpm = _draw_controls(rng, task, (offset + frames + beyond) // FRAME_RATE, no_tempo_share)
 
   start = int(rng.integers(40, min(400, int(frames * 0.6)))) if task in ("continue", "repaint") else 0
   stop = int(rng.integers(start + 25, frames)) if task == "repaint" else frames
@@ -80,11 +81,13 @@ def draw(rng: np.random.Generator, frames: int) -> Example:
   return Example(clean_FC, np.hstack([source_FC, np.broadcast_to(new_F1, source_FC.shape)], dtype=np.float32), controls)
 
 
-def _draw_controls(rng: np.random.Generator, task: str, duration_s: int) -> tuple[Controls, Arrangement, int]:
+def _draw_controls(
+  rng: np.random.Generator, task: str, duration_s: int, no_tempo_share: float
+) -> tuple[Controls, Arrangement, int]:
   """What is asked, and what is played. A key or tempo that is not asked for is the source's, or else the style's own."""
   name, role, drums = pick(rng, STYLES), pick(rng, ROLES), rng.random() > 0.08
   key, bpm = pick(rng, KEYS), int(rng.integers(*BPM_RANGE, endpoint=True))
-  names_key, names_bpm = rng.random(2) > (0.5 if task == "cover" else (0.3, 0.15))
+  names_key, names_bpm = rng.random(2) > (0.5 if task == "cover" else (0.3, no_tempo_share))
   if not names_key and task == "new":
     key = STYLES[name].key
   if not names_bpm and (task == "new" or rng.random() < 0.4):

@@ -1,4 +1,4 @@
-"""The DiT learns flow matching on the generator's windows, first on short ones and at last on the composer's."""
+"""The DiT learns flow matching on the generator's windows, from short ones to the composer's, and then to keep a steady beat."""
 
 from typing import Any
 
@@ -9,13 +9,15 @@ import torch
 from ace_tiny.model.sampler import TURBO_SHIFT, TURBO_STEPS, schedule
 from ace_tiny.units import LATENT_CHANNELS
 from pocket import configs, examples
-from pocket.channels import NAMES
+from pocket.channels import CLOCKS, NAMES
 from pocket.optimizer import fit
 
 STEPS, RATE, BATCH_FRAMES = 3600, 4e-3, 5120
 # Up to this share of the steps, windows have one of these lengths. Short ones are cheaper, and more of them fit in a batch.
 CURRICULUM = {0.15: (256,), 0.45: (256, 512, 512), 1.0: (320, 512, 852, 1280)}
 CONDITION_NOISE = 0.04
+STEADY_STEPS, STEADY_RATE, STEADY_LENGTHS = 900, 2e-3, (512, 852, 1280)
+STEADY_CLOCK_GAIN, STEADY_NO_TEMPO_SHARE, DRIFT_FRAMES = 3, 0.35, 5
 # For each group of channels, its weight in the loss and its longest lag. Short notes have little energy, and are found late.
 GROUPS = {
   ("cosine", "sine"): (0.6, 0.3),
@@ -43,8 +45,9 @@ def new_network() -> Any:
   return network
 
 
-def loss(network: Any, rng: np.random.Generator, frames: int) -> Any:
-  batch = [examples.draw(rng, frames) for _ in range(BATCH_FRAMES // frames)]
+def loss(network: Any, rng: np.random.Generator, frames: int, steadying: bool = False) -> Any:
+  no_tempo_share = STEADY_NO_TEMPO_SHARE if steadying else examples.NO_TEMPO_SHARE
+  batch = [examples.draw(rng, frames, no_tempo_share) for _ in range(BATCH_FRAMES // frames)]
   clean = torch.tensor(np.stack([example.clean_FC for example in batch]))
   context = torch.tensor(np.stack([example.context for example in batch]))
   # Most rows of a real condition are blank, since the text encoder writes the controls only into the prompt's last ones.
@@ -53,9 +56,11 @@ def loss(network: Any, rng: np.random.Generator, frames: int) -> Any:
   condition += CONDITION_NOISE * torch.rand(len(batch), 1, 1) * torch.randn_like(condition)
   t, noise = _times(rng, len(batch)), torch.randn_like(clean)
   t_B11, new = t[:, None, None], context[:, :, LATENT_CHANNELS:] > 0
-  x = torch.lerp(torch.where(new, _progress(rng, t_B11, frames), 1) * clean, noise, t_B11)
+  shown, weight_C = _drifting(rng, clean, new[:, :, 0], t) if steadying else clean, WEIGHT_C.clone()
+  weight_C[CLOCKS] *= STEADY_CLOCK_GAIN if steadying else 1
+  x = torch.lerp(torch.where(new, _progress(rng, t_B11, frames), 1) * shown, noise, t_B11)
   velocity = network(x, t, t, condition, context, return_dict=False)[0]
-  errors = (WEIGHT_C * (velocity - (x - clean) / t_B11).square()).mean(dim=(1, 2))
+  errors = (weight_C * (velocity - (x - clean) / t_B11).square()).mean(dim=(1, 2))
   return errors.sqrt().mean()  # The root keeps hard examples from drowning the rest.
 
 
@@ -78,6 +83,20 @@ def _progress(rng: np.random.Generator, t_B11: Any, frames: int) -> Any:
   return ratio / (ratio + MOST_LAG_C * 0.02 ** places.clamp(min=0))
 
 
+def _drifting(rng: np.random.Generator, clean_BFC: Any, new_BF: Any, t_B: Any) -> Any:
+  """The music with its new frames rushing and dragging, the more so the earlier the step.
+
+  The first steps can only guess where the far beats fall. A model that had seen nothing but steady music would keep the guess.
+  """
+  count, frames, _ = clean_BFC.shape
+  knots = torch.tensor(rng.normal(size=(count, 1, frames // rng.integers(40, 160) + 2)), dtype=torch.float32)
+  depth_BF = torch.nn.functional.avg_pool1d(new_BF.float(), 81, 1, 40).sub(0.5).clamp(min=0) * 2  # 0 at a kept frame
+  size_B1 = DRIFT_FRAMES * t_B[:, None] ** 4 * 1.6 * torch.rand(count, 1)
+  drift_BF = size_B1 * depth_BF * torch.nn.functional.interpolate(knots, frames, mode="linear")[:, 0]
+  places = (torch.arange(frames) + drift_BF).clamp(0, frames - 1.001)[:, :, None].expand_as(clean_BFC)
+  return torch.lerp(clean_BFC.gather(1, places.long()), clean_BFC.gather(1, places.long() + 1), places.frac())
+
+
 def train(rng: np.random.Generator, steps: int = STEPS) -> Any:
   network = new_network()
 
@@ -86,4 +105,10 @@ def train(rng: np.random.Generator, steps: int = STEPS) -> Any:
     return loss(network, rng, lengths[step % len(lengths)])
 
   fit("DiT", network, loss_at, steps, RATE)
+  return network
+
+
+def steady(rng: np.random.Generator, weights: dict[str, Any], steps: int = STEADY_STEPS) -> Any:
+  (network := new_network()).load_state_dict(weights)
+  fit("steadying", network, lambda step: loss(network, rng, STEADY_LENGTHS[step % len(STEADY_LENGTHS)], True), steps, STEADY_RATE)
   return network
