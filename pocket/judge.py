@@ -29,7 +29,7 @@ RATE, HOP = 22_050, 128  # At librosa's usual hop, the tempos that it can name l
 PIECES = {80: "lo-fi beat", 100: "warm synthwave", 128: "dark techno"}
 PIECE_S, ENDS_S, REPEAT_S = 600, 10, 8
 CLIPS, CLIP_S, UNSEEN_CAPTION = 9, 20, "marimba and hand drums"
-ADAPTER_OPTIONS = ("--steps", 150, "--learning-rate", 0.002, "--crop", 20, "--checkpoint-every", 150)
+ADAPTER_OPTIONS = ("--steps", 350, "--batch", 2, "--learning-rate", 0.004, "--crop", 16, "--checkpoint-every", 350)
 
 
 def ace_tiny(*arguments: object) -> dict[str, Any]:
