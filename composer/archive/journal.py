@@ -27,6 +27,10 @@ MOST_WAITING = 1024  # events
 logger = logging.getLogger(__name__)
 
 
+class Unwritable(BadInput):
+  pass
+
+
 class EventWriter:
   """A listener that stores the events and latents of a take."""
 
@@ -65,7 +69,8 @@ class Journal(EventWriter):
         fcntl.flock(lock, fcntl.LOCK_SH)  # and so over to the scribe's lock, with no gap
         super().__init__(place, paced=paced)
     except OSError as error:
-      raise BadInput(f"Cannot write an archive in {folder}: {error.strerror or error}. Name another place.") from error
+      cause = f"Cannot write an archive in {folder}: {error.strerror or error}."
+      raise Unwritable(f"{cause} Make room, or name another place.") from error
 
   def judge(self, verdicts: events.Judged) -> None:
     """Once it is closed."""

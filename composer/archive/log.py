@@ -21,6 +21,7 @@ class Music(msgspec.Struct, frozen=True, kw_only=True):
 
   prompt: Prompt | None = None
   score: str | None = None  # a shipped score's name, or an absolute path
+  score_sha256: str | None = None  # of the captions, tempos, keys and roles that it gave
   state: str | None = None
   role: str | None = None
   src_audio: str | None = None

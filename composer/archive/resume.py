@@ -1,5 +1,6 @@
 """Where an archive left off."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from composer.score import Settings, Wish
 
 MOST_VALUES = 1 << 24  # of a prefix; one of raw sound holds about a million
 
+log = logging.getLogger(__name__)
+
 
 def last_take(folder: Path) -> Take | None:
   """The last with music of its own. One that ended while its worker warmed up holds nothing to go on from."""
@@ -41,7 +44,7 @@ def left_off(take: Take) -> tuple[Resumed, Prompt]:
   """The latents from where the stored sound ends, and what was wished for there.
 
   A new take plays these again and goes on from them. They are moved back to lie before any outro, since an ending
-  breeds silence.
+  breeds silence. If they are damaged there are none, and the new take makes a fresh opening.
   """
   sections = take.of(events.Spliced)
   if not (sections := [section for section in sections if not (section.final and section.role == OUTRO)] or sections):
@@ -86,8 +89,10 @@ def _rows(take: Take, sections: list[events.Spliced], geometry: Geometry, start:
       path = take.place.latents(section.serial)
       try:
         rows[low - start : high - start] = safetensors.numpy.load(path.read_bytes())[LATENTS_KEY][low - first : high - first]
-      except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise Damaged(f"{path} is missing, or cannot be read") from error
-  if not np.isfinite(rows).all():
-    raise Damaged(f"the last latents of take {take.place.take} are not whole")
-  return rows
+      except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+        log.warning("%s is missing, or cannot be read.", path)
+        rows[low - start : high - start] = np.nan
+  if np.isfinite(rows).all():
+    return rows
+  log.warning("The last latents of take %d are damaged, so the music starts from a fresh opening.", take.place.take)
+  return rows[:0]

@@ -13,13 +13,13 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, Seconds, json_option, model_options, print_json, prompt_options
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE
-from composer.archive.journal import Journal, require_room
+from composer.archive.journal import Journal, Unwritable, require_room
 from composer.awake import awake_s
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.archive import archive_option, archived
 from composer.cli.live import LiveOptions, live_options
 from composer.cli.options import control_option, curve_key_option, drive_option, require_out, stems_option
-from composer.cli.resume import asked_music, resume_option, resumption, stored_model, take_to_resume
+from composer.cli.resume import asked_music, resume_option, resumption, stored_model, take_to_resume, with_digest
 from composer.cli.running import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
 from composer.cli.terminal import narrate, shortcomings, status_line
 from composer.daemon.brief import Brief, read_reference, read_source
@@ -102,6 +102,7 @@ def play(
     music, score, resumed = resumption(take, music, identity)
   else:
     score, resumed = chosen_score(prompt, identity, score_name, state, role), None
+    music = with_digest(music, score)
   brief = Brief(
     score=score,
     seed=secrets.randbelow(2**31) if seed is None else seed,
@@ -141,10 +142,14 @@ def play(
       warm_up = (fallback or openings.find()) if destination.paced else None
       setup = replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
     if archive:
-      journal = stack.enter_context(
-        contextlib.closing(Journal(archive, composer, choice, resumed=True, paced=destination.paced, music=music))
-      )
-      setup = archived(setup, journal)
+      try:
+        journal = Journal(archive, composer, choice, resumed=True, paced=destination.paced, music=music)
+        setup = archived(setup, stack.enter_context(contextlib.closing(journal)))
+      except Unwritable as error:
+        if not resumed:  # At a restart there may be nobody to read a refusal.
+          raise
+        log.warning("Playing without the archive. %s", reason := str(error))
+        setup = replace(setup, archive_error=lambda: reason)
     status = run_session(Session(brief, setup))
   if journal and journal.error:  # Its last writes come after the run's end.
     status = judged(msgspec.structs.replace(status, archive_error=journal.error))

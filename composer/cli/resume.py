@@ -1,5 +1,6 @@
 """How `play` goes on from an archive. The same command line serves the first start and every later one."""
 
+import hashlib
 import logging
 import os
 from dataclasses import replace
@@ -21,7 +22,7 @@ from composer.daemon import events
 from composer.daemon.brief import Resumed
 from composer.identity.file import Identity
 from composer.identity.roles import AUTO
-from composer.score import Score, Settings, Wish
+from composer.score import Score, Wish
 from device.errors import BadInput
 
 resume_option = click.option("--resume", is_flag=True, help="Go on from where --archive left off, as happens without it too.")
@@ -34,6 +35,12 @@ def asked_music(prompt: Prompt | None, score: str | None, state: str | None, rol
   if score and os.path.isfile(score):  # noqa: PTH113 (pathlib raises for an overlong name)
     score = _absolute(Path(score))
   return Music(prompt=prompt, score=score, state=state, role=role, src_audio=_absolute(src_audio) if src_audio else None)
+
+
+def with_digest(music: Music, score: Score) -> Music:
+  """So that a later start can tell whether the score has been edited."""
+  said = msgspec.json.encode([wish for wish, _ in score.states.values()] or score.opening.prompt)
+  return msgspec.structs.replace(music, score_sha256=hashlib.sha256(said).hexdigest() if music.score else None)
 
 
 def take_to_resume(folder: Path | None, music: Music, resume: bool) -> Take | None:
@@ -61,14 +68,18 @@ def stored_model(take: Take, composer: str, choice: ModelChoice) -> tuple[str, M
 
 
 def resumption(take: Take, music: Music, identity: Identity | None) -> tuple[Music, Score, Resumed]:
-  """What the command line repeats or leaves out is as the listener last steered it. What it names anew is obeyed."""
+  """What the command line repeats or leaves out is as the listener last steered it. Anything new is obeyed."""
   resumed, prompt = left_off(take)
   before = take.opened.music or Music()
   if not (music.prompt or music.score):
     music = _filled_in(music, before)
   score = chosen_score(music.prompt or (None if music.score else prompt), identity, music.score, music.state, music.role)
+  music = with_digest(music, score)
   if _is_the_same(take, music, score):
     wish = _within(score, last_wish(take, prompt))
+    if music.score and music.score_sha256 != before.score_sha256:
+      wish = score.states[wish.state][0] if wish.state else score.opening
+      wish = replace(wish, role=score.opening.role) if music.role else wish
     if music.state not in (None, before.state):
       wish = score.opening
     elif music.role not in (None, before.role):
@@ -100,12 +111,8 @@ def _is_the_same(take: Take, music: Music, score: Score) -> bool:
 
 
 def _within(score: Score, wish: Wish) -> Wish:
-  """The score may have been edited since."""
-  role = wish.role if wish.role in score.roles else AUTO
-  if wish.state not in score.states:
-    return Wish(wish.prompt, role)
-  caption = score.states[wish.state][0].prompt.caption
-  return Wish(Settings(caption=caption).over(wish.prompt), role, wish.state)
+  """Without a role or a state that the score no longer has."""
+  return Wish(wish.prompt, wish.role if wish.role in score.roles else AUTO, wish.state if wish.state in score.states else None)
 
 
 def _absolute(path: Path) -> str:

@@ -26,7 +26,7 @@ LEAST_SOURCE_S = 0.2
 class Resumed:
   """State from an earlier run, and what made it."""
 
-  rows: Floats
+  rows: Floats  # none, if they were lost
   geometry: Geometry
   provenance: dict[str, str]
   lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row

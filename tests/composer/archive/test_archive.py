@@ -2,6 +2,8 @@ import contextlib
 import errno
 import hashlib
 import json
+import os
+import resource
 import shutil
 import threading
 from dataclasses import replace
@@ -250,9 +252,43 @@ def test_resume_stays_clear_of_the_outro(archive):
   assert [section.role for section in take.of(events.Spliced)] == ["intro", "verse", "outro"]
   verse = load_file(archive / "latents/001-000002.safetensors")["latents"]
   assert np.array_equal(left_off(take)[0].rows, verse[-324:-24])
-  (archive / "latents/001-000002.safetensors").write_bytes(b"")
-  with pytest.raises(Damaged, match="001-000002"):
-    left_off(take)
+
+
+def test_damaged_latents_give_a_fresh_opening_and_nothing_stored_is_lost(archive, played, replay, tmp_path):
+  os.truncate(path := archive / "latents/001-000002.safetensors", 50)
+  code, status, stderr = play("--resume", "--archive", archive, "--seconds", 5, "--out", tmp_path / "more.wav")
+  assert (code, status["seconds"], status["caption"]) == (0, 5, CALM) and path.name in stderr and "fresh opening" in stderr
+  request = read_takes(archive)[1].of(events.Requested)[0]
+  assert (request.prefix_frames, request.prompt.bpm, path.stat().st_size) == (0, 90, 50)
+  assert replay(archive)[1]["seconds"] == 80
+
+
+def test_a_restart_on_a_full_disk_plays_without_the_archive(archive):
+  def fill_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(stored), len(stored)))
+
+  stored, line = (archive / "log.jsonl").read_bytes(), ("play", "--resume", "--archive", archive, "--seconds", 2, "--out", "-")
+  with command(*line, preexec_fn=fill_disk, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}) as process:
+    pcm, stderr = process.communicate()
+  assert (process.returncode, len(pcm), (archive / "log.jsonl").read_bytes()) == (1, 2 * RATE * 8, stored)
+  assert b"Playing without the archive" in stderr and b"The archive stopped" in stderr
+
+
+@pytest.mark.parametrize("table", ["", "[states.other]\ncaption = 'other'\n[states.one]\n"])
+def test_a_restart_obeys_an_edited_score_and_else_keeps_what_was_steered(table, tmp_path):
+  def opening():
+    prompt = resumption(read_takes(tmp_path / "a")[0], Music(score=str(score)), None)[1].opening.prompt
+    return prompt.caption, prompt.bpm, prompt.keyscale
+
+  (score := tmp_path / "s.toml").write_text(f"{table}caption = 'old'\nbpm = 80\nkey = 'C major'")
+  state = ("--state", "one") if table else ()
+  play("--score", score, *state, "--archive", tmp_path / "a", "--seconds", 5, "--out", tmp_path / "out.wav")
+  wished = events.Wished(caption="old", bpm=99, key="C major", role="auto", state="one" if table else None)
+  append(tmp_path / "a/log.jsonl", events.Commanded(Steer(bpm=99), None, wished))
+  score.write_text(score.read_text() + "\n# Only a comment.")
+  assert opening() == ("old", 99, "C major")
+  score.write_text(f"{table}caption = 'new'\nbpm = 140\nkey = 'A minor'")
+  assert opening() == ("new", 140, "A minor")
 
 
 def test_an_archive_from_before_the_guard_tail_resumes(tmp_path):
