@@ -52,7 +52,7 @@ class Conductor:
     self.playing = self.stopping = self.released = self.resting = False
     self.rejections = 0  # in a row
     self._wishes, self._reloading = Wishes(brief.score), False
-    self._cancelled_s: float | None = None  # when work was first cancelled since the last result
+    self._cancelled_s: float | None = None  # when a cut was first cancelled since the last result
     self._timeline, self._position, self._speed, self._drift = Timeline(0), Position(), policy.Speed(), Drift()
     self._prompts = brief.section_prompts()
     self._dry_at_s: float | None = None
@@ -196,12 +196,12 @@ class Conductor:
     if granted:
       start_frame = (self._wishes.last_frame or 0) + state.geometry.lag_frames
     elif job:
-      plan = job.plan
-      due_s = job.sent_s + job.outage_s + self._speed.compose_s(plan.window_frames, plan.new_frames)
+      plan, speed = job.plan, self._speed.expecting(job.plan)
+      due_s = job.sent_s + job.outage_s + speed.compose_s(plan.window_frames, plan.new_frames)
       wait_s = max(0.0, due_s - self._log.clock())
       if asked(job.wish) != asked(self.wish):
-        plan = policy.plan_after(state, plan, wait_s)
-        wait_s += self._speed.compose_s(plan.window_frames, plan.new_frames)
+        plan = policy.plan_after(replace(state, speed=speed), plan, wait_s)
+        wait_s += speed.compose_s(plan.window_frames, plan.new_frames)
       start_frame = plan.start_frame
     start_s = start_frame * state.geometry.frame_s
     return max(0.0, wait_s, start_s - state.head_s) if state.finish_s is None or start_s < state.finish_s else None
@@ -232,6 +232,12 @@ class Conductor:
     self.job = None
     self._to_renderer(Release(fade_s))
 
+  @property
+  def _cutting(self) -> bool:
+    """Whether the work in hand brings a change ahead of what is queued."""
+    job = self.job
+    return job is not None and job.wish != self._granted and job.plan.start_frame < self._timeline.end_frame
+
   def _discard(self, job: Job) -> None:
     self.job = self._cancelled_s = None
     self._log.add(events.Discarded(job.request.serial))
@@ -255,6 +261,7 @@ class Conductor:
       committed_s=position.committed / SAMPLE_RATE,
       finish_s=None if total is None else (position.head + total - position.played) / SAMPLE_RATE,
       busy=self.job is not None,
+      cutting=self._cutting,
       cancelling_s=0.0 if self._cancelled_s is None or not self.playing else self._log.clock() - self._cancelled_s,
       changed=self._cuts and self.wish != (self.job.wish if self.job else self._granted),
       bars=self._pulse if self._on_bar else None,
@@ -290,7 +297,7 @@ class Conductor:
     geometry, opening, role = self.ready.geometry, not self._sections, self._role(plan)
     window_s = (plan.start_frame - plan.prefix_frames) * geometry.frame_s
     source = self._brief.source if opening else None
-    resumed = self._brief.resumed.rows if self._brief.resumed else None
+    resumed = self._brief.resumed.rows if self._brief.resumed and plan.prefix_frames else None
     request = Compose(
       serial=self._serial + 1,
       prompt=self._prompts.prompt(self.wish.prompt, role, window_s, window_s + plan.window_frames * geometry.frame_s),
@@ -304,7 +311,7 @@ class Conductor:
       final=plan.final,
     )
     self._serial += 1
-    if self.job and self._cancelled_s is None:
+    if self._cutting and self._cancelled_s is None:
       self._cancelled_s = self._log.clock()
     self.job = Job(plan, request, self.wish, role, 0 if opening else plan.start_frame - geometry.lag_frames, self._log.clock())
     self._log.add(events.Requested(serial=request.serial, prompt=request.prompt, seed=request.seed, **vars(plan)))

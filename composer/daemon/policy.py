@@ -8,6 +8,8 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from composer.listening.beats import Pulse
 from composer.protocol.worker import Geometry, Timing
 
@@ -57,6 +59,14 @@ class Speed:
     had_new_caption = timing.prepare_s > 2 * min(each.prepare_s for _, each in recent)
     return replace(self, recent=recent, prepare_s=timing.prepare_s if had_new_caption else max(timing.prepare_s, self.prepare_s))
 
+  def expecting(self, plan: Plan) -> "Speed":
+    """As it is likely to be once this has been measured. A promise made on the cautious guess would rule out cuts that come."""
+    if any((each.window_frames, each.new_frames) == (plan.window_frames, plan.new_frames) for each, _ in self.recent):
+      return self
+    last, timing = self.recent[-1]
+    ratio = max(plan.window_frames / last.window_frames, plan.new_frames / last.new_frames)
+    return replace(self, recent=(*self.recent, (plan, structs.replace(timing, compose_s=timing.compose_s * ratio)))[-REMEMBERED:])
+
   def reviewed(self, lost_share: float) -> "Speed":
     return replace(self, losses=(*self.losses, lost_share)[-REMEMBERED_LOSSES:])
 
@@ -101,7 +111,8 @@ class State:
   committed_s: float = 0.0
   finish_s: float | None = None  # where on the timeline a run of fixed length ends
   busy: bool = False
-  cancelling_s: float = 0.0  # for how long one request has been cancelling another, with no result
+  cutting: bool = False  # The work in hand is a cut.
+  cancelling_s: float = 0.0  # for how long one cut has been cancelling another, with no result
   changed: bool = False  # The newest wish is neither on the timeline nor in the worker's hands.
   bars: Pulse | None = None  # A cut starts on one of them if it can afford to.
   urgent: bool = False  # What is queued is an outro that is no longer wanted, so a cut need not survive a miss.
@@ -172,7 +183,7 @@ def refill_s(state: State) -> float:
 def plan_after(state: State, plan: Plan, wait_s: float) -> Plan:
   """The section that takes a change which has to wait for the work in hand."""
   head_s = state.head_s + wait_s
-  state = replace(state, end_frame=plan.end_frame, closed=plan.final, busy=False, head_s=head_s)
+  state = replace(state, end_frame=plan.end_frame, closed=plan.final, busy=False, cutting=False, head_s=head_s)
   state = replace(state, committed_s=max(state.committed_s, head_s))
   return _cut_ahead(state) or _plan(state, state.end_frame, state.longest)
 
@@ -234,7 +245,7 @@ def _cut_ahead(state: State) -> Plan | None:
   for window, bars in itertools.product(state.geometry.window_frames, (state.bars, None) if state.bars else (None,)):
     start_frame, frame_s = _earliest_frame(state, window), state.geometry.frame_s
     plan = _plan(state, round(bars.next_bar(start_frame * frame_s) / frame_s) if bars else start_frame, window)
-    if_late_s = state.buffer_s - state.lead_s(window) - MARGIN_S
+    if_late_s = state.buffer_s - state.lead_s(window) - (0.0 if state.cutting else MARGIN_S)  # or a withdrawn wish lands
     if_landed_s = plan.new_frames * frame_s - (0.0 if window == state.longest else MARGIN_S)  # No refill brings more.
     survives_a_miss = state.closed or state.urgent or not state.playing or if_late_s >= refill_lead_s
     in_the_run = state.finish_s is None or plan.start_frame * state.geometry.frame_s < state.finish_s

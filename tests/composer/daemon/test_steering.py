@@ -51,6 +51,25 @@ def test_a_burst_collapses_to_its_last_command():
   assert {event.caption for event, _ in bench.run(20).sections} == {"calm", WILD}
 
 
+@pytest.mark.parametrize("rtf", [0.2, 0.3])
+def test_a_correction_during_a_refill_replaces_the_command_and_is_heard_when_promised(rtf):
+  bench, second = Bench(brief(), rtf=rtf), 1
+  while not bench.run(second).conductor.job:
+    second += 1
+  steer(bench, caption="oops")
+  asked_s, promised_s = bench.run(second + 3).mixer.played / RATE, steer(bench, caption=WILD)
+  assert first_heard_s(bench.run(second + 25).pcm, WILD) - asked_s == pytest.approx(promised_s, abs=0.1)
+  assert {event.caption for event, _ in bench.sections} == {"calm", WILD} and not bench.status.fallback_loops
+
+
+def test_a_change_that_waits_for_the_first_cut_of_a_run_is_heard_when_promised():
+  bench = Bench(brief(), rtf=0.3)
+  steer(bench.run(29), caption="one")
+  steer(bench.run(30), caption="two")
+  promised_s = steer(bench.run(33), caption=WILD)
+  assert first_heard_s(bench.run(48).pcm, WILD) - 33 == pytest.approx(promised_s, abs=0.5)
+
+
 @pytest.mark.parametrize("rtf", [0.1, 0.4, 0.8])
 def test_ceaseless_steering_never_drains_the_buffer(rtf):
   bench = Bench(brief(), rtf=rtf)
