@@ -26,6 +26,7 @@ from ace_tiny.units import CHANNELS, Floats
 from device.errors import BadInput
 
 MOST_UNKNOWN_FIELDS = 64
+LEAST_LIKENESS = 0.82  # of a misspelling. `location` has 0.8 to `caption`.
 # The tasks' messages give cures for the command line.
 CURES = {
   "with --src-audio": "as the form part `audio`",
@@ -93,13 +94,18 @@ class Intake:
 
 
 def _ignored(unknown: list[str]) -> list[str]:
-  """A client may send fields of its own, as to ace-server. A name that resembles one of ours is a mistake, and is refused."""
+  """A client may send fields of its own, as to ace-server. A synonym or a misspelling of one of ours is refused."""
   if len(unknown) > MOST_UNKNOWN_FIELDS:
     raise BadInput(f"The request has {len(unknown):,} unknown fields, such as `{unknown[0]:.40}`. Leave them out.")
   for name in unknown:
-    if name in SYNONYMS or difflib.get_close_matches(name[:100], FIELDS):
+    if name in SYNONYMS or _is_misspelt(name[:100]):
       raise BadInput(no_such_field(name))
   return [f"`{name:.40}` is not a field of a request. It is ignored." for name in unknown]
+
+
+def _is_misspelt(name: str) -> bool:
+  """Swapped letters leave a short name, such as `bmp`, with little likeness."""
+  return sorted(name) in map(sorted, FIELDS) or bool(difflib.get_close_matches(name, FIELDS, cutoff=LEAST_LIKENESS))
 
 
 def _capped(requests: list[Request], kind: Kind, warnings: list[str]) -> list[Request]:

@@ -37,11 +37,19 @@ class Job:
   status: Status = "running"
   step: Step = field(default=Step("queued"))
   outcome: Outcome = field(default=Outcome())
+  intake_warnings: list[str] = field(default_factory=list)
   ended: asyncio.Event = field(default_factory=asyncio.Event)
 
   @property
   def id(self) -> str:
     return self.folder.name
+
+  @property
+  def warnings(self) -> list[str]:
+    return list(dict.fromkeys([*self.intake_warnings, *self.outcome.warnings]))
+
+  def with_warnings(self, answer: dict[str, Any]) -> dict[str, Any]:
+    return answer | ({"warnings": self.warnings} if self.warnings else {})
 
 
 class Jobs:
@@ -94,12 +102,12 @@ class Jobs:
   def describe(self, job: Job) -> dict[str, Any]:
     details: dict[Status, dict[str, Any]] = {
       "running": msgspec.structs.asdict(job.step),
-      "done": {"files": job.outcome.files} | ({"warnings": job.outcome.warnings} if job.outcome.warnings else {}),
+      "done": {"files": job.outcome.files},
       "failed": {"error": job.outcome.error},
       "cancelled": {},
     }
     place = {"ahead": self._waiting.index(job) + bool(self._in_hand)} if job in self._waiting else {}
-    return {"status": job.status, **details[job.status], **place}
+    return job.with_warnings({"status": job.status, **details[job.status], **place})
 
   def cancel(self, job: Job) -> None:
     if job.status != "running":

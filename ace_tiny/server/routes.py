@@ -52,24 +52,24 @@ class Routes:
       if not re.fullmatch("[0-9a-f]{16}", id):
         raise BadInput(f"The id is {id!r:.40}. Give 16 random digits of 0-9 and a-f, or leave it out.")
       if sent_before := self._jobs.get(id):
-        return await self._wait(request, sent_before) if waits else web.json_response({"id": id})
+        return await self._wait(request, sent_before) if waits else web.json_response(sent_before.with_warnings({"id": id}))
     known_size = request.content_length is not None and "Content-Encoding" not in request.headers
     try:
       with self._jobs.place(kind, (request.content_length or 0) if known_size else uploads.MOST_BODY_BYTES, id) as job:
         await uploads.receive(request, job.folder / INPUTS)
         check = functools.partial(self._intake.write_order, kind, job.folder, request.query)
-        warnings = await asyncio.get_running_loop().run_in_executor(self._checkers, check)
+        job.intake_warnings = await asyncio.get_running_loop().run_in_executor(self._checkers, check)
         codes_alone = kind == "understand" and request.content_type != "multipart/form-data"
         job.without_latents = waits or codes_alone or "wav" in request.query
     except TooLong as error:
       return refusal(413, str(error))
     except OSError as error:
       raise Failure(f"Cannot keep the upload: {error.strerror}. Make room, or start the server with another TMPDIR.") from error
-    for warning in warnings:
+    for warning in job.intake_warnings:
       log.warning("Job %s: %r", job.id, warning)
     if waits:
       return await self._wait(request, job)
-    return web.json_response({"id": job.id} | ({"warnings": warnings} if warnings else {}))
+    return web.json_response(job.with_warnings({"id": job.id}))
 
   async def _wait(self, request: web.Request, job: Job) -> web.StreamResponse:
     try:

@@ -34,6 +34,16 @@ SYNONYMS = {
   "cfg": "guidance_scale",
   "model": "synth_model",
   "length": "duration",
+  "seconds": "duration",
+  "duration_seconds": "duration",
+  "lang": "vocal_language",
+  "format": "output_format",
+  "bitrate": "mp3_bitrate",
+  "guidance": "guidance_scale",
+  "cfg_scale": "guidance_scale",
+  "num_steps": "inference_steps",
+  "top_p": "lm_top_p",
+  "top_k": "lm_top_k",
 }
 
 

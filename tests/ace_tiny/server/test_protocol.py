@@ -110,6 +110,16 @@ def test_what_upstream_passes_over_is_accepted_with_a_warning(server):
     assert f"data: Job {answer['id']}: cancelled.\n".encode() in log
 
 
+def test_a_clients_own_fields_are_ignored_and_the_job_and_its_result_say_so(server):
+  own = ["user", "options", "location", "rating", "trace_id", "track_id", "output_name", "é\r\nx:y"]
+  job = server.submit("synth", BELL | dict.fromkeys([*own, *(f"extra_{number}" for number in range(50))], 1))
+  warnings = server.ended(job)["warnings"]
+  assert len(warnings) == 58 and [warning.split("`")[1] for warning in warnings[:8]] == own
+  with server.open(f"{job}&result=1") as result:
+    header = result.headers["Ace-Tiny-Warnings"]
+  assert json.loads(header)[:8] == warnings[:8] and len(header) <= 3000 and header.isascii() and header.isprintable()
+
+
 def test_props_lists_the_default_first_and_its_request_is_accepted(server):
   props = server.ask("props")[1]
   assert props["models"]["dit"] == ["acestep-v15-turbo", "acestep-v15-xl-turbo"]
@@ -132,6 +142,8 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
     ("lm?mode=dream", [BELL], 400, "inspire"),
     ("synth", [BELL | {"bpm": "\ud800"}], 400, "whole number"),
     ("synth", [BELL | {"durration": 5}], 400, "nearest is `duration`"),
+    ("synth", [BELL | {"seconds": 5}], 400, "nearest is `duration`"),
+    ("synth", [BELL | {"bmp": 90}], 400, "nearest is `bpm`"),
     ("synth", [[BELL, BELL | {"bmp": 90}]], 400, "nearest is `bpm`"),
     ("lm", [BELL | {"tempo": 90}], 400, "nearest is `bpm`"),
     ("synth", [BELL | {f"x{number}": 1 for number in range(65)}], 400, "65 unknown fields"),
