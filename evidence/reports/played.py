@@ -9,6 +9,7 @@ import msgspec
 from ace_tiny.checkpoint.choice import MINIATURE, SEEDED
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive.stored import Damaged, Take
+from composer.cli.terminal import shortcomings
 from composer.daemon import events
 from composer.protocol.control import Status
 from evidence.reports import timeline
@@ -22,6 +23,7 @@ SCREEN_S, MOST_SCREENS, SCREEN_COLUMNS = 900, 12, 1600
 
 
 def figures(status: Status) -> Mapping[str, object]:
+  loops = {"In loops": f"{shown(status.loop_s)} s"} if status.loop_s else {}
   counts = {"Gestures": status.gestures, "Worker restarts": status.worker_restarts, "Rejected sections": status.rejected_sections}
   return {
     "Played": clock(status.seconds),
@@ -30,6 +32,7 @@ def figures(status: Status) -> Mapping[str, object]:
     "Least buffer": f"{shown(status.min_buffer_s)} s",
     "Underruns": status.underruns,
     "Fallback loops": status.fallback_loops,
+    **loops,
   } | {name: count for name, count in counts.items() if count}
 
 
@@ -43,17 +46,16 @@ def read(take: Take, name: str) -> Run:
   excerpts = _listen(take, chart, spread(joins)) if take.segments else []
   timeline.add_supply(chart, take, sections)
 
-  notices = [status.error] if status.error else []
+  notices = [words for name, words in shortcomings(status).items() if name == "error" or name in take.failed]
   if not take.whole:
     notices.append(f"The run was cut off or is still going. The archive has {clock(take.samples / SAMPLE_RATE)} of its sound.")
   if opened.composer == "ace" and opened.model in (MINIATURE, SEEDED):
     notices.append("These weights are untrained. They make noise, not music.")
-  own: Outcome = "failed" if not status.passed else "no verdict" if status.phase == "ended" else "unfinished"
   some = f"{len(excerpts)} of the {len(joins)} joins" if len(excerpts) < len(joins) else "Each join"
   return Run(
     title=f"{'Play' if not judged else 'Replay' if take.of(events.Sensed) else 'Soak'}: {name}",
     subtitle=sections[0].spliced.caption if sections else "",
-    outcome=("passed" if judged[-1].passed else "failed") if judged else own,
+    outcome=_outcome(take),
     notices=notices,
     checks=_checks(judged[-1].checks) if judged else [],
     figures=figures(status),
@@ -70,6 +72,14 @@ def read(take: Take, name: str) -> Run:
       "pcm_sha256": status.pcm_sha256 or None,
     },
   )
+
+
+def _outcome(take: Take) -> Outcome:
+  """It fails whatever `replay --stored` does, but for a run that may still be going."""
+  judged, ended = take.of(events.Judged), take.status.phase == "ended"
+  if take.failed or (judged and not judged[-1].passed) or ((judged or ended) and not take.whole):
+    return "failed"
+  return "passed" if judged else "no verdict" if ended else "unfinished"
 
 
 def _checks(stored: list[dict[str, Any]]) -> list[Check]:

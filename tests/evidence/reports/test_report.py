@@ -119,6 +119,16 @@ def test_in_a_browser_text_stays_text_and_sound_waits_to_be_asked(archive, comma
     browser.assert_legible(page, "report-results")
 
 
+@pytest.mark.parametrize("verdicts", [[], [events.Judged(True, CHECKS[:1])]])
+def test_a_run_that_failed_says_why_whatever_verdict_was_stored(archive, tmp_path, verdicts):
+  path = shutil.copytree(archive, tmp_path / "failed") / "log.jsonl"
+  path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
+  for event in (events.ArchiveStopped("The disk is full."), *verdicts):
+    log.append(path, event)
+  [run] = read_runs(path.parent)
+  assert (run.outcome, run.figures["In loops"]) == ("failed", "2 s") and "The disk is full." in run.notices[0]
+
+
 def test_a_run_that_was_cut_off_is_shown_as_far_as_it_went(archive, command, tmp_path):
   path = shutil.copytree(archive, tmp_path / "cut") / "log.jsonl"
   whole = path.read_bytes()
