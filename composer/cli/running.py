@@ -59,8 +59,8 @@ def chosen_worker(backend: BackendSpec, address: str | None, curve_key: Path | N
 
 
 def fetch(worker: BackendSpec | Remote) -> str | None:
-  """What tells its music from another's: the fingerprint of its weights or, as a remote worker has yet to say, its address."""
-  return worker.fetch() if isinstance(worker, BackendSpec) else worker.address
+  """The fingerprint of its weights. A remote worker has yet to say which it has."""
+  return worker.fetch() if isinstance(worker, BackendSpec) else None
 
 
 def chosen_control(address: str | None) -> str | None:

@@ -14,7 +14,7 @@ CACHED_OPENINGS = 32
 
 class Openings:
   def __init__(self, brief: Brief, maker: str):
-    """`maker` tells apart what composes: the fingerprint of its weights, or a remote worker's address."""
+    """`maker` tells apart what composes: the fingerprint of its weights."""
     self._shelf, self._caption = Shelf("openings", CACHED_OPENINGS), brief.score.opening.prompt.caption
     self._recipe = maker, brief.score.opening, brief.reference, brief.source, brief.identity and brief.identity.rows["timbre"]
 

@@ -8,6 +8,7 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from composer.backends.base import BackendSpec
 from composer.cache import Shelf
 from composer.cli.running import fetch
+from composer.daemon.supervisor import Remote
 from tests.material import MINIATURE
 
 
@@ -41,6 +42,10 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(cache, caplog):
   shutil.rmtree(next(cache.rglob("things")))
   shelf.keep("recipe", b"x")
   assert "Cannot write to the cache" in caplog.text
+
+
+def test_no_opening_is_kept_for_a_remote_worker(tmp_path):
+  assert fetch(Remote(f"ipc://{tmp_path}/worker", None)) is None
 
 
 def test_openings_are_kept_by_the_weights_wherever_they_lie(cache, tmp_path):
