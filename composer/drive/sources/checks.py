@@ -25,6 +25,7 @@ MOST_YAW_DPS, STANDING_YAW_DPS = 150.0, 4.0
 MOST_HEADING_DPS = 60.0  # for seconds on end
 FULL_LOCK_RAD, FULL_LOCK_DEG = 12.0, 1080.0  # More than the first is in degrees, for a wheel or a compass.
 CORNER_DEG = 75.0  # the least turning that can disprove a column, since a stray fix looks like less
+LAGS_S = (0, 2, -2, 4, -4, 6, -6)  # of one sensor behind another
 LONGEST_ON_S = 120.0  # for a signal or an alert
 MOST_STATES = 4  # off, left, right and both
 PACE_WITHIN = 3.0
@@ -111,7 +112,8 @@ def _speed_by_positions(t: Values, found: Candidate, travel: clues.Travel) -> Ca
   misfits = {unit: clues.speed_misfit(measured * units[unit], true_mps) for unit in (*found.scales, *SPEED_GUESSES)}
   if math.isnan(misfits[unit := min(misfits, key=misfits.__getitem__)]):
     return found
-  if not _varies(found.series.values) and np.ptp(np.nanpercentile(true_mps, [5, 95])) > STEADY_MPS:
+  noise_mps = math.radians(travel.turns.noise_deg) / 2 * np.nanmedian(true_mps)
+  if not _varies(found.series.values) and np.ptp(np.nanpercentile(true_mps, [5, 95])) > STEADY_MPS + noise_mps:
     return found.unless(True, "never changes")
   if column.unit and misfits[column.unit] <= SPEED_MISFIT:
     return found.confirmed(column.unit, misfits[column.unit])
@@ -166,7 +168,13 @@ def against(found: Candidate, true: clues.Turns, fault: str = "") -> Candidate:
   fits = {how: clues.turn_misfit(found.courses[how].turns_deg(true.edges), true.left_deg) for how in found.scales}
   if close := {how: misfit for how, (misfit, _) in fits.items() if misfit <= TURN_MISFIT}:
     return found.confirmed(*min(close.items(), key=lambda pair: pair[1]))
-  return found.where(lambda how: fits[how][1] < CORNER_DEG, fault) if fault else found
+  return found.where(lambda how: not _disproves(true, found.courses[how]), fault) if fault else found
+
+
+def _disproves(true: clues.Turns, course: clues.Course) -> bool:
+  """They disagree by more than noise or a lag explains."""
+  fits = (clues.turn_misfit(course.turns_deg(true.edges - lag_s), true.left_deg, true.noise_deg) for lag_s in LAGS_S)
+  return all(misfit > TURN_MISFIT and evidence_deg >= CORNER_DEG for misfit, evidence_deg in fits)
 
 
 def against_column(found: Candidate, other: Candidate) -> Candidate:

@@ -17,6 +17,8 @@ LEAST_LEGS = 4
 TURNING_DEG = 20.0  # in two legs
 CURVE_DEG = 35.0
 LOOP_DEG = (135.0, 450.0)  # In one leg, such a turn may look on the map like one to the other side.
+NOISE_QUARTILES = 8.5  # Noise seldom looks like a turn of more than this many times the lower quartile of the jitter.
+COARSE_DECIMALS = 3  # Positions that are rounded to these move in steps longer than a leg.
 
 
 class Course(NamedTuple):
@@ -35,6 +37,7 @@ class Turns(NamedTuple):
 
   edges: Values
   left_deg: Values
+  noise_deg: float = 0.0  # A smaller turn may be noise.
 
   @classmethod
   def of(cls, course: Course) -> "Turns":
@@ -101,7 +104,16 @@ def travel(t: Values, latitude: Values, longitude: Values) -> Travel:
   speed_mps = np.hypot(east, north) / np.diff(edges)
   speed_mps[speed_mps > JUMP_MPS] = np.nan
   left_deg = np.where(np.isnan(speed_mps) | (np.diff(edges) > GAP_S), np.nan, np.degrees(np.unwrap(np.arctan2(north, east))))
-  return Travel(Turns(edges, _over_two(np.diff(left_deg))), speed_mps, usual_step_s(t))
+  is_coarse = np.allclose(latitude, latitude.round(COARSE_DECIMALS), rtol=0, atol=1e-9)
+  noise_deg = math.inf if is_coarse else _noise_deg(left_deg, speed_mps)
+  return Travel(Turns(edges, _over_two(np.diff(left_deg)), noise_deg), speed_mps, usual_step_s(t))
+
+
+def _noise_deg(left_deg: Values, speed_mps: Values) -> float:
+  """Noise jitters the legs both across and along the road. A winding road does only the first, and traffic only the second."""
+  jitters_deg = np.abs(np.diff([left_deg, np.degrees(np.log(speed_mps))], 2))
+  known = np.isfinite(jitters_deg).all(axis=0)
+  return NOISE_QUARTILES * float(np.percentile(jitters_deg[:, known], 25, axis=1).min()) if known.any() else 0.0
 
 
 def tracked_speed(t: Values, latitude: Values, longitude: Values) -> tuple[Values, Values]:
@@ -127,10 +139,11 @@ def speed_misfit(measured_mps: Values, true_mps: Values) -> float:
   return _misfit(measured_mps[known], true_mps[known]) if known.sum() >= LEAST_LEGS else math.nan
 
 
-def turn_misfit(measured_deg: Values, true_deg: Values) -> tuple[float, float]:
+def turn_misfit(measured_deg: Values, true_deg: Values, noise_deg: float = 0.0) -> tuple[float, float]:
   """Where either turns, and the degrees of turning that it rests on. NaN if that is less than a curve."""
   either_deg = np.maximum(np.abs(measured_deg), np.abs(true_deg))
-  turning, evidence_deg = either_deg > TURNING_DEG, turning_deg(either_deg)
+  turning = either_deg > max(TURNING_DEG, noise_deg)
+  evidence_deg = turning_deg(either_deg[turning])
   return _misfit(measured_deg[turning], true_deg[turning]) if evidence_deg >= CURVE_DEG else math.nan, evidence_deg
 
 

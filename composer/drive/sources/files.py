@@ -13,7 +13,7 @@ from composer.drive.sources.gpx import read_gpx
 from composer.drive.sources.headers import parse_choice
 from composer.drive.sources.lines import read_lines
 from composer.drive.sources.settle import settle
-from composer.drive.sources.table import read_table
+from composer.drive.sources.table import has_header, read_table
 from composer.drive.sources.text import HEAD_BYTES, open_text
 from device.errors import BadInput
 
@@ -78,8 +78,10 @@ def _format(path: Path, schema: Path | None) -> Literal["openpilot", "gpx", "lin
   if head.startswith("<") or suffix == ".gpx":
     return "gpx"
   lines = head.startswith("{") or suffix in (".json", ".jsonl", ".ndjson")
-  if any(map(nmea.ANY_SENTENCE.match if lines else nmea.ANY_SENTENCE.search, head.splitlines())):  # gpspipe -r begins in JSON.
-    return "nmea"
+  top, has_sentence = head.splitlines(), nmea.ANY_SENTENCE.match if lines else nmea.ANY_SENTENCE.search
+  if (first := next((at for at, line in enumerate(top) if has_sentence(line)), None)) is not None:
+    is_in_cell = not nmea.ANY_SENTENCE.match(top[first]) and has_header(top[:first])
+    return "table" if is_in_cell else "nmea"  # even after JSON, with which gpspipe -r begins
   if "\0" in head.partition("\n")[0]:
     raise BadInput("It is not text. Save it as CSV; or, for an openpilot log, give --schema.")
   return "lines" if lines else "table"

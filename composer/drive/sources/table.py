@@ -24,6 +24,7 @@ SEPARATORS = ",;\t| "
 HEADER_WITHIN_LINES = 100
 CHUNK_ROWS = 4096
 UNIT_ROWS = 3
+MOTIONS = ("speed", "latitude", "heading", "yaw_rate")
 MOST_VALUE = 1e20  # beyond a date in nanoseconds
 WORDED: dict[str, Callable[..., float]] = {
   **dict.fromkeys(("left_blinker", "right_blinker", "parked", "alert"), cells.switch),
@@ -98,6 +99,13 @@ def read_table(path: Path, choices: Sequence[Column]) -> list[Series]:
       chunk = list(itertools.islice(rows, CHUNK_ROWS))
   grouped = bool(pivot and pivot.grouped)
   return [replace(reader.series, values=np.concatenate([[], *reader.parts]), grouped=grouped) for reader in readers]
+
+
+def has_header(top: list[str]) -> bool:
+  """Whether a line that is no comment names a time and a motion, or a time and readings by name."""
+  headers = _find_header([line for line in top[:HEADER_WITHIN_LINES] if not line.startswith("#")], ())[2]
+  found = {column.quantity for column in recognise(headers, ())}
+  return "time" in found and (is_long(headers) or not found.isdisjoint(MOTIONS))
 
 
 @contextlib.contextmanager

@@ -129,3 +129,35 @@ def test_noisy_positions_disprove_no_good_column(save, caplog):
   late = {"course": np.interp(T - 1.5, T, np.unwrap(HEADING, period=360)) % 360, "speed": 3.6 * np.interp(T - 1.5, T, V)}
   assert_events(told(save(noisy | late | {"gyro_z": -RATE + 0.01})))
   assert not caplog.records
+
+
+def spoilt_positions():
+  """A long drive with one curve to each side, and its positions as poor receivers give them."""
+  t, v, rate, heading, *position = road([(60, 14, 0), (6, 14, 80), (300, 14, 0), (6, 14, -90), (200, 14, 0)], 1, 14, east=1)
+  noise = np.random.default_rng(1).standard_normal((2, len(t))) / [[111_195], [74_400]]  # of 1 m
+  drift = np.array([np.convolve(each, 0.436 * 0.9 ** np.arange(60))[: len(t)] for each in noise])
+  spoilt = {
+    "drifting": position + 12 * drift,
+    "scattered": position + 15 * noise,
+    "rounded": np.round(position, 3),
+    "late": [np.interp(t - 4, t, each) for each in position],
+  }
+  columns = {"course": heading, "yaw_rate_left_rps": rate}
+  return [
+    pytest.param({"t": t, "speed_mps": v, "lat": latitude, "lon": longitude, name: values}, id=f"{kind} {name}")
+    for kind, (latitude, longitude) in spoilt.items()
+    for name, values in columns.items()
+  ]
+
+
+@pytest.mark.parametrize("columns", spoilt_positions())
+def test_poor_positions_do_not_overrule_good_turning(save, columns, caplog):
+  curves = told(save(columns), "curve")
+  assert [curve.direction for curve in curves] == ["left", "right"] and not caplog.records
+  assert [curve.t for curve in curves] == pytest.approx([62, 368], abs=2)
+
+
+def test_a_winding_road_is_not_taken_for_noise(save, caplog):
+  t, v, rate, _, latitude, longitude = road([(7, 14, 70), (9, 14, -90), (6, 14, 60), (11, 14, -50)] * 5, 1, 14, east=1)
+  Drive(save({"t": t, "speed_mps": v, "lat": latitude, "lon": longitude, "yaw_rate_left_rps": rate / 20}))
+  assert "does not follow the positions" in caplog.text

@@ -92,3 +92,13 @@ def test_a_trip_some_days_later_is_a_trip_of_its_own(save):
 def test_a_log_without_a_fix_says_so(save):
   with pytest.raises(BadInput, match="with a fix"):
     Drive(save([sentence("GPRMC,000012.00,V,,,,,,,060180,,,N"), *logged("GPGSV")]))
+
+
+def test_a_table_with_sentences_in_a_cell_is_a_table(save):
+  rows = [f'{t},{v},{course},"{raw}"' for t, v, course, raw in zip(T, V, HEADING, logged("GPGSV"), strict=True)]
+  assert_events(told(save(["time,speed_mps,course,raw", *rows])))
+
+
+@pytest.mark.parametrize("header", ["time,sentence", "# Fix,Provider,Latitude,Longitude,Speed,UnixTimeMillis"])
+def test_a_header_that_is_not_of_a_drive_leaves_the_sentences_to_be_read(save, header):
+  assert_events(told(save([header, *(f"1735689567,{line}" for line in logged("GPRMC"))])))
