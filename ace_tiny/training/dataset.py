@@ -19,6 +19,7 @@ from device.errors import BadInput
 log = logging.getLogger(__name__)
 
 TABLES = (".csv", ".tsv", ".json", ".jsonl")
+VIDEOS = (".mp4", ".webm")
 MAX_FILES = 200_000
 
 
@@ -57,9 +58,10 @@ def find(source: Path) -> Dataset:
   files, audio = {_folded(path): path for path in paths}, [path for path in paths if path.suffix.lower() in INPUT_SUFFIXES]
   json_sidecars = {_folded(f"{stem}.json") for path in audio for stem in (path, path.with_suffix(""))}
   tables = [path for key, path in files.items() if path.suffix.lower() in TABLES and key not in json_sidecars]
-  listed = _listed(tables if source.is_dir() else [source], audio, dataset, strict=not source.is_dir())
+  copies = _videos_with_audio(audio)
+  listed = _listed(tables if source.is_dir() else [source], audio, copies, dataset, strict=not source.is_dir())
 
-  for path in sorted({*audio, *listed} if source.is_dir() else listed):
+  for path in sorted({*audio} - copies | {*listed} if source.is_dir() else listed):
     name = _printable(path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name)
     try:
       dataset.clips.append(Clip(path, name, sidecars.with_sidecars(listed.get(path, {}), _sidecars(path, files))))
@@ -80,6 +82,12 @@ def _walk(root: Path) -> Iterator[Path]:
     yield from (path for name in sorted(names) if name[0] != "." and not (path := Path(folder, name)).is_fifo())
 
 
+def _videos_with_audio(paths: list[Path]) -> set[Path]:
+  """An audio file of the same name is a video's sound, taken out of it."""
+  stems = {_folded(path.with_suffix("")) for path in paths if path.suffix.lower() not in VIDEOS}
+  return {path for path in paths if path.suffix.lower() in VIDEOS and _folded(path.with_suffix("")) in stems}
+
+
 def _folded(name: object) -> str:
   return unicodedata.normalize("NFC", str(name)).casefold()
 
@@ -88,11 +96,11 @@ def _printable(name: str) -> str:
   return name.encode(errors="replace").decode()
 
 
-def _listed(tables: list[Path], audio: list[Path], dataset: Dataset, strict: bool) -> dict[Path, Tags]:
+def _listed(tables: list[Path], audio: list[Path], copies: set[Path], dataset: Dataset, strict: bool) -> dict[Path, Tags]:
   """A table from another computer has other folders in it, so a file that is not where it says is sought by its name."""
   by_name, listed = defaultdict(list), dict[Path, Tags]()
   for path in audio:
-    for name in (path.name, path.stem):
+    for name in (path.name,) if path in copies else (path.name, path.stem):
       by_name[_folded(name)].append(path)
   known = {os.path.abspath(path): path for path in audio}  # noqa: PTH100
   for table in tables:

@@ -3,9 +3,10 @@
 import csv
 import io
 import json
+import logging
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ace_tiny.lyrics import without_timing
 from ace_tiny.prompt import Prompt, plain_hint
 from ace_tiny.text import read_text
 from device.errors import BadInput
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 32 << 20
 TITLE_LINES = 20  # that may stand above a table's header
@@ -50,17 +53,20 @@ def read_sidecar(path: Path) -> Tags:
 
 def read_table(path: Path) -> list[tuple[str, Tags]]:
   """Each row's audio file as it is written, and its tags."""
-  rows = []
+  rows, warnings = [], list[str]()
   for where, record in (_json_records if path.suffix.lower().startswith(".json") else _csv_records)(path):
-    file, tags = _fields(record).get("file"), tags_of(record, where)
+    file, tags = _fields(record).get("file"), tags_of(record, where, warnings.append)
     if file:
       rows.append((file, tags))
     elif tags:
       raise BadInput(f"{where} names no audio file. Fill in its `file`, or delete it.")
+  if warnings:
+    log.warning("%s%s", warnings[0], f" So are {len(warnings) - 1} more in that table." if warnings[1:] else "")
   return rows
 
 
-def tags_of(record: Mapping[str, Any], where: str) -> Tags:
+def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] = log.warning) -> Tags:
+  """`warn` is told of a key or a time signature that is none. Such a cell often means something else, so it is left out."""
   tags: Tags = {name: value for name, value in _fields(record).items() if name != "file"}
   if "language" in tags:
     tags["language"] = plain_hint(tags["language"])
@@ -72,14 +78,17 @@ def tags_of(record: Mapping[str, Any], where: str) -> Tags:
     tags["timesignature"] = beats[1]
   if key := re.fullmatch(r"([A-Ga-g])([#b♯♭]?) ?(?:(m|(?i:min|minor))|M|(?i:maj|major))?", tags.get("keyscale", "")):
     tags["keyscale"] = f"{key[1].upper()}{key[2]} {'minor' if key[3] else 'major'}"
-  for name in ("keyscale", "timesignature"):
+  for name, require in (("keyscale", require_key), ("timesignature", require_time_signature)):
     if tags.get(name, "").casefold() in UNKNOWN:
       del tags[name]
+    try:
+      require(tags.get(name))
+    except BadInput as error:
+      del tags[name]
+      warn(f"In {where}: {error} It is left out.")
   try:
     tags["lyrics"] = without_timing(tags.get("lyrics", ""))
     tags = {name: value for name, value in tags.items() if value}  # Other trainers write an unknown tempo as 0.
-    require_key(tags.get("keyscale"))
-    require_time_signature(tags.get("timesignature"))
     if tags.get("tag_position", "prepend") not in TAG_POSITIONS:
       raise BadInput(f"`tag_position` is {tags['tag_position']!r:.40}. Use one of {', '.join(TAG_POSITIONS)}.")
     prompt_of(tags, "any")

@@ -15,6 +15,7 @@ TIMED = (".vtt", ".srt", ".lrc")
 CAPTIONS = ("_prompt.txt", ".caption.txt")
 LYRICS = ("_lyrics.txt", ".lyrics.txt")
 ENDINGS = (*TIMED, ".json", ".txt", *CAPTIONS, *LYRICS)  # The later ones win.
+MIN_SUNG_LINES, MAX_SUNG_CHARACTERS = 4, 70  # the shape of lyrics that have no tags
 TAG_LINE = re.compile(r"\[[^\[\]]*\]")
 # Captions are made of such words, and songs seldom have them.
 MUSIC_TERM = re.compile(
@@ -35,24 +36,33 @@ def with_sidecars(listed: Tags, sidecars: list[tuple[str, Path]]) -> Tags:
       tags |= read_sidecar(path)
     elif ending in LYRICS:
       tags |= tags_of({"lyrics": read_lyrics(path)}, str(path))
-    elif ending in TIMED or (ending == ".txt" and _holds_lyrics(path, endings, tags)):
+    elif ending in TIMED:
+      lyrics |= tags_of({"lyrics": read_lyrics(path)}, str(path))
+    elif ending in CAPTIONS:
+      tags |= tags_of({"caption": read_text(path, MAX_BYTES)}, str(path))
+  given = dict(tags)
+  for path in (path for ending, path in sidecars if ending == ".txt"):
+    if _holds_lyrics(path, endings, given):
       lyrics |= tags_of({"lyrics": read_lyrics(path)}, str(path))
     else:
       tags |= tags_of({"caption": read_text(path, MAX_BYTES)}, str(path))
   return tags | lyrics if tags.get("lyrics", INSTRUMENTAL) == INSTRUMENTAL else tags
 
 
-def _holds_lyrics(path: Path, endings: set[str], tags: Tags) -> bool:
-  """The other sidecars tell what is left for `song.txt` to hold, and else its text does."""
+def _holds_lyrics(path: Path, endings: set[str], given: Tags) -> bool:
+  """What is given elsewhere tells what is left for `song.txt` to hold, and else its text does."""
   text = read_lyrics(path)
+  if "caption" in given:
+    return bool(text.split() != given["caption"].split())
   lines = [line.strip() for line in text.splitlines() if line.strip()]
   is_timed = text != read_text(path, MAX_BYTES).strip()
   is_tagged = any(TAG_LINE.fullmatch(line) or (len(lines) > 1 and SECTION.match(line)) for line in lines)
-  if is_timed or is_tagged or text == tags.get("lyrics") or not endings.isdisjoint(CAPTIONS):
+  if is_timed or is_tagged or text == given.get("lyrics") or not endings.isdisjoint(CAPTIONS):
     return True
   if len(lines) < 2 or not endings.isdisjoint(LYRICS):
     return False
-  is_caption = 2 * sum(bool(MUSIC_TERM.search(line)) for line in lines) >= len(lines)
-  kind, other = ("a caption", ".lyrics.txt") if is_caption else ("lyrics", ".caption.txt")
+  sung = sum(len(line) <= MAX_SUNG_CHARACTERS and not MUSIC_TERM.search(line) for line in lines)
+  is_lyrics = len(lines) >= MIN_SUNG_LINES and 2 * sung > len(lines)
+  kind, other = ("lyrics", ".caption.txt") if is_lyrics else ("a caption", ".lyrics.txt")
   log.info("%s is read as %s. If that is wrong, end its name with %s.", path, kind, other)
-  return not is_caption
+  return is_lyrics

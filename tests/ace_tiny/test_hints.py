@@ -2,7 +2,6 @@ import pytest
 
 from ace_tiny import BadInput, Request
 from ace_tiny.cli.options import prompt_fields
-from ace_tiny.training.metadata import tags_of
 from composer.score import Settings
 
 KEYS = (
@@ -14,7 +13,6 @@ TAKERS = {
   "request": lambda key: Request(keyscale=key),
   "flag": lambda key: prompt_fields({"keyscale": key, "lyrics_file": None}),
   "score or steer": lambda key: Settings(caption="jazz", key=key).over(None),
-  "data set": lambda key: tags_of({"key": key}, "a table"),
 }
 
 

@@ -28,14 +28,21 @@ def tags_with(folder, files):
     {"metadata.jsonl": json.dumps({"file_name": "Café.WAV"} | TAGS) + "\n\n"},
     {"metadata.json": json.dumps({"Café.WAV": TAGS})},
     {"Café_prompt.txt": "Calm,\xa0slow piano", "metadata.csv": "audio|bpm|key\n./Café.WAV|9.0E+01|F#m"},
-    {"café.json": json.dumps(TAGS | {"caption": "overruled"}), "Café.TXT": "\ufeffCalm, slow piano\r\n"},
+    {"café.json": json.dumps(TAGS | {"caption": "overruled"}), "Café.CAPTION.TXT": "\ufeffCalm, slow piano\r\n"},
+    {"café.json": json.dumps(TAGS), "Café.TXT": "\ufeffCalm, slow piano\r\n"},
   ],
 )
 def test_every_spelling_gives_the_same_tags(tmp_path, files):
   assert tags_with(tmp_path, files) == {"Café.WAV": TAGS}
 
 
-SONG, UNTAGGED = "[Verse]\nLamps along the road", "Lamps along the road\nWe are rolling home\n\nSlow down"
+SONG, UNTAGGED = "[Verse]\nLamps along the road", "Lamps along the road\nWe are rolling home\n\nSlow down\nWe are nearly there"
+CAPTIONS = (
+  "Slow blues with harmonica.\nSmoky, late night feel.",
+  "zxqstyle\nhard rock, driving, loud",
+  "Una canción lenta y triste con guitarra española.\nVoz femenina suave y percusión ligera.",
+  "\n".join(["Una canción lenta y triste, con guitarra española, voz femenina suave y percusión ligera."] * 4),
+)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +54,10 @@ SONG, UNTAGGED = "[Verse]\nLamps along the road", "Lamps along the road\nWe are 
     ({"Café.txt": "[00:01.00]la la"}, {"lyrics": "la la"}),
     ({"Café.txt": "la la", "Café.caption.txt": "jazz"}, {"lyrics": "la la", "caption": "jazz"}),
     ({"Café.txt": SONG, "Café.json": '{"caption": "jazz"}'}, {"lyrics": SONG, "caption": "jazz"}),
+    ({"Café.txt": "la la", "Café.json": '{"caption": "jazz"}'}, {"lyrics": "la la", "caption": "jazz"}),
+    ({"Café.txt": "la la", "set.csv": "file,caption\nCafé,jazz"}, {"lyrics": "la la", "caption": "jazz"}),
+    ({"Café.txt": "jazz\n", "Café.caption.txt": "jazz"}, {"caption": "jazz"}),
+    *(({"Café.txt": caption}, {"caption": caption}) for caption in CAPTIONS),
     ({"Café.txt": SONG, "Café.lyrics.txt": "la la"}, {"lyrics": "la la"}),
     ({"Café.txt": SONG, "set.csv": "file,lyrics\nCafé,edited"}, {"lyrics": "edited"}),
     ({"Café.txt": "[lofi] rain", "Café.lrc": "[ti:Road]\n[00:01.00]la la"}, {"lyrics": "la la", "caption": "[lofi] rain"}),
@@ -115,3 +126,21 @@ def test_what_is_given_wins_over_what_is_guessed(tmp_path):
     "night drive 2",
     "guessed",
   ]
+
+
+@pytest.mark.parametrize(
+  "files",
+  [
+    {"set.csv": "file,caption,key,meter\nCafé,jazz,5,waltz\nCafé,jazz,000123,\nCafé,jazz,Various,\n"},
+    {"Café.json": '{"caption": "jazz", "key": "000123"}'},
+  ],
+)
+def test_a_key_that_is_none_is_left_out_with_one_warning(tmp_path, files, caplog):
+  assert tags_with(tmp_path, files) == {"Café.WAV": {"caption": "jazz"}}
+  [warning] = caplog.messages
+  assert "is not a key" in warning
+
+
+def test_a_video_beside_its_sound_is_left_out(tmp_path):
+  files = {"café.MP4": "", "other.mp4": "", "set.csv": "file,caption\nCafé,jazz"}
+  assert tags_with(tmp_path, files) == {"Café.WAV": {"caption": "jazz"}, "other.mp4": {}}
