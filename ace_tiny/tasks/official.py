@@ -29,7 +29,8 @@ GUIDANCE = 7
 
 
 def is_official(fields: dict[str, Any]) -> bool:
-  return not SIGNATURE.isdisjoint(fields)
+  """One such field alone may be a slip in a request of ours, whose names are checked."""
+  return len(SIGNATURE.intersection(fields)) >= 2
 
 
 def translated(saved: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ace_tiny.model.sampler import MIN_FRAMES, published_sampling
 from ace_tiny.tasks.canvas import DURATION_STEP_S, Canvas, names_region
 from ace_tiny.tasks.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request
 from ace_tiny.tasks.sounds import samples_in
-from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats, frames_in
+from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in
 from device.errors import BadInput
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,10 @@ def doubts(request: Request, source: Floats | None, is_turbo: bool) -> list[str]
   odd = [name for name in request.tracks() if name not in TRACKS]
   codes_s = len(request.codes()) / CODE_RATE
   other_length = codes_s and not sourced and abs(codes_s - request.duration) >= 1
+  source_s = samples_in(source) // FRAME_SAMPLES / FRAME_RATE if source is not None and sourced else 0
+  is_cut = 0 < request.duration < source_s
   found = {
+    f"`duration` cuts the source from {source_s:g} s to {request.duration:g} s. Set it to 0 to keep all of it.": is_cut,
     f"The audio codes set the length, so the track lasts {codes_s:g} s and not {request.duration:g} s.": other_length,
     f"The model knows no language {request.vocal_language:.40}. Give a code such as en, fr or zh.": not knows_language,
     "`guidance_scale` over 1 tends to oversaturate a turbo model.": is_turbo and request.guidance_scale > 1,

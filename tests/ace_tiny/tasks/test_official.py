@@ -47,3 +47,8 @@ def test_one_warning_names_what_is_set_and_has_no_counterpart(caplog):
 def test_its_values_are_checked_as_ours_are():
   with pytest.raises(BadInput, match="`bpm` is 900"):
     parse_requests(json.dumps(SAVED | {"bpm": 900}))
+
+
+def test_one_of_its_fields_does_not_hide_a_misspelling():
+  with pytest.raises(BadInput, match="duraton"):
+    parse_requests(json.dumps({"caption": "jazz", "duraton": 20, "instruction": "Hum:"}))

@@ -159,3 +159,10 @@ def test_peak_clip_puts_a_percentile_at_full_scale(per_million):
   pcm = np.random.default_rng(1).normal(0, 0.1, (3 * SECOND + 5, 2)).astype(np.float32)
   want = np.clip(pcm / np.quantile(np.abs(pcm).astype(np.float64), 1 - per_million / 1e6, method="lower"), -1, 1)
   np.testing.assert_allclose(np.concatenate(list(normalized(np.split(pcm, [0, 7, 100_000]), per_million))), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("duration", "is_cut"), [(30, True), (0, False), (90, False), (120, False)])
+def test_a_source_that_is_cut_is_told_of(duration, is_cut):
+  source = np.zeros((90 * 25, 64), np.float32)
+  told = doubts(settle(Request("x", vocal_language="en", duration=duration), source), source, is_turbo=True)
+  assert told == ["`duration` cuts the source from 90 s to 30 s. Set it to 0 to keep all of it."] * is_cut
