@@ -2,12 +2,15 @@
 
 import contextlib
 import hashlib
+import json
 import logging
 import shutil
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+from safetensors import SafetensorError, safe_open
 
 from device.cache import read_entry, write_entry
 from device.errors import Failure
@@ -40,7 +43,26 @@ def mark_intact(path: Path) -> None:
 
 def is_intact(path: Path) -> bool:
   """Whether the file is there, and still has the size and the beginning that it had when it was marked."""
-  return path.exists() and read_entry(_mark(path)) in (None, _digest(path))
+  if not path.exists():
+    return False
+  digest = read_entry(_mark(path))
+  return _is_well_formed(path) if digest is None else digest == _digest(path)
+
+
+def _is_well_formed(path: Path) -> bool:
+  """All that can be known of a file with no mark. Each of these formats shows when it is cut off."""
+  try:
+    match path.suffix:
+      case ".safetensors":
+        with contextlib.suppress(MemoryError):  # That is no damage, and loading it tells the cure.
+          safe_open(path, "numpy")
+      case ".json":
+        json.loads(path.read_bytes())
+      case ".pt":
+        zipfile.ZipFile(path).close()
+  except (SafetensorError, ValueError, zipfile.BadZipFile):
+    return False
+  return True
 
 
 def _mark(path: Path) -> Path:

@@ -211,3 +211,16 @@ def test_a_full_disk_is_told_before_the_download(hub, monkeypatch):
   with pytest.raises(Failure, match="ACE_TINY_CACHE"):
     locate(ModelChoice())
   assert WEIGHTS not in fetched(hub)
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "acestep-v15-turbo/silence_latent.pt", "Qwen3-Embedding-0.6B/tokenizer.json"])
+@pytest.mark.parametrize("unmark", [lambda mark: mark.unlink(), lambda mark: mark.write_bytes(b"x")], ids=["none", "damaged"])
+def test_a_cut_file_with_no_mark_is_fetched_again(hub, name, unmark):
+  root = locate(ModelChoice()).dit.folder.parent
+  for mark in list(root.rglob(".*.digest")):
+    unmark(mark)
+  assert is_here(ModelChoice())
+  (root / name).write_bytes((whole := (root / name).read_bytes())[:-100])
+  hub.requests.clear()
+  locate(ModelChoice())
+  assert fetched(hub) == {name} and (root / name).read_bytes() == whole
