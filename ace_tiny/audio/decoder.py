@@ -11,7 +11,7 @@ from typing import Any
 import av
 import numpy as np
 
-from ace_tiny.audio.parts import is_unfinished_wav, mp3_files, ogg_links
+from ace_tiny.audio.parts import container_start, is_unfinished_wav, mp3_files, ogg_links
 from ace_tiny.units import Floats
 
 # FFmpeg's demuxers for files that hold their own sound. Playlists and scripts, such as hls, dash and concat, are not here.
@@ -40,10 +40,13 @@ class Decoder:
     """With `last_s`, what a file's header puts before that much of the end is skipped, so more or less may be left."""
     self._descriptor, self._last_s, self.stated_s = descriptor, math.inf, None
     with _explained():
-      if stat.S_ISREG(os.fstat(descriptor).st_mode):
-        with contextlib.closing(_Part(descriptor, {"start": "0"})) as whole:
-          self._format, self._last_s, self.stated_s = whole.format, last_s, whole.stated_s
-        self._later = self._opened(self._split()[0 if last_s == math.inf else -1 :])
+      if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+        if not status.st_size:
+          raise ValueError("It is empty.")
+        with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
+          with contextlib.closing(_Part(descriptor, {"start": str(container_start(data))})) as whole:
+            self._format, self._last_s, self.stated_s = whole.format, last_s, whole.stated_s
+          self._later = self._opened(self._split(data)[0 if last_s == math.inf else -1 :])
       else:
         self._format, self._later = "", iter([_Part(descriptor, {})])
       if not (first := next(self._later, None)):
@@ -62,11 +65,16 @@ class Decoder:
         self._part = part
         yield from part.frames(self._last_s)
 
-  def _split(self) -> list[Options]:
-    with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as data:
-      if split := SPLITTERS.get(self._format):
-        return [{"start": str(start), "end": str(end)} for start, end in split(data)]
-      return [{"start": "0", "ignore_length": str(int(self._format == "wav" and is_unfinished_wav(data)))}]
+  def _split(self, data: mmap.mmap) -> list[Options]:
+    if not (split := SPLITTERS.get(self._format)):
+      return [{"start": str(container_start(data)), "ignore_length": str(int(self._format == "wav" and is_unfinished_wav(data)))}]
+    parts = [{"start": str(start), "end": str(end)} for start, end in split(data)]
+    if len(parts) > 1:
+      try:
+        _Part(self._descriptor, parts[-1], self._format).close()
+      except (av.FFmpegError, ValueError):  # The file is cut off before the last part's sound begins.
+        parts.pop()
+    return parts
 
   def _opened(self, parts: list[Options]) -> Iterator["_Part"]:
     for options in parts:

@@ -11,17 +11,23 @@ Span = tuple[int, int]  # of bytes
 
 OGG_FIRST_PAGE = re.compile(rb"OggS\0\x02\0{8}")  # version 0, the flag for a stream's beginning, and position 0
 OGG_LATER_PAGE = re.compile(rb"OggS\0[\0\x01\x04\x05]")
-MP3_START = re.compile(
-  rb"ID3[\x02-\x04]\0[\0\x40\x80\xc0](?P<tag_size>[\0-\x7f]{4})|\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{2,4}\0{9,32}(?:Xing|Info)",
-  re.DOTALL,
-)
+ID3_TAG = re.compile(rb"ID3[\x02-\x04]\0[\0\x40\x80\xc0](?P<tag_size>[\0-\x7f]{4})")
+MP3_START = re.compile(ID3_TAG.pattern + rb"|\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{2,4}\0{9,32}(?:Xing|Info)", re.DOTALL)
+CONTAINERS = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"OggS")
+WAV_PADDING = re.compile(rb"\0*+(?:TAG.{125})?", re.DOTALL)
 WAV_CHUNK = re.compile(rb"\0?(?:ID3|TAG|[\w ]{4})")
 MAX_WAV_SLACK_BYTES = 1024  # Some writers leave the header out of the size.
 
 
+def container_start(data: mmap.mmap) -> int:
+  """Some taggers put an ID3v2 tag in front of a container that has no place for one."""
+  start = _tag_end(tag) if (tag := ID3_TAG.match(data)) else 0
+  return start if data[start : start + 4] in CONTAINERS else 0
+
+
 def ogg_links(data: mmap.mmap) -> Iterator[Span]:
   """A link opens with one first page for each of its streams."""
-  start = 0
+  start = container_start(data)
   while (later := OGG_LATER_PAGE.search(data, start)) and (first := OGG_FIRST_PAGE.search(data, later.end())):
     yield start, first.start()
     start = first.start()
@@ -36,14 +42,23 @@ def mp3_files(data: mmap.mmap) -> Iterator[Span]:
     if start < found.start():
       yield start, found.start()
     start, searched = found.span()
-    if size := found["tag_size"]:
-      start = searched = found.end() + sum(byte << 7 * place for place, byte in enumerate(reversed(size)))
+    if found["tag_size"]:
+      start = searched = _tag_end(found)
   if start < len(data):
     yield start, len(data)
 
 
 def is_unfinished_wav(data: mmap.mmap) -> bool:
   """Sound goes on past the end that the header states, because the recorder never came back to correct it."""
-  is_rf64 = data[:4] == b"RF64"
-  end = 8 + int.from_bytes(data[20:28] if is_rf64 else data[4:8], "big" if data[:4] == b"RIFX" else "little")
-  return (is_rf64 and end == 8) or (len(data) - end > MAX_WAV_SLACK_BYTES and not WAV_CHUNK.match(data, end))
+  start = container_start(data)
+  head = data[start : start + 28]
+  is_rf64 = head[:4] == b"RF64"
+  size = int.from_bytes(head[20:28] if is_rf64 else head[4:8], "big" if head[:4] == b"RIFX" else "little")
+  if is_rf64 and not size:
+    return True
+  end = start + 8 + size
+  return len(data) - end > MAX_WAV_SLACK_BYTES and not (WAV_CHUNK.match(data, end) or WAV_PADDING.fullmatch(data, end))
+
+
+def _tag_end(tag: re.Match[bytes]) -> int:
+  return tag.end() + sum(byte << 7 * place for place, byte in enumerate(reversed(tag["tag_size"])))

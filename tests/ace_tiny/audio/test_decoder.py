@@ -145,6 +145,23 @@ def test_an_mp3_is_found_behind_a_cover_larger_than_ffmpeg_probes():
   assert len(read_audio(id3_with_cover(3 << 20) + by_libsndfile(sweep(1), *MP3))) == RATE
 
 
+@pytest.mark.parametrize("before", [b"", id3_with_cover()], ids=["bare", "tagged"])
+def test_a_tag_before_a_wav_and_zeros_after_it_are_not_sound(tmp_path, before):
+  (path := tmp_path / "a.wav").write_bytes(before + by_libsndfile(sweep(2), "WAV", "PCM_16") + bytes(40_000))
+  assert np.array_equal(read_audio(path), sweep(2)) and np.array_equal(read_tail(path, 0.5), sweep(2)[-RATE // 2 :])
+  assert np.array_equal(read_audio(before + unfinished_wavs()["stale"]), sweep(1))
+
+
+@pytest.mark.parametrize("kind", [VORBIS, OPUS])
+@pytest.mark.parametrize("kept", [20, 60, 100, 1000, 4500])
+def test_a_chained_ogg_that_is_cut_early_in_its_last_link_keeps_the_others(tmp_path, kind, kept):
+  link = by_libsndfile(sweep(1), *kind)
+  (path := tmp_path / "a.ogg").write_bytes(link + link[:kept])
+  pcm = read_audio(path)
+  np.testing.assert_allclose(pcm[:RATE], soundfile.read(io.BytesIO(link))[0], atol=1e-3)
+  np.testing.assert_allclose(read_tail(path, 0.5), pcm[-RATE // 2 :], atol=1e-3)
+
+
 def test_a_tag_after_a_wav_is_not_sound():
   assert np.array_equal(read_audio(by_libsndfile(sweep(1), "WAV", "PCM_16") + id3_with_cover()), sweep(1))
 
