@@ -127,7 +127,7 @@ def _speed_by_positions(t: Values, found: Candidate, travel: clues.Travel) -> Ca
       raise BadInput(
         f"{column.header!r} is {gain:.0f} times the speed that the positions and times give. Correct the unit of the wrong one."
       )
-  return found.unless(not sparse, "does not follow the positions")
+  return found.unless(not sparse and math.isfinite(noise_mps), "does not follow the positions")
 
 
 def heading(t: Values, series: Series, speed_mps: Values | None) -> Candidate:

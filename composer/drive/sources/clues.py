@@ -105,7 +105,9 @@ def travel(t: Values, latitude: Values, longitude: Values) -> Travel:
   speed_mps[speed_mps > JUMP_MPS] = np.nan
   left_deg = np.where(np.isnan(speed_mps) | (np.diff(edges) > GAP_S), np.nan, np.degrees(np.unwrap(np.arctan2(north, east))))
   is_coarse = np.allclose(latitude, latitude.round(COARSE_DECIMALS), rtol=0, atol=1e-9)
-  noise_deg = math.inf if is_coarse else _noise_deg(left_deg, speed_mps)
+  noise_deg = _noise_deg(left_deg, speed_mps)
+  if is_coarse or noise_deg > LOOP_DEG[0]:  # Then legs may point backwards, which looks like a turn of any size.
+    noise_deg = math.inf
   return Travel(Turns(edges, _over_two(np.diff(left_deg)), noise_deg), speed_mps, usual_step_s(t))
 
 

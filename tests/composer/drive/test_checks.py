@@ -139,6 +139,7 @@ def spoilt_positions():
   spoilt = {
     "drifting": position + 12 * drift,
     "scattered": position + 15 * noise,
+    "wild": position + 30 * noise,
     "rounded": np.round(position, 3),
     "late": [np.interp(t - 4, t, each) for each in position],
   }
