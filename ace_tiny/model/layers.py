@@ -95,10 +95,12 @@ class SelfAttention(Attention):
 class CrossAttention(Attention):
   def __init__(self, w: Weights, config: StackConfig):
     super().__init__(w, config)
-    self.q_proj, self.kv_proj = w.linear("q_proj"), w.joined("k_proj", "v_proj")
+    # The condition's keys and values are made once and read by every token of every step, so INT8 arithmetic leaves them exact.
+    once = w.at("fp32") if w.ops.precision == "int8" else w
+    self.q_proj, self.kv_proj, self.once = w.linear("q_proj"), once.joined("k_proj", "v_proj"), once.ops
 
   def remember(self, condition_SW: Tensor) -> tuple[Tensor, Tensor]:
-    return self.keys_and_values(self.ops.linear(condition_SW, self.kv_proj), 0)
+    return self.keys_and_values(self.once.linear(condition_SW, self.kv_proj), 0)
 
   def __call__(self, x_TW: Tensor, memory: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
     mixed = self.ops.attention(self.queries(self.ops.linear(x_TW, self.q_proj)), *memory, length)
