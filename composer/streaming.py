@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def stream(model: "Model", captions: str | Iterable[str], *, seed: int = 0) -> Iterator[Floats]:
   """PCM, [samples, 2] at 48 kHz, that joins without a seam. One caption goes on for ever; of several, each gets a section.
 
-  It is the music that `play` makes. A section lasts about 28 s, and nothing is composed until it is asked for.
+  It is the music that `play` makes. A section lasts about 30 s, and nothing is composed until it is asked for.
   """
   import itertools
 

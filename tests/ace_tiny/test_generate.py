@@ -84,7 +84,8 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
   runpy.run_path(str(ROOT / "examples" / "library.py"))
   lengths_s = {path.name: round(soundfile.info(path).duration) for path in tmp_path.iterdir() if path.suffix != ".json"}
   assert lengths_s == {"piano-7.flac": 8, "piano-8.flac": 8, "longer.mp3": 12}
-  assert sum(float(line.split()[0]) for line in capsys.readouterr().out.splitlines()) == pytest.approx(29.04 + 28, abs=0.1)
+  streamed_s = sum(float(line.split()[0]) for line in capsys.readouterr().out.splitlines())
+  assert streamed_s == pytest.approx(29.04 + 32, abs=0.1)  # A new caption's window of 48 s has 8 s of prefix and 8 s of guard.
 
 
 def test_a_track_shorter_than_the_model_composes(tmp_path):

@@ -82,6 +82,7 @@ def test_weights_past_fp16_are_refused(tuned):
 @pytest.mark.parametrize("precision", ["fp32", "int8-storage"])
 def test_swiglu(ops, precision):
   ops, x, w = ops.at(precision), normal(13, 50, scale=5), per_row_int8(normal(2 * 21, 50))
+  x = x.astype(np.float16).astype(np.float32)  # Rounding the operands then changes nothing.
   gate, up = np.split(x.astype(np.float64) @ w.T, 2, axis=1)
   assert np.abs(gate).max() > 90  # where exp(-gate) overflows FP32
   assert rel_rmse(ops.swiglu(ops.floats(x), ops.matrix(w, swiglu=True)).numpy(), gate / (1 + np.exp(-gate)) * up) < ROUNDING
