@@ -52,7 +52,10 @@ def test_the_encoder_inverts_the_decoder(model):
   ("prompt", "controls"),
   [
     (Prompt("warm synthwave, night drive", bpm=97, keyscale="F# minor"), ("synthwave", "plain", "D minor", 97, True)),
-    (with_role(Prompt("slow jazz trio", keyscale="B minor"), ROLES["bridge"]), ("jazz", "bridge", "B minor", STYLES["jazz"].bpm, True)),
+    (
+      with_role(Prompt("slow jazz trio", keyscale="B minor"), ROLES["bridge"]),
+      ("jazz", "bridge", "B minor", STYLES["jazz"].bpm, True),
+    ),
     (Prompt("Calm ambient, no drums", bpm=174, keyscale="C major"), ("ambient", "plain", "D major", 87, False)),
     (with_role(Prompt("zxqv wibble"), ROLES["prechorus"]), ("lofi", "prechorus", None, STYLES["lofi"].bpm, True)),
   ],
