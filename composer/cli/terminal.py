@@ -45,7 +45,7 @@ def advice(status: Status) -> str | None:
   on_cpu = made_by.get("backend") == "ace" and made_by.get("device", "").startswith("CPU")
   if status.rtf is None or status.rtf <= 1 or not on_cpu or made_by.get("precision") == "int8":
     return None
-  return f"This CPU takes {status.rtf:.1f} s for each second of music. Try --precision int8, which is faster and less exact."
+  return f"This CPU takes {status.rtf:.1f} s for each second of music. With VNNI or sdot, --precision int8 is faster."
 
 
 def printable(text: str) -> str:

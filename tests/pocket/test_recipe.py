@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ace_tiny.prompt import INSTRUCTIONS
 from pocket import captions, examples
 from pocket.channels import CHANNEL, CLOCKS, NAMES, PITCHES
 from pocket.harmony import CHORDS, KEYS, TUNES
@@ -50,5 +51,7 @@ def test_an_example_shows_the_model_nothing_of_what_it_is_to_compose_and_most_en
 def test_a_drawn_prompt_names_its_controls():
   rng = np.random.default_rng(0)
   for text, controls in (captions.draw(rng, 5) for _ in range(200)):
-    assert ("bpm: N/A" in text, "keyscale: N/A" in text) == (controls.bpm is None, controls.key is None)
+    assert ("keyscale: N/A" in text) == (controls.key is None)
+    if "bpm: N/A" in text:
+      assert controls.bpm == (None if INSTRUCTIONS["cover"] in text else STYLES[controls.style].bpm)
     assert f"duration: {controls.duration_s} seconds" in text and 60 <= (controls.bpm or 60) <= 150

@@ -151,19 +151,22 @@ def test_a_closed_pipe_ends_the_run_quietly(cache):
 
 
 def test_paced_play_sounds_before_any_worker_is_ready_from_a_fallback_or_the_cached_opening(cache, runtime, tmp_path):
-  def play(*arguments):
-    with command("play", CALM, "--role", "plain", "--worker", f"{runtime}/w", "--seconds", 1, "--json", *arguments) as process:
+  def play(*arguments, **options):
+    with command("play", CALM, "--role", "plain", "--seconds", 1, "--json", *arguments, **options) as process:
       return json.loads(process.communicate(timeout=PATIENCE_S)[0])
 
-  with command("worker", "--bind", f"{runtime}/w") as worker:
-    assert play("--out", tmp_path / "first.flac")["warm_up_s"] == 0
+  remote = "--worker", f"{runtime}/w"
+  with command("worker", "--bind", remote[1]) as worker:
+    assert play("--out", tmp_path / "remote.flac", *remote)["warm_up_s"] == 0
     worker.terminate()
     assert worker.wait(PATIENCE_S) == 0
-  report = play("--out", tmp_path / "cached.flac", "--realtime")
+  assert play("--out", tmp_path / "first.flac")["warm_up_s"] == 0
+  (tmp_path / "sitecustomize.py").write_text("import sys, time\nif 'composer.worker' in sys.orig_argv: time.sleep(60)\n")
+  report = play("--out", tmp_path / "cached.flac", "--realtime", env=os.environ | {"PYTHONPATH": str(tmp_path)})
   assert (report["warm_up_s"], report["passed"], "warm_up" in report["failed"]) == (1, False, True)
   assert first_heard_s(soundfile.read(tmp_path / "cached.flac")[0], CALM) < 0.1
   soundfile.write(tmp_path / "mine.wav", np.sin(np.arange(16_000.0)), 8000)
-  assert play("--out", tmp_path / "fallback.flac", "--realtime", "--fallback", tmp_path / "mine.wav")["warm_up_s"] == 1
+  assert play("--out", tmp_path / "fallback.flac", "--realtime", "--fallback", tmp_path / "mine.wav", *remote)["warm_up_s"] == 1
   pcm, _ = soundfile.read(tmp_path / "fallback.flac")
   assert np.abs(np.fft.rfft(pcm[:, 0])).argmax() == round(8000 / 2 / np.pi)
 
