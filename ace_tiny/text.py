@@ -9,14 +9,18 @@ UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 ANSI = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259)))
 
 
-def decode_text(data: bytes) -> str:
-  """Without its byte order mark, and with its line ends as they are. Raises UnicodeError for what is not text."""
+def encoding_of(data: bytes, candidates: tuple[str, ...]) -> str | None:
+  """None for what is not text."""
   import chardet  # Late, since most commands read no text.
 
-  found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=UNICODE + ANSI, compat_names=False)
-  if found["encoding"] is None:
+  return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates, compat_names=False)["encoding"]
+
+
+def decode_text(data: bytes) -> str:
+  """Without its byte order mark, and with its line ends as they are. Raises UnicodeError for what is not text."""
+  if (encoding := encoding_of(data, UNICODE + ANSI)) is None:
     raise UnicodeError("it is not text")
-  return data.decode(found["encoding"])
+  return data.decode(encoding)
 
 
 def read_text(path: Path, max_bytes: int) -> str:

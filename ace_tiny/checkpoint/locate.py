@@ -67,12 +67,13 @@ def has_planner(choice: ModelChoice) -> bool:
 def trained_planner_here(choice: ModelChoice) -> Part[TextConfig] | None:
   """The usual planner, if it is trained and needs no download."""
   if root := _local_root(choice):
-    here = bool(catalogue.networks(root, PLANNER))
+    if not catalogue.networks(root, PLANNER):
+      return None
+    planner = open_planner(catalogue.pick(root, PLANNER))
+  elif published.repository(choice.model) and (network := _hub_network(choice, PLANNER, "")).is_here():
+    planner = open_planner(network.path)
   else:
-    here = bool(published.repository(choice.model)) and _hub_network(choice, PLANNER, "").is_here()
-  if not here:
     return None
-  planner = open_planner(catalogue.pick(root, PLANNER) if root else _hub_network(choice, PLANNER, "").fetch())
   return None if seeded.is_seeded(planner) else planner
 
 

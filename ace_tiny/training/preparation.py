@@ -17,7 +17,7 @@ from ace_tiny.tasks.progress import Progress
 from ace_tiny.training.dataset import Clip, Dataset
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
-from device.cache import read_entry, write_entry
+from device.cache import cached, read_entry
 from device.errors import BadInput, Failure
 from device.storage import cache_folder
 
@@ -94,10 +94,13 @@ class Preparation:
   def _cached(self, key: Sequence[object], compute: Callable[[], Floats]) -> Cached:
     """The fingerprint covers the weights and the configs of all the networks."""
     path = cache_folder("training") / digest(self._engine.checkpoint.fingerprint, *key)
-    if (entry := read_entry(path)) is None:
-      write_entry(path, entry := safetensors.numpy.save({"rows": np.ascontiguousarray(compute(), np.float32)}))
+
+    def encoded() -> bytes:
+      rows = np.ascontiguousarray(compute(), np.float32)
       self.computed += 1
-    return Cached(path, len(safetensors.numpy.load(entry)["rows"]))
+      return safetensors.numpy.save({"rows": rows})
+
+    return Cached(path, len(safetensors.numpy.load(cached(path, encoded))["rows"]))
 
 
 def _file_digest(path: Path) -> str:

@@ -104,7 +104,7 @@ def bench(
       "peer": session.describe_peer(),
       "rows": measured,
     }
-  record_result(record, f"bench {model_label(choice, checkpoint)} {peer_setting or ''}", report)
+  record_result(record, f"bench {model_label(choice, checkpoint.fingerprint)} {peer_setting or ''}", report)
   if as_json:
     print_json(report)
   ctx.exit(0 if report["passed"] else 1)

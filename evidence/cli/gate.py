@@ -98,7 +98,9 @@ def gate(
     "selfcheck": logged,
     "cases": [verdict.as_json() for verdict in verdicts],
   }
-  record_result(record, f"gate {model_label(choice, checkpoint)} {provenance['precision']} {provenance['kernels']}", report)
+  record_result(
+    record, f"gate {model_label(choice, checkpoint.fingerprint)} {provenance['precision']} {provenance['kernels']}", report
+  )
   if as_json:
     print_json(report)
   ctx.exit(0 if report["passed"] else 1)

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import BUILT_IN, ModelChoice
 from ace_tiny.cli.options import OUTPUT_FOLDER
 from evidence import results
@@ -21,9 +20,9 @@ record_option = click.option(
 )
 
 
-def model_label(choice: ModelChoice, checkpoint: Checkpoint) -> str:
+def model_label(choice: ModelChoice, fingerprint: str) -> str:
   """For a result's file name, in which a folder of this machine has no place."""
-  return choice.model if choice.model in BUILT_IN else checkpoint.fingerprint[:8]
+  return choice.model if choice.model in BUILT_IN else fingerprint[:8]
 
 
 def record_result(folder: Path | None, kind: str, report: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ace_tiny.checkpoint.choice import BUILT_IN, ModelChoice
+from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, json_option, model_options, print_json
 from ace_tiny.prompt import BPM_RANGE, Prompt
 from composer.archive.history import History
@@ -29,7 +29,7 @@ from composer.renderer.speaker import describe_speaker
 from composer.renderer.spec import PIPE, Destination
 from composer.score import Settings
 from device.errors import BadInput, Failure
-from evidence.cli.options import record_option, record_result, show_checks
+from evidence.cli.options import model_label, record_option, record_result, show_checks
 from evidence.replay import checks, run
 
 CAPTION = "instrumental driving music, warm synths, steady bass and drums"
@@ -117,7 +117,7 @@ def replay(
     print_json(result)
   else:
     _show(result, to_stderr=out == PIPE)
-  model = choice.model if choice.model in BUILT_IN else result["provenance"].get("weights", composer)[:8]
+  model = model_label(choice, result["provenance"].get("weights", composer))
   record_result(record, f"replay {drive.stem} {model}{' paced' if destination.paced else ''}", result)
   if result["error"]:
     raise Failure(result["error"])

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ace_tiny.checkpoint.choice import BUILT_IN, MINIATURE, ModelChoice
+from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
 from composer.archive.journal import Journal, require_room
 from composer.backends.base import BACKENDS, BackendSpec
@@ -14,7 +14,7 @@ from composer.cli.archive import archive_option
 from composer.cli.options import composer_option
 from composer.cli.running import assume_rtf_option
 from composer.daemon.events import Judged
-from evidence.cli.options import record_option, record_result, show_checks
+from evidence.cli.options import model_label, record_option, record_result, show_checks
 from evidence.soak.plan import Plan, seeded_faults, steady_faults
 from evidence.soak.report import report
 from evidence.soak.run import run
@@ -69,7 +69,7 @@ def soak(
   if journal:
     journal.judge(Judged(result["passed"], result["checks"], t_s=heard.events[-1].t_s))
   print_json(result) if as_json else _show(result)
-  model = choice.model if choice.model in BUILT_IN else result["provenance"].get("weights", composer)[:8]
+  model = model_label(choice, result["provenance"].get("weights", composer))
   clock = "steered" if steer else "paced" if realtime else f"rtf {assume_rtf:g}"
   record_result(record, f"soak {model} {clock}{' faults' if plan.faults else ''}", result)
   click.get_current_context().exit(0 if result["passed"] else 1)

@@ -67,7 +67,7 @@ def race(
     "cache": _cache_gain(checkpoint, choice, frames, ours["seconds"] / count) if cache else None,
   }
   if record:
-    kind = f"training {model_label(choice, checkpoint)} {count}x{crop_s}s"
+    kind = f"training {model_label(choice, checkpoint.fingerprint)} {count}x{crop_s}s"
     results.record(record, kind, ["python", "-m", "evidence.training", *sys.argv[1:]], report)
   print_json(report)
   sys.exit(0 if report["passed"] else 1)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from ace_tiny.text import UNICODE
+from ace_tiny.text import UNICODE, encoding_of
 from device.errors import BadInput
 
 HEAD_BYTES = 1 << 16
@@ -16,10 +16,8 @@ ENCODINGS = (*UNICODE, "cp1252")
 
 def open_text(path: Path) -> TextIO:
   """A receiver's binary messages, and what a power cut leaves, spoil only their own lines."""
-  import chardet  # Late, since a live drive reads no file.
-
   with path.open("rb") as file:
-    encoding = chardet.detect(file.read(HEAD_BYTES), include_encodings=ENCODINGS, compat_names=False)["encoding"]
+    encoding = encoding_of(file.read(HEAD_BYTES), ENCODINGS)
   return path.open(encoding=encoding or "utf-8", errors="replace")
 
 
