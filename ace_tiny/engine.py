@@ -1,17 +1,20 @@
 """A checkpoint on a device. Arrays go in and come out as NumPy, and each network is loaded when it is first needed."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 
 import numpy as np
+from msgspec.structs import astuple
 
 from ace_tiny import __version__, selfcheck
 from ace_tiny.adapters.adapter import chosen_adapter
 from ace_tiny.audio.reference import timbre_excerpt
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.config import Sampling
 from ace_tiny.checkpoint.footprint import resident_bytes
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.model.corrections import Apg
@@ -35,7 +38,6 @@ class Engine:
   def __init__(self, checkpoint: Checkpoint, choice: ModelChoice):
     self.checkpoint, self.tokenizer = checkpoint, Tokenizer(checkpoint.text)
     self.choice, self.adapter = choice, chosen_adapter(choice, checkpoint.dit.shapes)
-    self.sampling = published_sampling(checkpoint.dit.config, checkpoint.dit.name)
     precision = "int8-storage" if choice.precision == "auto" and checkpoint.dit.is_int8 else choice.precision
     self.ops = open_kernels(precision, choice.kernels, choice.graphs)
     # The VAE is a twentieth of the weights and the part most hurt by rounding, so INT8 leaves it at 16 bits.
@@ -64,6 +66,9 @@ class Engine:
       if self.adapter and self.ops.precision == "fp32":  # Merged matrices stay in FP32.
         needed += sum(4 * math.prod(d.shape) - self.checkpoint.dit.exact_bytes(name) for name, d in self.adapter.deltas.items())
       memory.require(needed, f"This model at --precision {self.ops.precision}")
+
+  def sampling(self, *, repaint: bool) -> Sampling:
+    return published_sampling(self.checkpoint.dit.config, self.checkpoint.dit.name, repaint=repaint)
 
   def provenance(self) -> dict[str, str]:
     return {
@@ -100,11 +105,12 @@ class Engine:
     new = np.broadcast_to(repaint.distances() == 0, repaint.source.shape)
     context = np.hstack([np.where(new, silence[:length], repaint.source), new], dtype=np.float32)
     noise = philox_noise(seed, length)
-    steps, shift, guidance = self.sampling
-    if guidance <= 1:
+    steps, shift, guidance, name = astuple(self.sampling(repaint=len(source) > 0))
+    if guidance <= 1 and name == "euler":
       return self.denoiser.denoise(noise, context, condition, steps=steps, shift=shift, repaint=repaint, on_step=on_step)[:frames]
-    velocity = self.guided_flow(context, condition, Apg(guidance))
-    for done, latents in enumerate(sample(velocity, noise, schedule(steps, shift), solver("euler", seed), None, repaint), 1):
+    velocity = self.guided_flow(context, condition, Apg(guidance)) if guidance > 1 else self.denoiser.flow(context, condition)
+    step = solver(name, seed)
+    for done, latents in enumerate(sample(velocity, noise, schedule(steps, shift), step, None, repaint), 1):
       if on_step:
         on_step(done, latents.copy)
     return latents[:frames]
@@ -139,9 +145,11 @@ class Engine:
   def warm(self, frames: Iterable[int], condition_rows: int) -> None:
     """Load the DiT and the decoder, and compile and capture all that composing these lengths will run."""
     condition = np.zeros((condition_rows, self.checkpoint.dit.config.condition_width), np.float32)
-    self.denoiser.steps(self.sampling.steps, self.sampling.shift)  # These are kept, so they must be computed in earnest.
+    prefixes = {self.sampling(repaint=True): self.checkpoint.silence[:1], self.sampling(repaint=False): None}
+    for sampling in prefixes:
+      self.denoiser.steps(sampling.steps, sampling.shift)  # These are kept, so they must be computed in earnest.
     with self.ops.rehearsal(), np.errstate(all="ignore"):
-      for length in frames:
-        self.compose(condition, length, seed=0)
+      for length, prefix in itertools.product(frames, prefixes.values()):
+        self.compose(condition, length, seed=0, source=prefix)
       next(self.decode(np.zeros((DECODE_FRAMES, LATENT_CHANNELS), np.float32)))
     memory.release_spare()

@@ -15,6 +15,9 @@ DIT = published.DIT_CONFIGS[published.TURBO] | {
   "rope_theta": 100,  # This packs the rotary frequencies where beats, bars and phrases are, so that a head can tune to one.
   "layer_types": ["sliding_attention"] * DIT_LAYERS,  # No layer meets a distance that it has not learned, at any length.
   "sliding_window": 256,
+  # Euler steps keep the first step's guess at where the far beats fall. Fresh noise at each step corrects it, but also
+  # fills in the fade at a window's end, so a new piece keeps the turbo model's settings.
+  "repaint_sampling": {"solver": "sde", "steps": 32, "shift": 14},
   "fsq_dim": WIDTH,
   "text_hidden_dim": TEXT_WIDTH,
   "num_lyric_encoder_hidden_layers": 1,

@@ -16,6 +16,7 @@ STYLES = {
   "waltz": (3, "", "", "", "X.....", "..x.x."),
   "ballad": (4, "", "", "", "X...x...", "X.x.X.xx"),
 }
+BREAKS = {"house break": (4, "", "", ".X.X.X.X", ".x.x.x.x", "x.......")}  # Alone, its off-beats sound like the beat.
 CHORDS = {"major": [(0, 4, 7), (5, 9, 12), (7, 11, 14), (0, 4, 7)], "minor": [(0, 3, 7), (5, 8, 12), (7, 11, 14), (0, 3, 7)]}
 T = np.arange(RATE // 2, dtype=np.float32) / RATE
 HISS = np.random.default_rng(0).standard_normal(len(T), np.float32)
@@ -34,7 +35,7 @@ def note(midi):
 
 def play(style, bpm, seconds=16.0, *, first_s=0.3, tonic=0, mode="major", speeding=0.0, rubato=0.0, seed=0):
   """The PCM, and the times of its beats, of which the first begins a bar. Notes are some 5 ms off, as a player's are."""
-  beats_per_bar, *parts = STYLES[style]
+  beats_per_bar, *parts = (STYLES | BREAKS)[style]
   rng, count = np.random.default_rng(seed), int(seconds * bpm / 30) + 8
   sway = rubato * np.convolve(rng.standard_normal(count), np.ones(3) / np.sqrt(3), "same")
   beats_s = first_s + np.cumsum([0, *(60 / bpm * np.exp(sway - speeding * np.arange(count) / (seconds * bpm / 60)))])

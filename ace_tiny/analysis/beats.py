@@ -15,6 +15,9 @@ SHORTEST_S = 1.0
 ALONE_S = 6.0  # Less than this can only confirm the beat of the music before.
 ATTACK_S = 0.015  # A note is heard, and marked by other trackers, a little after its first sample.
 JOIN_S = 0.04  # The beats on each side of a join agree if they are this near.
+ACCENT_S = 0.06
+WEAKER_ACCENT = 0.8  # An accent under this share of another is plainly the weaker.
+OFF_BEAT_BEATS = 0.2
 OVERRULE = 0.9  # the bar confidence that breaks the count carried over a join
 
 
@@ -32,8 +35,16 @@ def track_beats(
   repetition = Repetition(rises)
   hint_bpm = before.bpm if before else bpm
   period = before.beat_s * TICK_RATE if before and length_s < ALONE_S else beat_ticks(repetition, hint_bpm)
-  expected = (before.next_beat(start_s) - start_s - ATTACK_S) * TICK_RATE if before else None
-  places = beat_places(rises, period, expected)
+  places = beat_places(rises, period, None)
+  accent = _accent(pcm, places)
+  if before:
+    # Of two pulses half a beat apart, the one that is struck harder is the beat: a break keeps the drums' beat, and drums
+    # that enter correct an off-beat intro.
+    off_beat = before.accent > 0 and _is_off_beat(before, start_s + places / TICK_RATE + ATTACK_S)
+    if off_beat and accent < WEAKER_ACCENT * before.accent:
+      places, accent = (places[1:] + places[:-1]) / 2, before.accent
+    elif not (off_beat and before.accent < WEAKER_ACCENT * accent):
+      places = beat_places(rises, period, (before.next_beat(start_s) - start_s - ATTACK_S) * TICK_RATE)
   confidence = steadiness(rises, places, period)
 
   times_s = places / TICK_RATE + ATTACK_S
@@ -62,7 +73,19 @@ def track_beats(
     beats_per_bar=beats_per_bar,
     first_downbeat=first,
     bar_confidence=round(min(bar_confidence, confidence), 3),
+    accent=round(accent, 5),
   )
+
+
+def _accent(pcm: Floats, places: Doubles) -> float:
+  starts = np.rint(places * SAMPLE_RATE / TICK_RATE).astype(int)
+  attacks = pcm.take(starts[:, None] + np.arange(round(ACCENT_S * SAMPLE_RATE)), axis=0, mode="clip")
+  return float(np.median(attacks.reshape(len(starts), -1).std(axis=1)))
+
+
+def _is_off_beat(before: Grid, beats_s: Doubles) -> bool:
+  """Whether the first beats fall midway between those of the music before."""
+  return all(abs(before.position(t_s) % 1 - 0.5) < OFF_BEAT_BEATS for t_s in beats_s[2:5])
 
 
 def _mean_step(places: Doubles) -> float:

@@ -20,6 +20,7 @@ class Grid(msgspec.Struct, frozen=True):
   beats_per_bar: Annotated[int, Meta(ge=1, le=64)] = 4
   first_downbeat: Annotated[int, Meta(ge=0, le=1 << 20)] = 0  # an index into beats_s
   bar_confidence: float = 0.0
+  accent: float = 0.0  # the RMS level just after the beats, in the last music that struck them
 
   @property
   def sure(self) -> bool:

@@ -12,6 +12,9 @@ from device.errors import BadInput
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 Config = TypeVar("Config")
+SolverName = Literal["euler", "sde", "dpm3m", "stork4"]
+
+MAX_STEPS = 200
 
 
 class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,6 +45,15 @@ class TextConfig(StackConfig, frozen=True, kw_only=True):
   vocab_size: Size
 
 
+class Sampling(msgspec.Struct, frozen=True):
+  """The sampler settings that a DiT runs with unless a request names others. The defaults are those of the turbo model."""
+
+  steps: Annotated[int, msgspec.Meta(ge=1, le=MAX_STEPS)] = 8
+  shift: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 3.0
+  guidance: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0  # 1 is none
+  solver: SolverName = "euler"
+
+
 class DitConfig(StackConfig, frozen=True, kw_only=True):
   """The DiT's file, which also holds the condition encoders and the FSQ tokenizer."""
 
@@ -58,6 +70,7 @@ class DitConfig(StackConfig, frozen=True, kw_only=True):
   fsq_input_levels: tuple[Size, ...]
   pool_window_size: Size
   is_turbo: bool = False
+  repaint_sampling: Sampling | None = None  # for repaints and continuations. The published files have none.
   encoder_hidden_size: Size | None = None
   encoder_intermediate_size: Size | None = None
   encoder_num_attention_heads: Size | None = None

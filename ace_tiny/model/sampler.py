@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from ace_tiny.checkpoint.config import DitConfig
+from ace_tiny.checkpoint.config import DitConfig, Sampling
 from ace_tiny.model.corrections import Dcw
 from ace_tiny.model.solvers import Solver
 from ace_tiny.units import FRAME_RATE, Floats
@@ -57,14 +57,10 @@ def faded(new: Floats, old: Floats, start: int, stop: int, fade: int, offset: in
   return np.where(weight > 0, weight * new + (1 - weight) * old, old)
 
 
-class Sampling(NamedTuple):
-  steps: int
-  shift: float
-  guidance: float  # 1 is none
-
-
-def published_sampling(config: DitConfig, name: str) -> Sampling:
+def published_sampling(config: DitConfig, name: str, *, repaint: bool) -> Sampling:
   """How a variant is meant to be run. Only its name tells that a turbo model was distilled for a shift of 1."""
+  if repaint and config.repaint_sampling:
+    return config.repaint_sampling
   if not config.is_turbo:
     return Sampling(BASE_STEPS, BASE_SHIFT, BASE_GUIDANCE)
   return Sampling(TURBO_STEPS, 1.0 if "shift1" in name.lower() else TURBO_SHIFT, 1.0)

@@ -3,14 +3,13 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
 
+from ace_tiny.checkpoint.config import SolverName
 from ace_tiny.model.noise import philox_noise
 from ace_tiny.units import Floats
 
-SolverName = Literal["euler", "sde", "dpm3m", "stork4"]
 Solver = Callable[[Floats, Floats, float, float], Floats]  # x, v, t, t_next
 
 ADAMS_BASHFORTH = ((1.0,), (3 / 2, -1 / 2), (23 / 12, -16 / 12, 5 / 12))

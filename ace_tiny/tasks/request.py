@@ -11,10 +11,10 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, MPEG_1_KBPS
+from ace_tiny.checkpoint.config import MAX_STEPS, SolverName
 from ace_tiny.hints import require_key, require_time_signature
 from ace_tiny.lyrics import without_timing
 from ace_tiny.model.corrections import DcwMode
-from ace_tiny.model.solvers import SolverName
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt, StemPrompt, require_text
 from ace_tiny.units import frames_in
 from device.errors import BadInput
@@ -23,7 +23,6 @@ TaskType = Literal["", "text2music", "cover", "cover-nofsq", "repaint", "lego", 
 
 STEM_TASKS = ("lego", "extract", "complete")
 MAX_DURATION_S = 600
-MAX_STEPS = 200
 MAX_BATCH = 64
 MAX_SEED = 2**63 - 1
 CODE_RATE = 5
@@ -85,7 +84,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   guidance_scale: float = 0
   shift: float = 0
   custom_timesteps: str = ""
-  solver: SolverName = "euler"
+  solver: Literal["", SolverName] = ""
   stork_substeps: int = 10
   dcw_mode: DcwMode = "low"
   dcw_scaler: float = 0

@@ -55,15 +55,16 @@ def resolve(request: Request, checkpoint: Checkpoint, source: Floats | None = No
   """The request as it will be run. Resolving that again changes nothing."""
   request, dit = settle(request, source), checkpoint.dit
   require_able(request, dit.name, dit.config.is_turbo)
-  prompt, (steps, shift, guidance) = request.prompt(), published_sampling(dit.config, dit.name)
+  prompt, sampling = request.prompt(), published_sampling(dit.config, dit.name, repaint=request.task_type == "repaint")
   request = replace(
     request,
     lyrics=prompt.lyrics,
     vocal_language=prompt.language,
     duration=request.duration or len(request.codes()) / CODE_RATE or DEFAULT_DURATION_S,
-    inference_steps=len(request.timesteps()[1:]) or request.inference_steps or steps,
-    shift=request.shift or shift,
-    guidance_scale=request.guidance_scale or guidance,
+    inference_steps=len(request.timesteps()[1:]) or request.inference_steps or sampling.steps,
+    shift=request.shift or sampling.shift,
+    guidance_scale=request.guidance_scale or sampling.guidance,
+    solver=request.solver or sampling.solver,
     synth_model=dit.store.path.name,
   )
   checkpoint.require_frames(max(canvas_of(request, source).frames, MIN_FRAMES))

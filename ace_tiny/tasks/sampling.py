@@ -43,7 +43,8 @@ def sample(engine: "Engine", request: Request, staged: Staged, noise: Floats, on
     times = list(sampler.from_nearest(times, 1 - request.cover_noise_strength))
     noise, steps = sampler.renoised(source, noise, times[0]), len(times) - 1
   velocity = _velocity(engine, request, staged, int(steps * request.audio_cover_strength))
-  for done, latents in enumerate(sampler.sample(velocity, noise, times, solver(request.solver, request.seed), dcw, repaint), 1):
+  step = solver(request.solver or "euler", request.seed)
+  for done, latents in enumerate(sampler.sample(velocity, noise, times, step, dcw, repaint), 1):
     on_step(done, steps, latents.copy)
   return latents
 

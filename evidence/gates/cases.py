@@ -58,6 +58,7 @@ class Recipe(msgspec.Struct, frozen=True):
       "repainting_end": self.repaint_end,
       "inference_steps": self.steps,
       "guidance_scale": self.guidance,
+      "solver": "euler",
       "audio_cover_strength": self.cover_strength,
       "audio_codes": list(self.audio_codes),
     }

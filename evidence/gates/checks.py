@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 import numpy as np
 from msgspec.structs import replace
 
+from ace_tiny.checkpoint.config import Sampling
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
 from ace_tiny.model.noise import philox_noise
 from ace_tiny.model.sampler import Repaint
@@ -128,7 +129,7 @@ def _end_to_end(engine: "Engine", case: Case) -> Iterator[Output]:
     yield Output("condition", "encoder", staged.view.condition, case["condition"])
   latents = sample(engine, request, staged, philox_noise(request.seed, len(staged.view.context)), lambda *_: None)
   yield Output("latents", "latents from a seed", latents[: canvas.frames], case["latents"])
-  usual = (recipe.steps, recipe.shift, recipe.guidance, recipe.dcw) == (*engine.sampling, False)
+  usual = Sampling(recipe.steps, recipe.shift, recipe.guidance) == engine.sampling(repaint=True) and not recipe.dcw
   if recipe.task == "repaint" and usual:
     played = engine.compose(staged.view.condition, canvas.frames, request.seed, source=source, region=canvas.region)
     yield Output("latents, as `play` composes them", "latents from a seed", played, case["latents"])

@@ -30,3 +30,16 @@ def test_the_default_is_the_published_sampling(tmp_path, dit, published, wrong):
   played = engine.compose(engine.condition(Prompt("calm"), "text2music", 6), 150, seed=3)
   assert np.array_equal(default.latents, named.latents) and rel_rmse(played, named.latents) < 1e-5
   assert rel_rmse(other.latents, named.latents) > 0.01
+
+
+def test_a_config_may_name_its_own_sampler_for_repaints(tmp_path):
+  config = shutil.copytree(MINIATURE_FOLDER, tmp_path / "model") / "acestep-v15-turbo" / "config.json"
+  config.write_text(json.dumps(json.loads(config.read_text()) | {"repaint_sampling": {"solver": "sde", "steps": 5}}))
+  model = Model(tmp_path / "model", precision="fp32")
+  [new] = model.generate(Request("calm", duration=6, seed=3))
+  source = new.latents[:75]
+  [extended] = model.generate(Request("calm", seed=3, repainting_start=3, repainting_end=6), source=source)
+  assert [(each.request.solver, each.request.inference_steps) for each in (new, extended)] == [("euler", 8), ("sde", 5)]
+  engine = engine_of(model)
+  played = engine.compose(engine.condition(Prompt("calm"), "repaint", 6), 150, seed=3, source=source)
+  assert rel_rmse(played, extended.latents) < 1e-5

@@ -90,6 +90,16 @@ def test_the_music_before_settles_which_of_two_equal_pulses_is_the_beat(first_s)
   assert grid.next_beat(4.9) == pytest.approx(5 + first_s, abs=0.03)
 
 
+@pytest.mark.parametrize("styles", [("house", "house break", "house break", "house"), ("house break", "house", "house break")])
+def test_the_beat_of_the_drums_is_kept_through_a_break_that_plays_off_beats(styles):
+  grid = None
+  for index, style in enumerate(styles):
+    pcm, beats_s = play(style, 120, 16, first_s=0.1)
+    grid = track_beats(pcm, start_s=16 * index, previous=grid)
+    if "house" in styles[: index + 1]:
+      assert grid.sure and worst_miss_s(grid.beats_s, 16 * index + beats_s) < 0.03
+
+
 @pytest.mark.parametrize(("bpm", "first_s"), [(137, 0.1), (100, 0.47)])
 def test_another_song_overrules_the_music_before(bpm, first_s):
   previous, (pcm, beats_s) = track_beats(play("rock", 100, 12)[0]), play("rock", bpm, first_s=first_s)

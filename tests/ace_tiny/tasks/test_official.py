@@ -11,7 +11,7 @@ from tests.material import ROOT
 
 SAVED = json.loads((ROOT / "tests" / "samples" / "official-request.json").read_bytes())
 PLAIN = Request("slow piano, rain", "[Instrumental]", vocal_language="unknown", seed=7, task_type="text2music")
-PLAIN = replace(PLAIN, inference_steps=8, shift=3, lm_negative_prompt="NO USER INPUT")
+PLAIN = replace(PLAIN, inference_steps=8, shift=3, solver="euler", lm_negative_prompt="NO USER INPUT")
 LATER = {"enable_normalization": True, "normalization_db": -1.0, "fade_in_duration": 0.0, "sampler_mode": "euler"}
 LATER |= {"retake_seed": None, "lora_loaded": False, "use_lora": False, "lora_scale": 1.0, "audio_format": "flac"}
 STEMS = {"task_type": "complete", "instruction": "Complete the input track with DRUMS | BASS:"}

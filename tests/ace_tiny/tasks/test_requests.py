@@ -49,7 +49,7 @@ def test_minus_one_is_automatic():
 def test_old_spellings():
   old = {"infer_method": "sde", "batch_size": 3, "instrumental": True, "lego": "bass", "thinking": True}
   assert parse(**old) == Request(lyrics="[Instrumental]", solver="sde", synth_batch_size=3, task_type="lego", track="bass")
-  assert parse(infer_method="ode", batch_size=2, instrumental=False, planning=True) == Request(lm_batch_size=2)
+  assert parse(infer_method="ode", batch_size=2, instrumental=False, planning=True) == Request(lm_batch_size=2, solver="euler")
   assert parse(description="a hymn", language="la", think=True) == Request("a hymn", vocal_language="la")
   assert parse(audio_codes="<|audio_code_7|><|audio_code_63999|>").codes() == [7, 63999]
 
