@@ -3,18 +3,21 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-from device.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.tinygrad_settings import rename_tinygrad_settings
 
 if TYPE_CHECKING:
   from ace_tiny.api import Model
-  from ace_tiny.tasks.progress import Cancelled
-  from ace_tiny.tasks.request import Request
-  from ace_tiny.tasks.track import Track
+  from ace_tiny.pipeline.track import Track
+  from ace_tiny.progress import Cancelled
+  from ace_tiny.request import Request
 
 __version__ = "0.1.0"
 __all__ = ["BadInput", "Cancelled", "Failure", "Model", "Request", "Track", "__version__"]
 
-_HOMES = {"Cancelled": "tasks.progress", "Model": "api", "Request": "tasks.request", "Track": "tasks.track"}
+rename_tinygrad_settings()
+
+_HOMES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.track"}
 
 if not TYPE_CHECKING:  # A checker would take this to mean that any name exists.
 

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
-from ace_tiny.tasks.progress import Progress, watched
-from ace_tiny.tasks.request import Request
-from ace_tiny.tasks.sounds import read_sound
-from ace_tiny.tasks.studio import Studio
-from ace_tiny.tasks.track import Track
+from ace_tiny.errors import BadInput
+from ace_tiny.kernels.precision import Precision
+from ace_tiny.pipeline.pipeline import Pipeline
+from ace_tiny.pipeline.source_audio import read_sound
+from ace_tiny.pipeline.track import Track
+from ace_tiny.progress import Progress, watched
+from ace_tiny.request import Request
 from ace_tiny.units import Floats
-from device.errors import BadInput
-from device.precision import Precision
 
 if TYPE_CHECKING:
-  from ace_tiny.engine import Engine
+  from ace_tiny.engine.engine import Engine
 
 Sound = Floats | str | os.PathLike[str]
 
@@ -37,7 +37,7 @@ class Model:
       raise BadInput(f"There is no precision {precision!r}. Use one of {', '.join(get_args(Precision))}.")
     path = str(Path(adapter).resolve()) if adapter else None
     choice = ModelChoice(os.fspath(model), dit, precision, adapter=path, adapter_scale=adapter_scale)
-    self._studio = Studio(choice)
+    self._studio = Pipeline(choice)
     self._studio.checkpoint(choice)
 
   def generate(

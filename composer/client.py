@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from composer.awake import awake_s
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.clock import awake_s
 from composer.drive.reading import Reading
 from composer.protocol.addresses import control_address, is_served, socket_file
 from composer.protocol.control import (
@@ -24,7 +25,6 @@ from composer.protocol.control import (
 )
 from composer.protocol.sockets import Peer, wait
 from composer.protocol.wire import encode
-from device.errors import BadInput, Failure
 
 PATIENCE_S = 30.0  # for a daemon that is there
 LOOK_EVERY_S = 5.0  # whether it still is

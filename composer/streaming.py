@@ -17,10 +17,10 @@ def stream(model: "Model", captions: str | Iterable[str], *, seed: int = 0) -> I
   import itertools
 
   from ace_tiny.api import engine_of
-  from ace_tiny.audio.limiter import limited
+  from ace_tiny.audio.levels import limited
   from ace_tiny.prompt import Prompt
-  from composer.backends.ace import Ace
+  from composer.backends.ace import AceBackend
   from composer.daemon.on_demand import sections
 
   wanted = itertools.repeat(captions) if isinstance(captions, str) else captions
-  return limited(sections(Ace(engine_of(model)), map(Prompt, wanted), seed))
+  return limited(sections(AceBackend(engine_of(model)), map(Prompt, wanted), seed))

@@ -11,19 +11,19 @@ from typing import Literal
 
 import msgspec
 
-from ace_tiny.checkpoint import footprint, published
+from ace_tiny.checkpoint import checkpoint, published
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
-from ace_tiny.checkpoint.layout import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.locate import is_here, locate
+from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
+from ace_tiny.errors import Failure
+from ace_tiny.kernels import internals, memory
+from ace_tiny.kernels.compiler import clang
+from ace_tiny.kernels.devices import idle_cards_warning, open_device, open_kernels
+from ace_tiny.kernels.plain import Kernels
+from ace_tiny.system.files import weights_folder
 from composer.renderer.speaker import describe_speaker
-from device import internals, memory
-from device.compiler import clang
-from device.errors import Failure
-from device.kernels import Kernels
-from device.select import idle_cards_warning, open_device, open_kernels
-from device.storage import weights_folder
 from evidence.results import machine_line
 
 Status = Literal["ok", "warning", "failed", "not run"]
@@ -116,7 +116,7 @@ class Doctor:
   def _memory(self) -> Result:
     precision = self._ops.precision
     if self._checkpoint:
-      what, needed_bytes = "The model", footprint.resident_bytes(self._checkpoint, self._ops)
+      what, needed_bytes = "The model", checkpoint.resident_bytes(self._checkpoint, self._ops)
     else:
       what, needed_bytes = "The DiT alone", _count(self._published_dit(), "decoder.") * (1 if "int8" in precision else 2)
     memory.require(needed_bytes, what)

@@ -17,18 +17,18 @@ from tinygrad import Context
 from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import model_options, print_json
-from ace_tiny.engine import Engine
+from ace_tiny.engine.engine import Engine
+from ace_tiny.kernels import internals, memory
 from ace_tiny.prompt import Prompt
-from composer.backends.ace import Ace
-from composer.backends.geometry import GEOMETRY
+from composer.backends.ace import AceBackend
+from composer.backends.base import GEOMETRY
 from composer.protocol.worker import Compose
-from device import internals, memory
 from evidence import results
 
 
 def count(engine: Engine) -> dict[str, Any]:
   """The first continuation compiles and captures. The second is the one that is counted."""
-  ace, started = Ace(engine), time.process_time()
+  ace, started = AceBackend(engine), time.process_time()
   prefix = np.zeros((GEOMETRY.prefix_frames, GEOMETRY.state_width), np.float32)
   request = Compose(
     serial=1,

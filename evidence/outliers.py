@@ -15,7 +15,7 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, VAE_FOLDER
 from ace_tiny.checkpoint.writing import Plan, new_folder, write_tensors
-from device.rounding import BFLOAT16, Array
+from ace_tiny.kernels.rounding import BFLOAT16, Array
 
 CHANNELS = 8
 FACTOR = 100

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ace_tiny import __version__
-from device import machine
-from device.storage import replacing, writing
+from ace_tiny.system import machine
+from ace_tiny.system.files import replacing, writing
 
 log = logging.getLogger(__name__)
 

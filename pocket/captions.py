@@ -9,7 +9,7 @@ import numpy as np
 
 from ace_tiny.analysis.key import TONICS
 from ace_tiny.prompt import BPM_RANGE, INSTRUCTIONS, Prompt, Task
-from composer.identity import roles
+from composer.music import roles
 from pocket.controls import Controls, playable_bpm
 from pocket.examples import pick
 from pocket.harmony import KEYS, nearest_key
@@ -49,7 +49,7 @@ def _shipped() -> tuple[list[str], dict[str, list[str]]]:
   """The words of the shipped scores' captions, and every phrase that stands for each role."""
   phrases = {name: [words, words, words, name if words else ""] for name, words in roles.ROLES.items()}
   words = COMMON_WORDS.split()
-  for path in sorted(files("composer.scores").iterdir(), key=lambda path: path.name):
+  for path in sorted(files("composer.music.scores").iterdir(), key=lambda path: path.name):
     score = tomllib.loads(path.read_text()) if path.name.endswith(".toml") else {"roles": {}, "states": {}}
     for name, phrase in score["roles"].items():
       phrases.get(name, phrases["verse"]).append(phrase)

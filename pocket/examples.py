@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ace_tiny.units import FRAME_RATE, LATENT_CHANNELS, Floats
-from composer.listening.measure import Doubles
+from composer.music.loudness import Doubles
 from pocket.channels import CHANNEL, CLOCKS
 from pocket.controls import BPM_RANGE, LONGEST_ENDING_S, POSITION_UNIT_S, Controls
 from pocket.harmony import KEYS

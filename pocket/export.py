@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import save_file
 
 from ace_tiny.checkpoint.config import DitConfig
-from ace_tiny.checkpoint.layout import dit_shapes
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, VAE_FOLDER, ConfigJson
-from evidence.peer.networks import RENAMES
+from ace_tiny.checkpoint.tensor_shapes import dit_shapes
+from evidence.reference.diffusers_model import RENAMES
 from pocket import configs
 from pocket.examples import SILENCE
 

@@ -18,7 +18,7 @@ import soundfile
 from ace_tiny.checkpoint.choice import POCKET, ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import print_json
-from ace_tiny.engine import Engine
+from ace_tiny.engine.engine import Engine
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
 from evidence import results
 from evidence.cli.options import record_option

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ace_tiny.units import FRAME_RATE, LATENT_CHANNELS, Floats
-from composer.listening.measure import Doubles
+from composer.music.loudness import Doubles
 from pocket.channels import CHANNEL, CLOCK_AMPLITUDES, CLOCKS, DRUM_OFFSETS, FULL_LEVEL
 from pocket.harmony import CHORDS, FORM, KEYS, TUNES, Chord, melody_pitch
 from pocket.styles import ROLES, Part, Style

@@ -6,7 +6,7 @@ import diffusers
 import numpy as np
 import torch
 
-from ace_tiny.model.sampler import TURBO_SHIFT, TURBO_STEPS, schedule
+from ace_tiny.sampling.sampler import TURBO_SHIFT, TURBO_STEPS, schedule
 from ace_tiny.units import LATENT_CHANNELS
 from pocket import configs, examples
 from pocket.channels import CLOCKS, NAMES

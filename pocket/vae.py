@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from ace_tiny.checkpoint.config import VaeConfig
-from ace_tiny.checkpoint.layout import vae_shapes
+from ace_tiny.checkpoint.tensor_shapes import vae_shapes
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, SAMPLE_RATE
-from composer.listening.measure import Doubles
+from composer.music.loudness import Doubles
 from pocket import configs
 from pocket.channels import CLOCKS, FULL_LEVEL, NAMES
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from ace_tiny import BadInput, Request
-from ace_tiny.adapters.adapter import read_adapter
+from ace_tiny.audio.latent_files import read_latents
+from ace_tiny.checkpoint.adapters import read_adapter
 from ace_tiny.checkpoint.locate import open_folder
-from ace_tiny.latents import read_latents
 from ace_tiny.prompt import Prompt
-from ace_tiny.tasks.request_files import read_requests
-from composer.drive.sources.files import Drive
-from composer.score import Wish, read_score
+from ace_tiny.request_files import read_requests
+from composer.drive.sources.formats import DriveLog
+from composer.music.score import MusicTarget, read_score
 from evidence.gates.cases import read_cases
-from evidence.reports import measured
+from evidence.reports import result_report
 from tests.material import MINIATURE, ROOT
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -44,17 +44,17 @@ def test_a_trained_adapter_which_is_in_pefts_format():
 
 def test_a_score():
   score = read_score(str(SAMPLES / "score-v1.toml"), None, {})
-  assert score.opening == Wish(Prompt("ambient", bpm=90, keyscale="A minor"), "auto", "calm")
-  assert score.state("chase") == (Wish(Prompt("drum and bass", bpm=174, keyscale="E minor"), "drop", "chase"), "timer")
+  assert score.opening == MusicTarget(Prompt("ambient", bpm=90, keyscale="A minor"), "auto", "calm")
+  assert score.state("chase") == (MusicTarget(Prompt("drum and bass", bpm=174, keyscale="E minor"), "drop", "chase"), "timer")
 
 
 def test_a_drive_may_state_its_version(tmp_path):
   sample, stated = ROOT / "tests" / "composer" / "drive" / "version_1.jsonl", tmp_path / "drive.jsonl"
   stated.write_bytes(b'{"format": "ace-tiny drive", "version": 1}\n' + sample.read_bytes())
-  assert Drive(stated).recording == Drive(sample).recording
+  assert DriveLog(stated).recording == DriveLog(sample).recording
   stated.write_bytes(b'{"format": "ace-tiny drive", "version": 2}\n' + sample.read_bytes())
   with pytest.raises(BadInput, match="needs a later ace-tiny"):
-    Drive(stated)
+    DriveLog(stated)
 
 
 def test_gate_cases():
@@ -65,7 +65,7 @@ def test_gate_cases():
 
 def test_a_result(tmp_path):
   sample, later = SAMPLES / "result-v1.json", tmp_path / "result.json"
-  assert measured.read(sample).outcome == "failed"
+  assert result_report.read(sample).outcome == "failed"
   later.write_bytes(sample.read_bytes().replace(b'"version": 1', b'"version": 2'))
   with pytest.raises(BadInput, match="Upgrade ace-tiny"):
-    measured.read(later)
+    result_report.read(later)

@@ -16,12 +16,12 @@ import msgspec.inspect as kinds
 from pythonosc.osc_message_builder import OscMessageBuilder
 
 from ace_tiny.cli.main import COMMANDS, commands
-from ace_tiny.server.logs import Logs
-from ace_tiny.server.routes import Routes
-from ace_tiny.web.listen import Listen
+from ace_tiny.server.log_stream import Logs
+from ace_tiny.server.routes import ServerRoutes
+from ace_tiny.web.address import ListenAddress
 from composer.live import osc
-from composer.live.board import Beat
-from composer.live.station import Station
+from composer.live.page_state import Beat
+from composer.live.routes import LiveRoutes
 from composer.protocol import control, wire, worker
 from tests.material import ROOT
 
@@ -97,9 +97,9 @@ def variables():
 
 
 def routes():
-  jobs = Routes(Mock(settings=Mock(adapters="")), Mock(), Logs(), Mock(), sync=False)
-  for name, server in (("serve", jobs), ("play", Station(Mock(), Mock(), Mock()))):
-    for route in server.app(Listen(0)).router.routes():
+  jobs = ServerRoutes(Mock(settings=Mock(adapters="")), Mock(), Logs(), Mock(), sync=False)
+  for name, server in (("serve", jobs), ("play", LiveRoutes(Mock(), Mock(), Mock()))):
+    for route in server.app(ListenAddress(0)).router.routes():
       if route.method != "HEAD" and not route.resource.canonical.startswith(PAGE_FILES):
         yield f"http {name} {route.method} {route.resource.canonical}"
   yield from (f"http play /events beat.{field}" for field in fields(Beat))

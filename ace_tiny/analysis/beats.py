@@ -1,15 +1,172 @@
-"""The grid of a piece of music, on its own or as the continuation of another."""
+"""The grid of a piece of music, on its own or as the continuation of another.
+
+Which beats begin bars: those where the harmony changes and the bass strikes, and the snare does not.
+
+How far to trust a beat: whether the onsets come again whole beats later, by more than chance, all through the sound.
+
+The beats were fitted to the onsets, so they would meet some even in noise. Only their slowly changing tempo is used here.
+
+Where the beats of a known length fall, in ticks.
+
+The onsets are cut into rows of one beat each. A steady beat is then a straight line down the rows, and a drifting one a gentle
+curve, which the Viterbi algorithm follows.
+"""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ace_tiny.analysis.bars import bar_length, first_downbeat
-from ace_tiny.analysis.grid import SURE, Grid
+from ace_tiny.analysis.grid import SURE, BeatGrid
+from ace_tiny.analysis.key import CHROMA_RATE, Chroma, chroma
 from ace_tiny.analysis.onsets import TICK_RATE, onsets
-from ace_tiny.analysis.phase import beat_places
-from ace_tiny.analysis.pitches import chroma
-from ace_tiny.analysis.steadiness import steadiness
-from ace_tiny.analysis.tempo import Doubles, Repetition, beat_ticks
+from ace_tiny.analysis.spectra import moving_mean, ramp
+from ace_tiny.analysis.tempo import Autocorrelation, Doubles, beat_ticks
 from ace_tiny.units import SAMPLE_RATE, Floats
+
+REGISTER_WEIGHTS = np.array([0.8, 1.0, 0.5, 0.7, 0.7])
+PICKUPS = {1 / 3: 0.4, 1 / 4: 0.2}  # Of two onsets this part of a beat apart, the second is more often the beat.
+SLOW_TICKS, HALF_WEIGHT = 60, 0.6  # A beat this slow may be two of the music's, and then its middle is a beat too.
+# Costs are in standard deviations of the onsets, of which a clear beat has about 3.
+DRIFT_COST = 0.8  # for a tick squared
+JUMP_COST = 20.0  # for an edit, or the join of two songs
+HALF_JUMP_COST = 60.0  # more, since what looks like a jump of half a beat is nearly always syncopation
+CARRY_SHARE = 0.65  # The beat of the music before is kept if it meets this share of the onsets that the best one does.
+SMOOTH_BEATS = 4
+KNEE = 2.0  # Louder onsets count for less: a beat is struck every time, and a syncopation hard but only now and then.
+
+
+def beat_places(onsets: Floats, period: float, expected: float | None) -> Doubles:
+  """The beats from just before the onsets to just after. `expected` is where the music before would put any one of them."""
+  strength = np.convolve(onsets @ REGISTER_WEIGHTS, [0.25, 0.5, 0.25], "same")
+  strength = np.arcsinh(strength / (strength.std() + 1e-9) / KNEE)
+  strength /= strength.std() + 1e-9
+
+  def heard(ticks: Doubles) -> Doubles:
+    return np.asarray(np.interp(ticks, np.arange(len(strength)), strength, left=0, right=0))
+
+  def gain(ticks: Doubles) -> Doubles:
+    return sum((w * (heard(ticks - part * period) - heard(ticks + part * period)) for part, w in PICKUPS.items()), heard(ticks))
+
+  columns = round(period)
+  ticks = (np.arange(-2, np.ceil(len(strength) / period) + 2)[:, None] + np.arange(columns) / columns) * period
+  path, jumps = _best_path(gain(ticks) + HALF_WEIGHT * (period > SLOW_TICKS) * heard(ticks + period / 2))
+  # A path that drifts off the side of the rows skips a beat, or takes one twice. Counting the beats mends both.
+  places = ticks[np.arange(len(path)), path]
+  counts = np.cumsum(np.rint(np.diff(places, prepend=places[0]) / period))
+  places, jumps = np.interp(np.arange(counts[-1] + 1), counts, places), counts[jumps].astype(int)
+  if expected is not None:
+    shifts = _wrapped(expected - places[2], period) + np.arange(-2, 3)
+    gains = gain(places + shifts[:, None]).sum(axis=1)
+    if abs(shifts[2]) > period / 8 and gains.max() > CARRY_SHARE * gain(places).sum():
+      places += shifts[gains.argmax()]
+
+  near = places[:, None] + np.arange(-2, 3)
+  mass = np.maximum(heard(near), 0) ** 2 + 1e-3
+  centres, weights = (near * mass).sum(axis=1) / mass.sum(axis=1), np.sqrt(mass.sum(axis=1))
+  return np.concatenate([*map(_smoothed, np.split(centres, jumps), np.split(weights, jumps))])
+
+
+def _wrapped(offsets: Doubles, period: float) -> Doubles:
+  return (offsets + period / 2) % period - period / 2
+
+
+def _best_path(gains: Doubles) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+  """A column for each row, and the rows that are reached by a jump."""
+  rows, columns = gains.shape
+  at = np.arange(columns)
+  moves = np.abs(_wrapped(np.subtract.outer(at, at), columns))
+  jump_costs = JUMP_COST + HALF_JUMP_COST * (moves > 0.45 * columns)
+  costs = np.minimum(DRIFT_COST * moves**2, jump_costs)
+  total, came_from = gains[0], np.zeros((rows, columns), np.intp)
+  for row in range(1, rows):
+    options = total - costs
+    came_from[row] = options.argmax(axis=1)
+    total = options[at, came_from[row]] + gains[row]
+  path = np.full(rows, total.argmax())
+  for row in range(rows - 1, 0, -1):
+    path[row - 1] = came_from[row, path[row]]
+  return path, 1 + np.flatnonzero((costs == jump_costs)[path[1:], path[:-1]])
+
+
+def _smoothed(places: Doubles, weights: Doubles) -> Doubles:
+  """Each beat on a line through its neighbours, of which the near and the strong count most."""
+  if len(places) < 2:
+    return places
+  offsets = np.arange(-3 * SMOOTH_BEATS, 3 * SMOOTH_BEATS + 1)
+  bell = np.exp(-0.5 * (offsets / SMOOTH_BEATS) ** 2)
+
+  def sums(values: Doubles, power: int) -> Doubles:
+    return np.correlate(np.pad(values, len(offsets) // 2), bell * offsets**power)
+
+  s0, s1, s2 = (sums(weights, power) for power in range(3))
+  return (s2 * sums(weights * places, 0) - s1 * sums(weights * places, 1)) / (s0 * s2 - s1**2)
+
+
+LAGS_BEATS = (1, 2, 3, 4, 6, 8)
+TEMPO_REACH_BEATS = 16
+LOCAL_REACH = 3 * TICK_RATE
+CHANCE = 0.8  # Noise correlates by less than this over the root of its number of onsets.
+# Each is where the confidence is 0 and where it is 1.
+PULSE = (0.03, 0.21)  # the correlation beyond chance. Steady music has 0.2 to 0.8, and rubato under 0.1.
+COVER = (0.65, 0.95)  # the share of the sound in which the pulse is heard
+DEPTH = (0.02, 0.05)  # the onsets' deviation. A held chord flickers very regularly, but by far less.
+
+
+def steadiness(onsets: Floats, places: Doubles, period: float) -> float:
+  ticks, steps = np.arange(len(onsets)), np.diff(places)
+  steps = np.where(np.abs(steps / period - 1) < 0.08, steps, period)  # A jump is no change of tempo.
+  periods = np.interp(ticks, places[1:], moving_mean(steps, TEMPO_REACH_BEATS))
+  power = np.einsum("tr,tr->t", onsets, onsets)
+  shared, total = np.zeros_like(power), np.full_like(power, 1e-12)
+  for beats in (sign * lag for lag in LAGS_BEATS for sign in (-1, 1)):
+    other = np.rint(ticks + beats * periods).astype(int)
+    inside = (other >= 0) & (other < len(ticks))
+    shared += inside * np.einsum("tr,tr->t", onsets, onsets.take(other, axis=0, mode="clip"))
+    total += inside * (power + power.take(other, mode="clip")) / 2
+
+  pulse, count = shared.sum() / total.sum(), power.sum() ** 2 / (power**2).sum()
+  heard = moving_mean(shared, LOCAL_REACH) > pulse / 4 * moving_mean(total, LOCAL_REACH)
+  cover = np.average(heard, weights=moving_mean(power, LOCAL_REACH))
+  return min(ramp(pulse - CHANCE / np.sqrt(count), *PULSE), ramp(cover, *COVER), ramp(float(onsets.std()), *DEPTH))
+
+
+ACCENT_WEIGHTS = np.array([0.6, -0.2, 0.0, 0.2, -0.2])  # by register
+BASS_CHANGE_WEIGHT = 0.3
+MARGIN = (0.5, 3.5)  # standard errors between the best choice and the next, for a confidence of 0 and of 1
+THREE_MARGIN = 0.03
+
+
+def bar_length(repetition: Autocorrelation, period: float) -> int:
+  return 3 if repetition.at((3, 6, 9), period) > repetition.at((4, 8, 16), period) + THREE_MARGIN else 4
+
+
+def first_downbeat(onsets: Floats, pitches: Chroma, places: Doubles, beats_per_bar: int) -> tuple[int, float]:
+  """An index into `places`, and a confidence."""
+  if beats_per_bar < 2 or len(places) < 2 * beats_per_bar + 2:
+    return 0, 0.0
+  near = np.rint(places).astype(int)[:, None] + np.arange(-2, 3)
+  accents = onsets.take(near, axis=0, mode="clip").max(axis=1)
+  rows = np.rint(places * CHROMA_RATE / TICK_RATE).astype(int)
+  harmony, bass = (_standard(_changes(chroma, rows)) for chroma in (pitches.whole, pitches.bass))
+  cues = harmony + BASS_CHANGE_WEIGHT * bass + _standard(accents) @ ACCENT_WEIGHTS
+  means = np.array([cues[first::beats_per_bar].mean() for first in range(beats_per_bar)])
+  error = (cues - means[np.arange(len(cues)) % beats_per_bar]).std() * np.sqrt(2 * beats_per_bar / len(cues))
+  second, best = np.sort(means)[-2:]
+  return int(means.argmax()), ramp((best - second) / (error + 0.05), *MARGIN)
+
+
+def _changes(chroma: Floats, rows: Doubles) -> Doubles:
+  """At each beat, the cosine distance between the two beats before it and the two after."""
+  sums = np.cumsum(np.insert(chroma, 0, 0, axis=0), axis=0, dtype=np.float64).take(np.pad(rows, 2, "edge"), axis=0, mode="clip")
+  before, after = sums[2:-2] - sums[:-4], sums[4:] - sums[2:-2]
+  norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
+  changes: Doubles = (norms - (before * after).sum(axis=1)) / (norms + 0.05 * norms.mean() + 1e-12)
+  return changes
+
+
+def _standard(values: Doubles) -> Doubles:
+  standard: Doubles = (values - values.mean(axis=0)) / (values.std(axis=0) + 0.02)
+  return standard
+
 
 SHORTEST_S = 1.0
 ALONE_S = 6.0  # Less than this can only confirm the beat of the music before.
@@ -22,17 +179,22 @@ OVERRULE = 0.9  # the bar confidence that breaks the count carried over a join
 
 
 def track_beats(
-  pcm: Floats, *, start_s: float = 0.0, bpm: float | None = None, beats_per_bar: int | None = None, previous: Grid | None = None
-) -> Grid:
+  pcm: Floats,
+  *,
+  start_s: float = 0.0,
+  bpm: float | None = None,
+  beats_per_bar: int | None = None,
+  previous: BeatGrid | None = None,
+) -> BeatGrid:
   """`pcm` has any number of channels, and begins at `start_s` on the timeline of `previous` and of the result.
 
   `bpm` and `previous` settle what the sound leaves open. Where it clearly says otherwise, the sound wins.
   """
   length_s = len(pcm) / SAMPLE_RATE
   if length_s < SHORTEST_S or not (rises := onsets(pcm)).std() > 1e-6:
-    return Grid()
+    return BeatGrid()
   before = previous if previous and previous.sure else None
-  repetition = Repetition(rises)
+  repetition = Autocorrelation(rises)
   hint_bpm = before.bpm if before else bpm
   period = before.beat_s * TICK_RATE if before and length_s < ALONE_S else beat_ticks(repetition, hint_bpm)
   places = beat_places(rises, period, None)
@@ -51,7 +213,7 @@ def track_beats(
   inside = (times_s >= 0) & (times_s < length_s)
   places, beats_s = places[inside], start_s + times_s[inside]
   if len(places) < 2:
-    return Grid()
+    return BeatGrid()
   period = _mean_step(places) if length_s >= ALONE_S else period
   if before and not _continues(before, beats_s):
     before = None
@@ -66,7 +228,7 @@ def track_beats(
       bar_confidence = max(bar_confidence, before.bar_confidence)
     elif bar_confidence < OVERRULE:
       first, bar_confidence = counted, max(0.0, before.bar_confidence - bar_confidence)
-  return Grid(
+  return BeatGrid(
     bpm=round(60 * TICK_RATE / period, 3),
     beats_s=tuple(beats_s.round(4).tolist()),
     confidence=round(confidence, 3),
@@ -83,7 +245,7 @@ def _accent(pcm: Floats, places: Doubles) -> float:
   return float(np.median(attacks.reshape(len(starts), -1).std(axis=1)))
 
 
-def _is_off_beat(before: Grid, beats_s: Doubles) -> bool:
+def _is_off_beat(before: BeatGrid, beats_s: Doubles) -> bool:
   """Whether the first beats fall midway between those of the music before."""
   return all(abs(before.position(t_s) % 1 - 0.5) < OFF_BEAT_BEATS for t_s in beats_s[2:5])
 
@@ -95,6 +257,6 @@ def _mean_step(places: Doubles) -> float:
   return float(steps[np.abs(steps / usual - 1) < 0.03].mean())
 
 
-def _continues(before: Grid, beats_s: Doubles) -> bool:
+def _continues(before: BeatGrid, beats_s: Doubles) -> bool:
   first = round(before.position(beats_s[0]))
   return all(abs(before.time_at(first + index) - t_s) < JOIN_S for index, t_s in enumerate(beats_s[:4]))

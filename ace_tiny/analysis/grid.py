@@ -11,7 +11,7 @@ SURE = 0.5  # the confidence from which a grid or a key may be acted on
 SLACK_BEATS = 1e-3  # A time that was rounded to a sample is still on its beat.
 
 
-class Grid(msgspec.Struct, frozen=True):
+class BeatGrid(msgspec.Struct, frozen=True):
   """A *position* counts beats from the first. Past either end the grid runs on at its tempo. The methods need a tempo."""
 
   bpm: Annotated[float, Meta(ge=1, le=1000)] | None = None

@@ -23,7 +23,7 @@ THREE_WEIGHT, HALVES_WEIGHT, THIRDS_WEIGHT = 0.95, 0.1, 0.03  # Where both fit a
 HOLLOW = 0.1  # Half of a bar in three has good multiples, but hardly repeats itself: by less than this share of them.
 
 
-class Repetition:
+class Autocorrelation:
   """The autocorrelation of the onsets in all their registers, up to two thirds of their length."""
 
   def __init__(self, onsets: Floats):
@@ -49,7 +49,7 @@ class Repetition:
     return fit
 
 
-def beat_ticks(repetition: Repetition, hint_bpm: float | None) -> float:
+def beat_ticks(repetition: Autocorrelation, hint_bpm: float | None) -> float:
   centre = hint_bpm or USUAL_BPM
   slowest, fastest = min(SLOWEST_BPM, centre / 1.1), max(FASTEST_BPM, centre * 1.1)
 

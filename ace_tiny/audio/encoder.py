@@ -25,7 +25,7 @@ def rounded(pcm: Floats, bits: int) -> Floats:
   return steps / np.float32(full_scale) + np.float32(0)  # Adding zero clears the sign of -0.0, for digests.
 
 
-class Encoder:
+class AudioEncoder:
   """It writes to a descriptor, which it leaves open, or to a buffer. Each failure is an OSError."""
 
   def __init__(self, target: int | io.BytesIO, format: AudioFormat):

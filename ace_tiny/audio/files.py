@@ -13,11 +13,11 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from ace_tiny.audio.conform import conformed, in_blocks
-from ace_tiny.audio.encoder import BLOCK_SAMPLES, Encoder, rounded
+from ace_tiny.audio.encoder import BLOCK_SAMPLES, AudioEncoder, rounded
 from ace_tiny.audio.formats import AudioFormat, name_for
+from ace_tiny.errors import BadInput, Failure, TooLong
+from ace_tiny.system.files import replacing, require_writable, writing
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from device.errors import BadInput, Failure, TooLong
-from device.storage import replacing, require_writable, writing
 
 MAX_SECONDS = 600.0  # The model's longest song, and 230 MB of PCM.
 MAX_LEVEL = 1e3  # 60 dB over full scale: integers stored as floats, or bytes that were never audio.
@@ -35,7 +35,7 @@ class AudioReader:
     self._name = name or (str(source) if isinstance(source, Path) else "the audio")
 
   def __enter__(self) -> Self:
-    from ace_tiny.audio.decoder import Decoder  # Late, so that only a command that reads audio waits for FFmpeg.
+    from ace_tiny.audio.decoder import AudioDecoder  # Late, so that only a command that reads audio waits for FFmpeg.
 
     with self._explained(), contextlib.ExitStack() as stack:
       file: BinaryIO
@@ -45,7 +45,7 @@ class AudioReader:
         file = stack.enter_context(tempfile.TemporaryFile("r+b"))
         file.write(self._source)
         file.flush()
-      self._decoder = stack.enter_context(contextlib.closing(Decoder(file.fileno(), self._last_s)))
+      self._decoder = stack.enter_context(contextlib.closing(AudioDecoder(file.fileno(), self._last_s)))
       self._close = stack.pop_all()
     self.rate, self.channels = self._decoder.rate, self._decoder.channels
     self.stated_s = self._decoder.stated_s  # the length by the header, which may be a guess
@@ -149,9 +149,9 @@ class AudioWriter:
     with self._explained(), contextlib.ExitStack() as stack:
       if isinstance(self._target, Path):
         scratch = stack.enter_context(self._placing(self._target))
-        self._encoder = Encoder(stack.enter_context(scratch.open("wb")).fileno(), self._format)
+        self._encoder = AudioEncoder(stack.enter_context(scratch.open("wb")).fileno(), self._format)
       else:
-        self._encoder = Encoder(self._target, self._format)
+        self._encoder = AudioEncoder(self._target, self._format)
       stack.callback(self._encoder.close)
       self._close = stack.pop_all()
     return self

@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from ace_tiny.errors import BadInput
 from ace_tiny.units import CHANNELS, SAMPLE_RATE
-from device.errors import BadInput
 
 FormatName = Literal["wav16", "wav24", "wav32", "flac", "ogg", "opus", "mp3"]
 
 
-class Kind(NamedTuple):
+class FileType(NamedTuple):
   suffix: str
   mime: str
   container: str  # this and the next in libsndfile's words
@@ -23,14 +23,14 @@ class Kind(NamedTuple):
 
 ANY_RATE = range(1000, 768_001)
 MP3_RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
-KINDS: dict[FormatName, Kind] = {  # The first with a suffix is what that suffix means.
-  "flac": Kind(".flac", "audio/flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
-  "wav24": Kind(".wav", "audio/wav", "RF64", "PCM_24", 1024, ANY_RATE),
-  "wav16": Kind(".wav", "audio/wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
-  "wav32": Kind(".wav", "audio/wav", "RF64", "FLOAT", 1024, ANY_RATE),
-  "ogg": Kind(".ogg", "audio/ogg", "OGG", "VORBIS", 255, range(8000, 192_001)),
-  "opus": Kind(".opus", "audio/ogg", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
-  "mp3": Kind(".mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
+KINDS: dict[FormatName, FileType] = {  # The first with a suffix is what that suffix means.
+  "flac": FileType(".flac", "audio/flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
+  "wav24": FileType(".wav", "audio/wav", "RF64", "PCM_24", 1024, ANY_RATE),
+  "wav16": FileType(".wav", "audio/wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
+  "wav32": FileType(".wav", "audio/wav", "RF64", "FLOAT", 1024, ANY_RATE),
+  "ogg": FileType(".ogg", "audio/ogg", "OGG", "VORBIS", 255, range(8000, 192_001)),
+  "opus": FileType(".opus", "audio/ogg", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
+  "mp3": FileType(".mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
 }
 # What is taken for audio in a folder. A file that is named is read whatever its extension.
 INPUT_SUFFIXES = (
@@ -76,7 +76,7 @@ class AudioFormat:
     return cls(name_for(path, name), bitrate_kbps)
 
   @property
-  def kind(self) -> Kind:
+  def kind(self) -> FileType:
     return KINDS[self.name]
 
   @property

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 from typing import Self
 
-from ace_tiny.audio.encoder import Encoder
+from ace_tiny.audio.encoder import AudioEncoder
 from ace_tiny.audio.formats import AudioFormat
+from ace_tiny.system.files import move_aside
 from ace_tiny.units import Floats
-from device.storage import move_aside
 
 HEADER_BYTES = 4096  # more than any encoder rewrites as it closes
 FLAC_BLOCK_SIZE, FLAC_SAMPLE_COUNT = slice(8, 10), slice(21, 26)  # in STREAMINFO. The count is the low 36 bits.
@@ -18,7 +18,7 @@ FLAC_BLOCK_SIZE, FLAC_SAMPLE_COUNT = slice(8, 10), slice(21, 26)  # in STREAMINF
 log = logging.getLogger(__name__)
 
 
-class Recording:
+class RecordingWriter:
   """It has its own name from the first sample, and is a valid file after each write, so a killed process leaves one.
 
   A write that fails raises nothing. The file goes back to the last whole write and takes no more, and `error` says so.
@@ -27,7 +27,7 @@ class Recording:
   def __init__(self, path: Path):
     self._path, self._format = path, AudioFormat.of(path)
     self._file: io.FileIO | None = None
-    self._encoder: Encoder | None = None
+    self._encoder: AudioEncoder | None = None
     self._header, self._size, self._samples = b"", 0, 0  # after the last whole write
     self.error: str | None = None
 
@@ -41,7 +41,7 @@ class Recording:
       if not (self._file and self._encoder):  # Only now, so that a run with no sound leaves an earlier file in its place.
         move_aside(self._path)
         self._file = self._path.open("w+b", buffering=0)
-        self._encoder = Encoder(self._file.fileno(), self._format)
+        self._encoder = AudioEncoder(self._file.fileno(), self._format)
       self._encoder.write(pcm)
       self._commit(self._file.fileno(), self._encoder)
     except OSError as error:
@@ -57,7 +57,7 @@ class Recording:
     except OSError as error:
       self._stop(error)
 
-  def _commit(self, descriptor: int, encoder: Encoder) -> None:
+  def _commit(self, descriptor: int, encoder: AudioEncoder) -> None:
     """Ogg and MP3 need no length in their header."""
     if self._format.suffix == ".wav":
       encoder.update_wav_header()

@@ -4,22 +4,22 @@ import contextlib
 import logging
 from pathlib import Path
 
-from ace_tiny.checkpoint.gguf_file import architecture
-from ace_tiny.checkpoint.naming import DIT, FILE_TYPES, KINDS, SUFFIX, Kind, split_name
+from ace_tiny.checkpoint.gguf_reader import architecture
+from ace_tiny.checkpoint.naming import DIT, FILE_TYPES, KINDS, SUFFIX, NetworkKind, split_name
 from ace_tiny.checkpoint.published import SILENCE_FILE
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
 
 log = logging.getLogger(__name__)
 
 
-def networks(root: Path, kind: Kind) -> list[Path]:
+def networks(root: Path, kind: NetworkKind) -> list[Path]:
   """The most precise first: folders, then GGUF files by their type."""
   ranks = {file_type: rank for rank, file_type in enumerate(FILE_TYPES)}
   found = [path for path in sorted(root.glob("[!.]*")) if _kind_of(path) == kind]
   return sorted(found, key=lambda path: -1 if path.is_dir() else ranks.get(split_name(path.name)[1], len(ranks)))
 
 
-def _kind_of(path: Path) -> Kind | None:
+def _kind_of(path: Path) -> NetworkKind | None:
   is_gguf = path.suffix.lower() == SUFFIX
   if not (is_gguf or (path / "config.json").exists()):
     return None
@@ -32,7 +32,7 @@ def _kind_of(path: Path) -> Kind | None:
   return None
 
 
-def find(root: Path, kind: Kind, wanted: str) -> Path | None:
+def find(root: Path, kind: NetworkKind, wanted: str) -> Path | None:
   """By a short or full name, with or without a type. Of the same checkpoint in other types, the most precise."""
   found, (name, file_type) = networks(root, kind), split_name(wanted)
   names = name.lower(), kind.full_name(name).lower()
@@ -40,7 +40,7 @@ def find(root: Path, kind: Kind, wanted: str) -> Path | None:
   return min(same, key=lambda path: bool(file_type) and split_name(path.name)[1] != file_type, default=None)
 
 
-def pick(root: Path, kind: Kind, wanted: str = "") -> Path:
+def pick(root: Path, kind: NetworkKind, wanted: str = "") -> Path:
   """With no name, the usual network of that kind, or else the first."""
   found = networks(root, kind)
   if path := find(root, kind, wanted or kind.default):
@@ -54,7 +54,7 @@ def pick(root: Path, kind: Kind, wanted: str = "") -> Path:
   return found[0]
 
 
-def not_among(kind: Kind, wanted: str, model: Path | str, names: list[str]) -> BadInput:
+def not_among(kind: NetworkKind, wanted: str, model: Path | str, names: list[str]) -> BadInput:
   prefix = kind.prefix if kind.prefix.endswith("-") else ""
   short = [name.removesuffix(SUFFIX).removeprefix(prefix) for name in names]
   return BadInput(f"{kind.label} {wanted:.100} is not in {model}. Choose from: {', '.join(short)}.")

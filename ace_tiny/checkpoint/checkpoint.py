@@ -1,30 +1,38 @@
-"""The three networks that make a model, each checked against its config before anything is loaded."""
+"""The memory that a checkpoint takes while it plays, known before anything is loaded.
+
+The three networks that make a model, each checked against its config before anything is loaded.
+"""
 
 import functools
 import hashlib
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Generic
+from typing import TYPE_CHECKING, Generic
 
 import msgspec
 
 from ace_tiny.checkpoint.config import Config, DitConfig, TextConfig, VaeConfig
-from ace_tiny.checkpoint.folder import Folder
-from ace_tiny.checkpoint.gguf_file import GgufFile
-from ace_tiny.checkpoint.layout import Shapes, dit_shapes, text_shapes, vae_shapes
+from ace_tiny.checkpoint.gguf_reader import GgufFile
 from ace_tiny.checkpoint.naming import SUFFIX
+from ace_tiny.checkpoint.safetensors_reader import SafetensorsFolder
+from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.tensors import TensorFiles
+from ace_tiny.errors import BadInput
 from ace_tiny.units import FRAME_RATE
-from device.errors import BadInput
+
+if TYPE_CHECKING:
+  from ace_tiny.kernels.plain import Kernels
+
 
 PROBE_BYTES, PROBES = 4096, 2048
 
 
-class Part(TensorFiles, Generic[Config]):
+class NetworkWeights(TensorFiles, Generic[Config]):
   def __init__(self, path: Path, kind: type[Config], shapes: Callable[[Config], Shapes]):
     """`path` is a folder or a GGUF file."""
-    store = GgufFile(path) if path.suffix.lower() == SUFFIX else Folder(path)
+    store = GgufFile(path) if path.suffix.lower() == SUFFIX else SafetensorsFolder(path)
     try:
       self.config = msgspec.json.decode(store.config_json, type=kind)
     except msgspec.DecodeError as error:
@@ -34,16 +42,16 @@ class Part(TensorFiles, Generic[Config]):
     super().__init__(store, shapes(self.config))
 
 
-def open_planner(path: Path) -> Part[TextConfig]:
+def open_planner(path: Path) -> NetworkWeights[TextConfig]:
   """It has the text encoder's form, and its embedding table is also its head."""
-  return Part(path, TextConfig, text_shapes)
+  return NetworkWeights(path, TextConfig, text_shapes)
 
 
 class Checkpoint:
   def __init__(self, dit: Path, vae: Path, text: Path):
-    self.dit = Part(dit, DitConfig, dit_shapes)
-    self.vae = Part(vae, VaeConfig, vae_shapes)
-    self.text = Part(text, TextConfig, text_shapes)
+    self.dit = NetworkWeights(dit, DitConfig, dit_shapes)
+    self.vae = NetworkWeights(vae, VaeConfig, vae_shapes)
+    self.text = NetworkWeights(text, TextConfig, text_shapes)
     if self.text.config.hidden_size != self.dit.config.text_hidden_dim:
       raise BadInput(
         f"The text encoder in {text} is {self.text.config.hidden_size} wide, but the DiT in {dit} reads "
@@ -74,3 +82,22 @@ class Checkpoint:
           for offset in range(0, size, max(PROBE_BYTES, size // PROBES)):
             digest.update(os.pread(file.fileno(), PROBE_BYTES, offset))
     return digest.hexdigest()[:32]
+
+
+SCRATCH_SHARE = 0.1  # activations and cached keys of a continuation, against the weights
+
+
+def device_bytes(part: TensorFiles, names: Iterable[str], ops: "Kernels") -> int:
+  """FP32 arithmetic keeps weights as they are stored, and so do kernels that read blocks."""
+  width = {"int8": 1, "int8-storage": 1, "fp16": 2, "bf16": 2}.get(ops.precision)
+  return sum(
+    part.exact_bytes(name) if not width or (ops.reads_blocks and part.is_blocks(name)) else width * math.prod(part.shapes[name])
+    for name in names
+  )
+
+
+def resident_bytes(checkpoint: Checkpoint, ops: "Kernels") -> int:
+  """The DiT and the VAE's decoder."""
+  dit, vae = ([name for name in part.shapes if name.startswith("decoder.")] for part in (checkpoint.dit, checkpoint.vae))
+  vae_bytes = (4 if ops.precision == "fp32" else 2) * sum(math.prod(checkpoint.vae.shapes[name]) for name in vae)
+  return int((device_bytes(checkpoint.dit, dit, ops) + vae_bytes) * (1 + SCRATCH_SHARE))

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from device.precision import KernelChoice, Precision
+from ace_tiny.kernels.precision import KernelChoice, Precision
 
 TRAINED = "ACE-Step/Ace-Step1.5"
 POCKET = "pocket"

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from ace_tiny.errors import BadInput
 from ace_tiny.units import FRAME_SAMPLES
-from device.errors import BadInput
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=1024)]

@@ -8,7 +8,7 @@ from ace_tiny.checkpoint import seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, VAE_FOLDER
 from ace_tiny.checkpoint.writing import Plan, new_folder, write_tensors
-from device.rounding import Array
+from ace_tiny.kernels.rounding import Array
 
 
 def copy_with_dit(checkpoint: Checkpoint, root: Path, plan: Plan, values: Iterable[Array], metadata: dict[str, str]) -> None:

@@ -1,4 +1,6 @@
-"""Downloads from the Hugging Face hub. A file that is already here costs no network call.
+"""Which files on the hub a repository and a name mean.
+
+Downloads from the Hugging Face hub. A file that is already here costs no network call.
 
 `hf_hub_download` is not used: it throws a partial file away when it is interrupted, and it retries an unreachable hub for
 minutes. The two calls under it do neither, and only a hub that says it is busy is asked again.
@@ -7,6 +9,7 @@ minutes. The two calls under it do neither, and only a hub that says it is busy 
 import functools
 import hashlib
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,11 +20,16 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from ace_tiny.checkpoint.cache import is_intact, locked, mark_intact, require_space
+from ace_tiny.checkpoint import published
+from ace_tiny.checkpoint.catalogue import not_among
+from ace_tiny.checkpoint.choice import TRAINED
 from ace_tiny.checkpoint.config import read_config
-from ace_tiny.checkpoint.folder import ShardIndex
-from device.errors import BadInput, Failure
-from device.storage import replacing, weights_folder
+from ace_tiny.checkpoint.naming import DIT, PLANNER, SUFFIX, TEXT, VAE, NetworkKind, file_name, split_name
+from ace_tiny.checkpoint.published import NAME, SILENCE_FILE
+from ace_tiny.checkpoint.safetensors_reader import ShardIndex
+from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.files import replacing, weights_folder
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +40,12 @@ TRIES, LONGEST_PAUSE_S = 7, 300  # The pauses double from 1 s. The hub's rate li
 OTHER_MODELS = "Or give --model a folder that holds the checkpoint, or try `--model pocket` (small, needs no download)."
 
 
-class Absent(BadInput):
+class NotOnHub(BadInput):
   """The hub answered, and has no such file."""
 
 
 @dataclass(frozen=True)
-class Network:
+class HubNetwork:
   """One network's files: a folder of a repository, the whole of one that bears its name, or with no name a GGUF file.
 
   With no revision, the first download pins the repository's newest.
@@ -73,7 +81,7 @@ class Network:
         self._fetch(name)
       try:
         self._fetch(self._index if (self.folder / self._index).exists() else self.weights)
-      except Absent:
+      except NotOnHub:
         if not self.name:
           raise
         self._fetch(self._index)
@@ -115,7 +123,7 @@ class Network:
     try:
       metadata = _retrying(hub.get_hf_file_metadata, url, timeout=ANSWER_S)
     except errors.EntryNotFoundError as error:
-      raise Absent(f"{self.repo} on the hub has no {remote}. Check --model, --dit and --planner.") from error
+      raise NotOnHub(f"{self.repo} on the hub has no {remote}. Check --model, --dit and --planner.") from error
     except errors.HfHubHTTPError as error:
       status = error.response.status_code
       if self.revision is None and isinstance(error, errors.RepositoryNotFoundError):
@@ -180,3 +188,33 @@ _retrying = tenacity.Retrying(
   before_sleep=lambda state: log.info("The hub is busy. Asking again in %.0f s.", state.upcoming_sleep),
   reraise=True,
 )
+
+
+# The weights, and the other files.
+FILES = {
+  DIT: ("model.safetensors", ("config.json", SILENCE_FILE)),
+  VAE: ("diffusion_pytorch_model.safetensors", ("config.json",)),
+  TEXT: ("model.safetensors", ("config.json", "tokenizer.json")),
+  PLANNER: ("model.safetensors", ("config.json", "tokenizer.json")),
+}
+
+
+def network(model: str, kind: NetworkKind, wanted: str, dit: str) -> HubNetwork:
+  """`dit` is what --dit says, whose type the text encoder and the planner follow."""
+  name, file_type = split_name(wanted or kind.default)
+  known = {name.lower(): name for name in published.names(kind.prefix)}
+  name = known.get(kind.full_name(name).lower(), name if wanted.lower().endswith(SUFFIX) else kind.full_name(name))
+  if proper := published.repository(model):
+    if kind == DIT and proper != TRAINED:
+      name = proper.partition("/")[2]
+    if name not in known.values():
+      raise not_among(kind, wanted, TRAINED, list(known.values()))
+    if name in published.VARIANT_REVISIONS:
+      return HubNetwork(f"{published.OWNER}/{name}", published.VARIANT_REVISIONS[name], name, *FILES[kind])
+    return HubNetwork(TRAINED, published.TRAINED_REVISION, name, *FILES[kind])
+  if not re.fullmatch(NAME, name, re.ASCII):
+    raise BadInput(f"{kind.label} {wanted:.100} is no name that {model} could hold. Give one such as {kind.default}.")
+  if "gguf" not in model.lower():
+    return HubNetwork(model, None, name, *FILES[kind])
+  usual = "BF16" if kind == VAE or split_name(dit)[1] == "BF16" else "Q8_0"
+  return HubNetwork(model, None, "", file_name(name, file_type or usual), ())

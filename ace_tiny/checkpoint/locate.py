@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ace_tiny.checkpoint import catalogue, published, seeded
-from ace_tiny.checkpoint.checkpoint import Checkpoint, Part, open_planner
+from ace_tiny.checkpoint.checkpoint import Checkpoint, NetworkWeights, open_planner
 from ace_tiny.checkpoint.choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
-from ace_tiny.checkpoint.naming import DIT, KINDS, PLANNER, SUFFIX, TEXT, VAE, Kind, split_name
+from ace_tiny.checkpoint.naming import DIT, KINDS, PLANNER, SUFFIX, TEXT, VAE, NetworkKind, split_name
 from ace_tiny.checkpoint.published import NAME, SILENCE_FILE, TEXT_FOLDER, VAE_FOLDER
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
 
 if TYPE_CHECKING:
-  from ace_tiny.checkpoint.hub import Network
+  from ace_tiny.checkpoint.hub import HubNetwork
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def locate(choice: ModelChoice) -> Checkpoint:
   return checkpoint
 
 
-def locate_planner(choice: ModelChoice, name: str = "", requested: str = "") -> Part[TextConfig]:
+def locate_planner(choice: ModelChoice, name: str = "", requested: str = "") -> NetworkWeights[TextConfig]:
   """The same for a planner: `name` is a size such as 4B, or a file's name.
 
   `requested` is a request's `lm_model`. Requests travel between machines, so a folder that lacks it gives its own planner.
@@ -64,7 +64,7 @@ def has_planner(choice: ModelChoice) -> bool:
   return bool(root and catalogue.networks(root, PLANNER))
 
 
-def trained_planner_here(choice: ModelChoice) -> Part[TextConfig] | None:
+def trained_planner_here(choice: ModelChoice) -> NetworkWeights[TextConfig] | None:
   """The usual planner, if it is trained and needs no download."""
   if root := _local_root(choice):
     if not catalogue.networks(root, PLANNER):
@@ -128,17 +128,17 @@ def _local_root(choice: ModelChoice) -> Path | None:
   )
 
 
-def _hub_networks(choice: ModelChoice) -> list["Network"]:
+def _hub_networks(choice: ModelChoice) -> list["HubNetwork"]:
   return [_hub_network(choice, kind, name) for kind, name in ((DIT, choice.dit), (VAE, choice.vae or ""), (TEXT, ""))]
 
 
-def _hub_network(choice: ModelChoice, kind: Kind, name: str) -> "Network":
-  from ace_tiny.checkpoint import remote  # The hub's libraries take half a second to import.
+def _hub_network(choice: ModelChoice, kind: NetworkKind, name: str) -> "HubNetwork":
+  from ace_tiny.checkpoint import hub  # The hub's libraries take half a second to import.
 
-  return remote.network(choice.model, kind, name, choice.dit)
+  return hub.network(choice.model, kind, name, choice.dit)
 
 
-def _seeded_name(kind: Kind, wanted: str) -> str:
+def _seeded_name(kind: NetworkKind, wanted: str) -> str:
   known = {name.lower(): name for name in seeded.names(kind.prefix)}
   if name := known.get(kind.full_name(split_name(wanted or kind.default)[0]).lower()):
     return name

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ace_tiny.checkpoint import published
 
 
-class Kind(NamedTuple):
+class NetworkKind(NamedTuple):
   key: str
   label: str  # in a message, before a name
   architecture: str  # in GGUF
@@ -18,10 +18,10 @@ class Kind(NamedTuple):
     return self.prefix + name if self.prefix.endswith("-") and not name.lower().startswith(self.prefix.lower()) else name
 
 
-DIT = Kind("dit", "--dit", "acestep-dit", published.DIT_PREFIX, published.TURBO)
-VAE = Kind("vae", "The VAE", "acestep-vae", published.VAE_FOLDER, published.VAE_FOLDER)
-TEXT = Kind("text", "The text encoder", "acestep-text-enc", "Qwen3-Embedding-", published.TEXT_FOLDER)
-PLANNER = Kind("planner", "--planner", "acestep-lm", published.PLANNER_PREFIX, published.PLANNER)
+DIT = NetworkKind("dit", "--dit", "acestep-dit", published.DIT_PREFIX, published.TURBO)
+VAE = NetworkKind("vae", "The VAE", "acestep-vae", published.VAE_FOLDER, published.VAE_FOLDER)
+TEXT = NetworkKind("text", "The text encoder", "acestep-text-enc", "Qwen3-Embedding-", published.TEXT_FOLDER)
+PLANNER = NetworkKind("planner", "--planner", "acestep-lm", published.PLANNER_PREFIX, published.PLANNER)
 KINDS = DIT, VAE, TEXT, PLANNER
 
 SUFFIX = ".gguf"

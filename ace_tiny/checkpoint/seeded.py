@@ -1,25 +1,48 @@
-"""Untrained checkpoints of any size, in the hub's layout. They cost what the trained one costs, and need no download."""
+"""Untrained checkpoints of any size, in the hub's layout. They cost what the trained one costs, and need no download.
 
+A tokenizer with as many tokens as a planner of any size reads: the miniature's, then made-up words, then the codes.
+"""
+
+import itertools
 import json
 import logging
 import math
 import shutil
+import string
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from ace_tiny.checkpoint import published, seeded_tokenizer, seeded_weights
-from ace_tiny.checkpoint.cache import is_intact, locked, mark_intact, require_space
+from ace_tiny.checkpoint import published, seeded_weights
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
-from ace_tiny.checkpoint.layout import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, VAE_FOLDER, ConfigJson
 from ace_tiny.checkpoint.seeded_weights import Bfloats
+from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.tensors import TensorFiles
-from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS
+from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary, read_vocabulary
+from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
 from ace_tiny.checkpoint.writing import new_folder, write_tensors
-from device.storage import weights_folder
+from ace_tiny.system.files import weights_folder
+
+SPACE, NEWLINE = "Ġ", "Ċ"  # as byte-level BPE spells them
+LINE_WORDS = 32  # One word in so many ends a line, so that a random caption is about as long as a real one.
+
+
+def planner(miniature: Path, base_tokens: int, all_tokens: int) -> bytes:
+  """A tokenizer.json. No merge leads to the made-up words, so they are only ever written."""
+  known, file = read_vocabulary(miniature), json.loads(miniature.read_bytes())
+  words = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
+  spelt = (word + NEWLINE if i % LINE_WORDS == 0 else SPACE * (i % 2) + word for i, word in enumerate(words))
+  taken = set(known.tokens)
+  tokens = [*known.tokens, *itertools.islice((word for word in spelt if word not in taken), base_tokens - len(taken))]
+  added = list(Vocabulary.implied(tokens, known.merges).added)
+  added += [f"<|audio_code_{code}|>" for code in range(all_tokens - len(tokens) - len(added))]
+  file["model"]["vocab"], file["post_processor"] = {token: i for i, token in enumerate(tokens)}, None
+  file["added_tokens"] = [file["added_tokens"][0] | {"id": i, "content": name} for i, name in enumerate(added, len(tokens))]
+  return json.dumps(file).encode()
+
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +99,7 @@ def seed_planner(folder: Path, config: ConfigJson, base_tokens: int, seed: int =
   with locked(folder.parent):
     folder.parent.mkdir(parents=True, exist_ok=True)
     shapes = text_shapes(msgspec.convert(config, TextConfig))
-    tokenizer = seeded_tokenizer.planner(MINIATURE_FOLDER / TEXT_FOLDER / "tokenizer.json", base_tokens, config["vocab_size"])
+    tokenizer = planner(MINIATURE_FOLDER / TEXT_FOLDER / "tokenizer.json", base_tokens, config["vocab_size"])
     _add(folder, config, "model.safetensors", shapes, seeded_weights.planner(shapes, seed), {"tokenizer.json": tokenizer})
   return folder
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ace_tiny.checkpoint.config import VaeConfig
-from ace_tiny.checkpoint.layout import Shapes, vae_shapes
+from ace_tiny.checkpoint.tensor_shapes import Shapes, vae_shapes
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, LATENT_CHANNELS
 
 Bfloats = NDArray[Any]

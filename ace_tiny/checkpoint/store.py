@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ace_tiny.checkpoint.vocabulary import Vocabulary
+from ace_tiny.errors import Failure
+from ace_tiny.kernels.ggml_blocks import FORMATS
 from ace_tiny.units import Floats
-from device.blocks import FORMATS
-from device.errors import Failure
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 TYPES = FLOAT_TYPES | {"I8": np.dtype(np.int8)}
 
 
-class Entry(msgspec.Struct, frozen=True):
+class TensorEntry(msgspec.Struct, frozen=True):
   path: Path
   offset: int
   shape: tuple[int, ...]
@@ -38,13 +38,13 @@ class Entry(msgspec.Struct, frozen=True):
       raise Failure(f"{self.path} changed or went away while in use: {error}. Restore it and start again.") from error
 
 
-class Store(Protocol):
+class WeightStore(Protocol):
   path: Path
   name: str  # the checkpoint's, such as acestep-v15-turbo
   config_path: Path
   config_json: bytes
 
   def files(self) -> list[Path]: ...
-  def entries(self) -> dict[str, Entry]: ...
+  def entries(self) -> dict[str, TensorEntry]: ...
   def silence(self) -> Floats: ...
   def vocabulary(self) -> Vocabulary: ...

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from ace_tiny.checkpoint.layout import Shapes
-from ace_tiny.checkpoint.store import FLOAT_TYPES, Store
+from ace_tiny.checkpoint.store import FLOAT_TYPES, WeightStore
+from ace_tiny.checkpoint.tensor_shapes import Shapes
+from ace_tiny.errors import BadInput
+from ace_tiny.kernels.ggml_blocks import FORMATS, Blocks
 from ace_tiny.units import Floats
-from device.blocks import FORMATS, Blocks
-from device.errors import BadInput
 
 SCALE = "_scale"  # An INT8 matrix has a tensor of this suffix beside it: what one level is worth in each row.
 WRAPPER = "model."  # Some planners have it before every name.
@@ -46,7 +46,7 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 class TensorFiles:
   """Opening reads only the headers, and refuses files that do not hold exactly the expected tensors."""
 
-  def __init__(self, store: Store, expected: Shapes):
+  def __init__(self, store: WeightStore, expected: Shapes):
     self.store, self.name, self.shapes, self.files = store, store.name, expected, store.files()
     self.folder = self.files[0].parent
     self._entries = {name.removeprefix(WRAPPER): entry for name, entry in store.entries().items()}

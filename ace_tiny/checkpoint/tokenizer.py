@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.checkpoint.vocabulary import END_OF_TEXT
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt, Task
-from device.errors import BadInput
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import msgspec
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
 
 SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 END_OF_TEXT, TURN_START, TURN_END, THINK, THINK_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"

@@ -12,7 +12,7 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from ace_tiny.checkpoint.store import TYPES
-from device.rounding import Array
+from ace_tiny.kernels.rounding import Array
 
 Plan = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape, in the order of the file
 

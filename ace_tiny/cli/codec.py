@@ -12,18 +12,26 @@ import numpy as np
 from ace_tiny.audio.conform import conformed
 from ace_tiny.audio.files import MAX_SECONDS, AudioReader, AudioWriter, read_blocks
 from ace_tiny.audio.formats import KINDS, AudioFormat, FormatName, name_for
-from ace_tiny.audio.limiter import limited
+from ace_tiny.audio.latent_files import read_latents, require_latent_output, write_latents
+from ace_tiny.audio.levels import limited
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.cli.audio import format_options
-from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, Seconds, json_option, model_options, print_json, require_outputs
+from ace_tiny.cli.options import (
+  INPUT_FILE,
+  OUTPUT_FILE,
+  Seconds,
+  format_options,
+  json_option,
+  model_options,
+  print_json,
+  require_outputs,
+)
 from ace_tiny.cli.progress import progress_bar
-from ace_tiny.latents import read_latents, require_latent_output, write_latents
+from ace_tiny.errors import BadInput, Failure
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, SAMPLE_RATE, Floats
-from device.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-  from ace_tiny.engine import Engine
+  from ace_tiny.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +133,7 @@ def convert(
 
 def _engine(choice: ModelChoice) -> "Engine":
   checkpoint = locate(choice)
-  from ace_tiny.engine import Engine  # Only now, so that bad input is refused at once.
+  from ace_tiny.engine.engine import Engine  # Only now, so that bad input is refused at once.
 
   return Engine(checkpoint, choice)
 

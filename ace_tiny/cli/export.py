@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
-from ace_tiny.adapters.adapter import read_adapter, require_adapter
+from ace_tiny.checkpoint.adapters import read_adapter, require_adapter
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, OUTPUT_FILE, json_option, print_json, require_outputs
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.files import writing
 from ace_tiny.training.export import write_comfyui, write_merged
-from device.errors import BadInput, Failure
-from device.storage import writing
 
 log = logging.getLogger(__name__)
 

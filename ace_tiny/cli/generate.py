@@ -12,20 +12,19 @@ from msgspec.structs import replace
 
 from ace_tiny.audio.files import require_audio_output
 from ace_tiny.audio.formats import AudioFormat, FormatName
+from ace_tiny.audio.latent_files import write_latents
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.cli.audio import format_options
-from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, json_option, model_options, print_json, require_outputs
+from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, format_options, json_option, model_options, print_json, require_outputs
 from ace_tiny.cli.plan import planner_option
 from ace_tiny.cli.progress import progress_bar
-from ace_tiny.cli.requests import request_options
-from ace_tiny.latents import write_latents
-from ace_tiny.tasks.request import Request
-from ace_tiny.tasks.sounds import read_sound
-from ace_tiny.tasks.studio import Studio
-from ace_tiny.tasks.track import Track
+from ace_tiny.cli.request_options import request_options
+from ace_tiny.errors import BadInput
+from ace_tiny.pipeline.pipeline import Pipeline
+from ace_tiny.pipeline.source_audio import read_sound
+from ace_tiny.pipeline.track import Track
+from ace_tiny.request import Request
+from ace_tiny.system.files import sidecar_path, writing
 from ace_tiny.units import FRAME_RATE
-from device.errors import BadInput
-from device.storage import sidecar_path, writing
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def generate(
   tracks_out = [_numbered(out, i, count) for i in range(count)]
   latents_out = [save_latents and _numbered(save_latents, i, count) for i in range(count)]
   require_outputs(*tracks_out, *map(sidecar_path, tracks_out), *latents_out, inputs=inputs)
-  source, reference, studio = read_sound(src_audio), read_sound(ref_audio), Studio(choice, adapters)
+  source, reference, studio = read_sound(src_audio), read_sound(ref_audio), Pipeline(choice, adapters)
   requests, started, written = studio.checked(requests, source, reference), time.monotonic(), []
   with progress_bar() as progress:
     requests = studio.planned(requests, planner, progress) if plan else requests
@@ -85,7 +84,7 @@ def generate(
     for path, latents_path in zip(tracks_out, latents_out, strict=True):
       written.append(_write(next(tracks), path, latents_path, bitrate_kbps))
   if as_json:
-    from device.memory import peak_host_bytes  # It imports tinygrad.
+    from ace_tiny.kernels.memory import peak_host_bytes  # It imports tinygrad.
 
     costs = {"wall_s": time.monotonic() - started, "stages_s": progress.stages_s, "peak_host_bytes": peak_host_bytes()}
     print_json({"passed": True, **written[0], "tracks": written, **costs, **studio.engine(requests[-1]).provenance()})

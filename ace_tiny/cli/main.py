@@ -7,13 +7,13 @@ import sys
 import click
 
 from ace_tiny import __version__
-from device.errors import Failure
+from ace_tiny.errors import Failure
 
 COMMANDS = {
   "play": "composer.cli.play:play",
-  "steer": "composer.cli.control:steer",
-  "status": "composer.cli.control:status",
-  "stop": "composer.cli.control:stop",
+  "steer": "composer.cli.steer:steer",
+  "status": "composer.cli.steer:status",
+  "stop": "composer.cli.steer:stop",
   "replay": "evidence.cli.replay:replay",
   "prepare": "composer.cli.prepare:prepare",
   "worker": "composer.cli.worker:worker",
@@ -54,7 +54,7 @@ def commands() -> None:
 
 def log_to_stderr() -> None:
   logging.basicConfig(format="ace-tiny: %(message)s")
-  for package in ("ace_tiny", "composer", "device", "evidence"):
+  for package in ("ace_tiny", "composer", "evidence"):
     logging.getLogger(package).setLevel(logging.INFO)
 
 

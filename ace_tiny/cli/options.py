@@ -1,4 +1,7 @@
-"""Options that several commands share, so that each is spelt and checked in one place."""
+"""The options of every command that writes a track.
+
+Options that several commands share, so that each is spelt and checked in one place.
+"""
 
 import functools
 import json
@@ -10,13 +13,13 @@ from typing import Any, get_args
 
 import click
 
+from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, FormatName
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
-from ace_tiny.hints import require_key, require_time_signature
-from ace_tiny.lyrics import read_lyrics, without_timing
-from ace_tiny.prompt import INSTRUMENTAL, Prompt
-from device.errors import BadInput
-from device.precision import KernelChoice, Precision
-from device.storage import require_folder, require_writable
+from ace_tiny.errors import BadInput
+from ace_tiny.kernels.precision import KernelChoice, Precision
+from ace_tiny.lyric_files import read_lyrics, without_timing
+from ace_tiny.prompt import INSTRUMENTAL, Prompt, require_key, require_time_signature
+from ace_tiny.system.files import require_folder, require_writable
 
 Command = Callable[..., Any]
 
@@ -56,7 +59,7 @@ OUTPUT_FOLDER = _OutputFolder(file_okay=False, path_type=Path)
 
 def require_outputs(*outputs: Path | None, inputs: Iterable[Path] = ()) -> None:
   """Each can be written, and is no other of them, no file that the command line gives to be read, and none of `inputs`."""
-  from ace_tiny.adapters.adapter import weights_file
+  from ace_tiny.checkpoint.adapters import weights_file
 
   context, read = click.get_current_context(), list(inputs)
   for param in context.command.params:
@@ -102,7 +105,7 @@ def model_options(default: str = TRAINED, *, adapters: bool = True) -> Callable[
     def with_choice(*args: Any, **options: Any) -> Any:
       choice = ModelChoice(**{name: options.pop(name) for name in ModelChoice.__struct_fields__ if name in options})
       if choice.adapter:
-        from ace_tiny.adapters.adapter import require_adapter  # Late, so that `steer` does not wait for it.
+        from ace_tiny.checkpoint.adapters import require_adapter  # Late, so that `steer` does not wait for it.
 
         require_adapter(Path(choice.adapter), choice.adapter_scale)
       return command(*args, choice=choice, **options)
@@ -161,3 +164,11 @@ def prompt_options(command: Command) -> Command:
     return command(*args, prompt=Prompt(**fields) if fields else None, **options)
 
   return with_options(with_prompt, click.argument("caption", required=False), *PROMPT_FLAGS)
+
+
+def format_options(command: Command) -> Command:
+  """Give the command a `format_name` and a `bitrate_kbps`."""
+  names = click.Choice(get_args(FormatName), case_sensitive=False)
+  bitrate_help = f"In kbit/s, for MP3, Ogg and Opus.  [default: {MP3_DEFAULT_KBPS} for MP3]"
+  command = click.option("--bitrate", "--mp3-bitrate", "bitrate_kbps", type=int, metavar="N", help=bitrate_help)(command)
+  return click.option("--format", "format_name", type=names, help="Needed only for a WAV that is not 24-bit.")(command)

@@ -14,15 +14,15 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, SEED, json_option, model_options, print_json, require_outputs
 from ace_tiny.cli.progress import Meter, progress_bar
-from ace_tiny.cli.requests import request_options
+from ace_tiny.cli.request_options import request_options
+from ace_tiny.errors import BadInput
+from ace_tiny.pipeline.pipeline import choose, locate_or_stand_in
+from ace_tiny.pipeline.source_audio import is_pcm, read_sound, require_sound
 from ace_tiny.planner.planner import Planner, plan_all
-from ace_tiny.tasks.models import choose, locate_or_stand_in
-from ace_tiny.tasks.request import Request
-from ace_tiny.tasks.request_files import read_requests, request_json
-from ace_tiny.tasks.sounds import is_pcm, read_sound, require_sound
+from ace_tiny.request import Request
+from ace_tiny.request_files import read_requests, request_json
+from ace_tiny.system.files import writing
 from ace_tiny.units import Floats
-from device.errors import BadInput
-from device.storage import writing
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def understand(
 
 def _codes(sound: Floats, request: Request, base: ModelChoice, progress: Meter) -> list[int]:
   checkpoint = locate_or_stand_in(choose(replace(request, adapter=""), base), base)
-  from ace_tiny.engine import Engine  # Only now, so that bad input is refused at once.
+  from ace_tiny.engine.engine import Engine  # Only now, so that bad input is refused at once.
 
   engine = Engine(checkpoint, base)
   latents = engine.encode(sound, lambda: progress("encoding", 1, 0)) if is_pcm(sound) else sound

@@ -9,13 +9,13 @@ import click
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
-from ace_tiny.checkpoint.int8 import write_int8
+from ace_tiny.checkpoint.int8_writer import write_int8
 from ace_tiny.checkpoint.locate import has_planner, locate, locate_planner
-from ace_tiny.checkpoint.naming import DIT, PLANNER, TEXT, VAE, Kind
+from ace_tiny.checkpoint.naming import DIT, PLANNER, TEXT, VAE, NetworkKind
 from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, json_option, print_json
-from device.errors import BadInput, Failure
-from device.storage import require_writable
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.files import require_writable
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def quantize(model: str, dit: str, planner: str, file_type: str, out: Path, as_j
   if planner and file_type == "int8":
     raise BadInput("--type int8 rounds only the DiT. For a planner use --type Q8_0.")
   checkpoint = locate(choice := ModelChoice(model, dit))
-  parts: dict[Kind, TensorFiles] = {DIT: checkpoint.dit, VAE: checkpoint.vae, TEXT: checkpoint.text}
+  parts: dict[NetworkKind, TensorFiles] = {DIT: checkpoint.dit, VAE: checkpoint.vae, TEXT: checkpoint.text}
   if planner or (file_type != "int8" and has_planner(choice)):
     parts[PLANNER] = locate_planner(choice, planner)
   try:
@@ -61,8 +61,8 @@ def _int8(checkpoint: Checkpoint, out: Path) -> dict[str, Any]:
   return {"matrices": rounded.matrices, "matrix_bytes": rounded.matrix_bytes, "weight_rel_rmse": rounded.rel_rmse}
 
 
-def _gguf(parts: dict[Kind, TensorFiles], file_type: str, out: Path) -> dict[str, Any]:
-  from ace_tiny.checkpoint.gguf_writing import write_gguf  # Late, so that `--help` does not wait for the gguf package.
+def _gguf(parts: dict[NetworkKind, TensorFiles], file_type: str, out: Path) -> dict[str, Any]:
+  from ace_tiny.checkpoint.gguf_writer import write_gguf  # Late, so that `--help` does not wait for the gguf package.
 
   if rounded := [part.store.path for part in parts.values() if part.has_blocks or part.is_int8]:
     raise BadInput(f"{rounded[0]} is quantised already, and would be rounded twice. Start from BF16 or the original weights.")

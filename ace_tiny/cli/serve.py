@@ -6,7 +6,7 @@ import click
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import model_options
-from ace_tiny.web.listen import PORT, Listen, host_option, token_option
+from ace_tiny.web.address import PORT, ListenAddress, host_option, token_option
 
 ADAPTERS = Path("adapters")
 
@@ -28,7 +28,10 @@ def serve(
   port: int, host: str, token: str | None, adapters: Path | None, planner: str, keep_loaded: bool, sync: bool, choice: ModelChoice
 ) -> None:
   """Serve the Studio page, and jobs as acestep.cpp's ace-server does."""
-  listen = Listen(port, host, token)
-  from ace_tiny.server import messages, service  # Late, so that --help does not wait for aiohttp.
+  listen = ListenAddress(port, host, token)
+  from ace_tiny.server import (
+    messages,
+    routes,  # Late, so that --help does not wait for aiohttp.
+  )
 
-  service.serve(messages.Settings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded), listen, sync)
+  routes.serve(messages.ServerSettings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded), listen, sync)

@@ -10,12 +10,12 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import OUTPUT_FOLDER, SEED, Finite, json_option, model_options, print_json
 from ace_tiny.cli.progress import progress_bar
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.training.dataset import find
-from ace_tiny.training.folder import RunFolder
-from ace_tiny.training.options import Options, resumed
+from ace_tiny.training.options import TrainingOptions, resumed
+from ace_tiny.training.run_folder import RunFolder
 from ace_tiny.units import frames_in
-from device.errors import BadInput
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +25,29 @@ FROM_MEMORY = "[default: from the memory found]"
 @click.command()
 @click.argument("source", metavar="FOLDER", type=click.Path(exists=True, path_type=Path))
 @click.option("--out", type=OUTPUT_FOLDER, required=True, help="A new folder, or a run to resume.")
-@click.option("--steps", type=click.IntRange(1, 999_999), help=f"In the whole run.  [default: {Options.steps}]")
-@click.option("--rank", type=click.IntRange(1, 512), help=f"Higher can learn more, and is larger.  [default: {Options.rank}]")
+@click.option("--steps", type=click.IntRange(1, 999_999), help=f"In the whole run.  [default: {TrainingOptions.steps}]")
+@click.option(
+  "--rank", type=click.IntRange(1, 512), help=f"Higher can learn more, and is larger.  [default: {TrainingOptions.rank}]"
+)
 @click.option("--alpha", type=click.IntRange(1, 4096), help="The LoRA is scaled by alpha / rank.  [default: twice the rank]")
 @click.option(
   "--learning-rate",
   type=Finite(0, min_open=True),
-  help=f"At the top of its schedule.  [default: {Options.learning_rate:g}]",
+  help=f"At the top of its schedule.  [default: {TrainingOptions.learning_rate:g}]",
 )
-@click.option("--seed", type=SEED, help=f"The same seed gives the same run.  [default: {Options.seed}]")
+@click.option("--seed", type=SEED, help=f"The same seed gives the same run.  [default: {TrainingOptions.seed}]")
 @click.option("--crop", "crop_s", type=Finite(1, 600), help=f"Seconds of a clip in one example.  {FROM_MEMORY}")
 @click.option("--batch", type=click.IntRange(1, 256), help=f"Examples in memory at once.  {FROM_MEMORY}")
 @click.option("--accumulation", type=click.IntRange(1, 256), help="Batches in a step.  [default: enough for 4 examples]")
 @click.option("--caption", help="For the clips that have none.  [default: the words of the file's name]")
 @click.option("--auto-tag", is_flag=True, help="Fill in missing captions, lyrics, tempos and keys by listening.")
 @click.option("--planner", help="The planner that --auto-tag uses, such as 4B.")
-@click.option("--checkpoint-every", type=click.IntRange(1), default=Options.checkpoint_every, help="In steps.")
+@click.option("--checkpoint-every", type=click.IntRange(1), default=TrainingOptions.checkpoint_every, help="In steps.")
 @click.option(
   "--preview-seconds",
   "preview_s",
   type=Finite(0, 60),
-  default=Options.preview_s,
+  default=TrainingOptions.preview_s,
   help="Of music at each checkpoint. 0 makes none.",
 )
 @click.option("--preview-caption", help="[default: the first clip's]")
@@ -64,16 +66,16 @@ def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: 
     Prompt(given[name])
   dataset, folder = find(source), RunFolder(out)
   with folder.claimed():
-    options = resumed(given, folder.record(), out) if folder.is_run() else Options(**given)
+    options = resumed(given, folder.record(), out) if folder.is_run() else TrainingOptions(**given)
     if (unnamed := sum(not clip.is_captioned for clip in dataset.clips)) and not (options.caption or options.auto_tag):
       log.warning("Clips with no caption: %d. Their file names serve. Add .caption.txt files, --caption or --auto-tag.", unnamed)
     checkpoint = locate(choice)
     checkpoint.require_frames(frames_in(options.preview_s))
 
-    from ace_tiny.training.session import Session  # Only now, so that bad input is refused at once.
+    from ace_tiny.training.run import TrainingRun  # Only now, so that bad input is refused at once.
 
     with progress_bar() as progress:
-      summary = Session(checkpoint, choice, folder, options, progress).train(dataset)
+      summary = TrainingRun(checkpoint, choice, folder, options, progress).train(dataset)
   log.info("Wrote the LoRA in %s. Hear it with: ace-tiny play CAPTION --adapter %s", out, out)
   if as_json:
     print_json(summary)

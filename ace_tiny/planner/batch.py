@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
-from ace_tiny.planner.replies import Reply, Result
+from ace_tiny.errors import Failure
+from ace_tiny.planner.constrained_decoding import Reply, Result
 from ace_tiny.planner.sampling import guided
 from ace_tiny.units import Floats
-from device.errors import Failure
 
 if TYPE_CHECKING:
-  from ace_tiny.planner.network import Network
+  from ace_tiny.planner.qwen3 import PlannerNetwork
 
 
 @dataclass(frozen=True)
-class Job(Generic[Result]):
+class Completion(Generic[Result]):
   prompts: Sequence[list[int]]  # its own, and for guidance the null prompt
   reply: Reply[Result]
   most_tokens: int
 
 
 def write(
-  network: "Network", jobs: Sequence[Job[Result]], head: range, scale: float, told: Callable[[int], None]
+  network: "PlannerNetwork", jobs: Sequence[Completion[Result]], head: range, scale: float, told: Callable[[int], None]
 ) -> list[Result]:
   """`told` is called after each pass with the number of tokens that the longest reply has drawn."""
   sequences = [(i, prompt) for i, job in enumerate(jobs) for prompt in job.prompts]

@@ -8,23 +8,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
-from ace_tiny.checkpoint.checkpoint import Part
+from ace_tiny.checkpoint.checkpoint import NetworkWeights
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.locate import locate_planner
-from ace_tiny.planner import batch, replies
-from ace_tiny.planner.batch import Job
-from ace_tiny.planner.prompts import Prompts, is_instrumental, known_fields
-from ace_tiny.planner.replies import Description, Result
-from ace_tiny.planner.sampling import Sampler
-from ace_tiny.planner.tokens import Tokens
+from ace_tiny.errors import BadInput
+from ace_tiny.planner import batch, constrained_decoding
+from ace_tiny.planner.batch import Completion
+from ace_tiny.planner.constrained_decoding import Description, Result
+from ace_tiny.planner.prompts import Prompts, Tokens, is_instrumental, known_fields
+from ace_tiny.planner.sampling import TokenSampler
+from ace_tiny.progress import Progress, watched
 from ace_tiny.prompt import INSTRUMENTAL, MAX_CHARACTERS, Prompt
-from ace_tiny.tasks.progress import Progress, watched
-from ace_tiny.tasks.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, Request
-from device.errors import BadInput
+from ace_tiny.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, Request
 
 if TYPE_CHECKING:
-  from ace_tiny.planner.network import Network
+  from ace_tiny.planner.qwen3 import PlannerNetwork
 
 UNPLANNED_TASKS = ("cover", "cover-nofsq", "repaint", "extract")  # The source says what the music is.
 PROMPT_TOKENS = 4096
@@ -37,18 +36,18 @@ DESCRIBING, CODING = 0, 1  # Each has a stream of random numbers of its own.
 class Planner:
   """For one thread. The device is opened and the weights are loaded when they are first needed."""
 
-  def __init__(self, part: Part[TextConfig], choice: ModelChoice):
+  def __init__(self, part: NetworkWeights[TextConfig], choice: ModelChoice):
     self._part, self._choice, self.tokens = part, choice, Tokens(part)
     self.prompts = Prompts(self.tokens)
-    self._network: Network | None = None
+    self._network: PlannerNetwork | None = None
 
-  def network(self, progress: Progress) -> "Network":
+  def network(self, progress: Progress) -> "PlannerNetwork":
     if self._network is None:
-      from ace_tiny.planner.network import Network  # Only now, so that bad input does not wait for tinygrad.
-      from device.select import open_kernels
+      from ace_tiny.kernels.devices import open_kernels
+      from ace_tiny.planner.qwen3 import PlannerNetwork  # Only now, so that bad input does not wait for tinygrad.
 
       ops = open_kernels(self._choice.precision, self._choice.kernels, self._choice.graphs)
-      self._network = Network(self._part, ops, lambda done, total: progress("loading the planner", done, total))
+      self._network = PlannerNetwork(self._part, ops, lambda done, total: progress("loading the planner", done, total))
     return self._network
 
   def close(self) -> None:
@@ -106,10 +105,10 @@ class Planner:
     )
     sampler = _sampler(replace(request, **sampling), DESCRIBING)
     description = Description(self.tokens, sampler, known_fields(heard), caption=True, lyric_tokens=HEARD_LYRIC_TOKENS)
-    job = Job([self.prompts.understand(codes)], description.reply(), description.most_tokens)
+    job = Completion([self.prompts.understand(codes)], description.reply(), description.most_tokens)
     return _filled(heard, *self._write([job], self.tokens.prose, 1, "listening", 0, watched(progress, None)))
 
-  def _describing(self, request: Request) -> Job[dict[str, str]]:
+  def _describing(self, request: Request) -> Completion[dict[str, str]]:
     """Phase 1. Guidance would distort free text, so it is used only when there is none to write."""
     has_lyrics, mode = bool(request.lyrics.strip()), request.lm_mode
     caption = request.use_cot_caption or mode == "inspire"
@@ -126,15 +125,17 @@ class Planner:
     if lyrics and request.vocal_language == "unknown":  # Words must be in some language.
       del given["language"]
     description = Description(self.tokens, _sampler(request, DESCRIBING), given, caption, lyrics * LYRIC_TOKENS)
-    return Job(prompts, description.reply(), description.most_tokens)
+    return Completion(prompts, description.reply(), description.most_tokens)
 
-  def _coding(self, request: Request) -> Job[list[int]]:
+  def _coding(self, request: Request) -> Completion[list[int]]:
     """Phase 2."""
     count = max(1, int(request.duration * CODE_RATE))
     prompts = [self.prompts.codes(request), *([self.prompts.codes_null(request)] if request.lm_cfg_scale > 1 else [])]
-    return Job(prompts, replies.audio_codes(self.tokens, _sampler(request, CODING), count), count)
+    return Completion(prompts, constrained_decoding.audio_codes(self.tokens, _sampler(request, CODING), count), count)
 
-  def _write(self, jobs: list[Job[Result]], head: range, scale: float, stage: str, each: int, progress: Progress) -> list[Result]:
+  def _write(
+    self, jobs: list[Completion[Result]], head: range, scale: float, stage: str, each: int, progress: Progress
+  ) -> list[Result]:
     """`each` is the most tokens that a job will draw, or 0 if that is not known."""
     turns, results = range(0, len(jobs), AT_ONCE), []
     for turn, first in enumerate(turns):
@@ -178,8 +179,10 @@ def _seeded(request: Request) -> Request:
   return replace(request, seed=seed, lm_seed=seed if request.lm_seed < 0 else request.lm_seed)
 
 
-def _sampler(request: Request, stream: int) -> Sampler:
-  return Sampler(request.lm_temperature, request.lm_top_k, request.lm_top_p, np.random.default_rng([request.lm_seed, stream]))
+def _sampler(request: Request, stream: int) -> TokenSampler:
+  return TokenSampler(
+    request.lm_temperature, request.lm_top_k, request.lm_top_p, np.random.default_rng([request.lm_seed, stream])
+  )
 
 
 def _filled(request: Request, written: dict[str, str]) -> Request:

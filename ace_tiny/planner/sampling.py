@@ -12,7 +12,7 @@ def guided(conditional: Floats, null: Floats, scale: float) -> Floats:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class TokenSampler:
   temperature: float  # 0 takes the likeliest token
   top_k: int  # 0 is off
   top_p: float  # 0 and 1 are off

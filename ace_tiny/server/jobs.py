@@ -14,8 +14,8 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from ace_tiny.server.messages import INPUTS, RESULTS, Kind, Outcome, Step
-from ace_tiny.server.process import ModelProcess
+from ace_tiny.server.messages import INPUTS, RESULTS, JobProgress, JobResult, Kind
+from ace_tiny.server.model_process import ModelProcess
 
 MOST_WAITING = 64  # uploads under way included
 MOST_WAITING_BYTES = 2 << 30
@@ -35,8 +35,8 @@ class Job:
   size_bytes: int  # of its inputs, and once it is done of its results
   without_latents: bool = False  # the older form of a result
   status: Status = "running"
-  step: Step = field(default=Step("queued"))
-  outcome: Outcome = field(default=Outcome())
+  step: JobProgress = field(default=JobProgress("queued"))
+  outcome: JobResult = field(default=JobResult())
   intake_warnings: list[str] = field(default_factory=list)
   ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -52,7 +52,7 @@ class Job:
     return answer | ({"warnings": self.warnings} if self.warnings else {})
 
 
-class Jobs:
+class JobQueue:
   def __init__(self, root: Path, process: ModelProcess, keep_loaded: bool):
     self._root, self._process, self._keep_loaded = root, process, keep_loaded
     self._known: dict[str, Job] = {}
@@ -131,7 +131,7 @@ class Jobs:
       await self._process.end()
 
   async def _run(self, job: Job) -> None:
-    self._in_hand, job.step = job, Step("starting")
+    self._in_hand, job.step = job, JobProgress("starting")
     outcome = await self._process.run(job.folder, lambda step: setattr(job, "step", step))
     self._in_hand = None
     if job.status == "running":

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.tasks.request import Request
+from ace_tiny.request import Request
 
 Kind = Literal["lm", "synth", "understand", "vae"]
 
@@ -16,14 +16,14 @@ INPUTS = "inputs"
 RESULTS = "results"
 
 
-class Settings(msgspec.Struct, frozen=True):
+class ServerSettings(msgspec.Struct, frozen=True):
   choice: ModelChoice
   adapters: str  # a folder
   planner: str = ""
   keep_loaded: bool = False
 
 
-class Order(msgspec.Struct, frozen=True):
+class JobSpec(msgspec.Struct, frozen=True):
   kind: Kind
   requests: list[Request]
   source: str | None = None  # the name of a form part, and of its file among the inputs
@@ -33,17 +33,17 @@ class Order(msgspec.Struct, frozen=True):
     (folder / ORDER_FILE).write_bytes(msgspec.msgpack.encode(self))
 
   @staticmethod
-  def load(folder: Path) -> "Order":
-    return msgspec.msgpack.decode((folder / ORDER_FILE).read_bytes(), type=Order)
+  def load(folder: Path) -> "JobSpec":
+    return msgspec.msgpack.decode((folder / ORDER_FILE).read_bytes(), type=JobSpec)
 
 
-class Step(msgspec.Struct, frozen=True, tag=True):
+class JobProgress(msgspec.Struct, frozen=True, tag=True):
   stage: str
   done: int = 0
   total: int = 0
 
 
-class Outcome(msgspec.Struct, frozen=True, tag=True):
+class JobResult(msgspec.Struct, frozen=True, tag=True):
   files: tuple[str, ...] = ()  # among the results, in the order in which they are sent
   error: str | None = None
   warnings: tuple[str, ...] = ()

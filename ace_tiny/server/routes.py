@@ -1,36 +1,43 @@
-"""The HTTP routes."""
+"""The server from start to end.
+
+The HTTP routes.
+"""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import re
-from concurrent.futures import Executor
+import signal
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
 from aiohttp import web
 
-from ace_tiny.server import results, uploads
-from ace_tiny.server.intake import Intake
-from ace_tiny.server.jobs import Job, Jobs
-from ace_tiny.server.logs import Logs
-from ace_tiny.server.messages import INPUTS, Kind
-from ace_tiny.server.shelf import Shelf
-from ace_tiny.web.guard import guarded_app, refusal
-from ace_tiny.web.listen import Listen
+from ace_tiny.errors import BadInput, Failure, TooLong
+from ace_tiny.server import parsing, responses
+from ace_tiny.server.jobs import Job, JobQueue
+from ace_tiny.server.log_stream import Logs
+from ace_tiny.server.messages import INPUTS, Kind, ServerSettings
+from ace_tiny.server.model_process import ModelProcess, worker_command
+from ace_tiny.server.model_registry import ModelRegistry
+from ace_tiny.server.parsing import RequestParser
+from ace_tiny.system.temporary_folder import jobs_folder
+from ace_tiny.web.address import ListenAddress
+from ace_tiny.web.guard import guarded_app, refusal, start
 from ace_tiny.web.page import add_page
-from device.errors import BadInput, Failure, TooLong
 
 log = logging.getLogger(__name__)
 
 
-class Routes:
-  def __init__(self, shelf: Shelf, jobs: Jobs, logs: Logs, checkers: Executor, sync: bool):
+class ServerRoutes:
+  def __init__(self, shelf: ModelRegistry, jobs: JobQueue, logs: Logs, checkers: Executor, sync: bool):
     self._shelf, self._jobs, self._logs, self._checkers, self._sync = shelf, jobs, logs, checkers, sync
-    self._intake = Intake(shelf)
+    self._intake = RequestParser(shelf)
 
-  def app(self, listen: Listen) -> web.Application:
-    app = guarded_app(listen, uploads.MOST_BODY_BYTES)
+  def app(self, listen: ListenAddress) -> web.Application:
+    app = guarded_app(listen, parsing.MOST_BODY_BYTES)
     add_page(app, "studio", Path(__file__).with_name("static"))
     app.add_routes(
       [
@@ -55,8 +62,8 @@ class Routes:
         return await self._wait(request, sent_before) if waits else web.json_response(sent_before.with_warnings({"id": id}))
     known_size = request.content_length is not None and "Content-Encoding" not in request.headers
     try:
-      with self._jobs.place(kind, (request.content_length or 0) if known_size else uploads.MOST_BODY_BYTES, id) as job:
-        await uploads.receive(request, job.folder / INPUTS)
+      with self._jobs.place(kind, (request.content_length or 0) if known_size else parsing.MOST_BODY_BYTES, id) as job:
+        await parsing.receive(request, job.folder / INPUTS)
         check = functools.partial(self._intake.write_order, kind, job.folder, request.query)
         job.intake_warnings = await asyncio.get_running_loop().run_in_executor(self._checkers, check)
         codes_alone = kind == "understand" and request.content_type != "multipart/form-data"
@@ -78,7 +85,7 @@ class Routes:
       self._jobs.cancel(job)  # It still runs only if the client has hung up.
     if job.status != "done":
       return refusal(500, job.outcome.error or "The job was cancelled.")
-    return await results.whole(request, job)
+    return await responses.whole(request, job)
 
   async def _poll(self, request: web.Request) -> web.StreamResponse:
     job = self._job(request)
@@ -86,7 +93,7 @@ class Routes:
       return web.json_response(self._jobs.describe(job))
     if job.status != "done":
       return refusal(404, f"There is no result: the job's status is {job.status}. {job.outcome.error or ''}".strip())
-    return results.one_file(job, request.query["file"]) if "file" in request.query else await results.whole(request, job)
+    return responses.one_file(job, request.query["file"]) if "file" in request.query else await responses.whole(request, job)
 
   async def _cancel(self, request: web.Request) -> web.Response:
     job = self._job(request)
@@ -105,3 +112,30 @@ class Routes:
     if "id" not in request.query:
       raise BadInput("No job is named. Add ?id=ID, with the id that its POST gave.")
     return self._jobs.find(request.query["id"])
+
+
+CHECKERS = 2  # so that decoding one long upload holds up no other
+
+
+def serve(settings: ServerSettings, listen: ListenAddress, sync: bool) -> None:
+  """Until SIGINT, SIGTERM or SIGHUP."""
+  with contextlib.ExitStack() as stack:
+    root = stack.enter_context(jobs_folder())
+    checkers, loop = stack.enter_context(ThreadPoolExecutor(CHECKERS)), stack.enter_context(asyncio.Runner())
+    logging.getLogger().addHandler(logs := Logs())
+    stack.callback(logging.getLogger().removeHandler, logs)
+    shelf, jobs = ModelRegistry(settings), JobQueue(root, ModelProcess(worker_command(settings)), settings.keep_loaded)
+    runner, url = loop.run(start(ServerRoutes(shelf, jobs, logs, checkers, sync).app(listen), listen))
+    stack.callback(lambda: loop.run(runner.cleanup()))
+    shelf.open()  # After the port is ours, since it may download gigabytes. The loop stands still, so early callers wait.
+    loop.run(_work_until_stopped(jobs, f"{url}{'?token=TOKEN' if listen.token else ''}"))
+
+
+async def _work_until_stopped(jobs: JobQueue, url: str) -> None:
+  work = asyncio.create_task(jobs.work())
+  hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
+  for number in (signal.SIGINT, signal.SIGTERM, *hangup):
+    asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+  log.info("Taking jobs, with the Studio at %s", url)
+  with contextlib.suppress(asyncio.CancelledError):
+    await work

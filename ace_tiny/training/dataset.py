@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from ace_tiny.audio.formats import INPUT_SUFFIXES
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from ace_tiny.training import metadata, sidecars
-from ace_tiny.training.folder import RunFolder
+from ace_tiny.training import metadata
+from ace_tiny.training import metadata as sidecars
 from ace_tiny.training.metadata import NotATable, Tags
-from device.errors import BadInput
+from ace_tiny.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -4,22 +4,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ace_tiny.adapters import deltas
-from ace_tiny.adapters.adapter import Adapter
+from ace_tiny.checkpoint import adapters
+from ace_tiny.checkpoint.adapters import Adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.copying import copy_with_dit
 from ace_tiny.checkpoint.store import FLOAT_TYPES
 from ace_tiny.checkpoint.writing import Plan
+from ace_tiny.errors import BadInput
 from ace_tiny.training.lora import write_floats
 from ace_tiny.units import Floats
-from device.errors import BadInput
 
 
 def write_comfyui(adapter: Adapter, path: Path) -> None:
   """The strength goes into each alpha."""
   arrays: dict[str, Floats] = {}
   for name, delta in adapter.deltas.items():
-    if not isinstance(delta, deltas.Lora):
+    if not isinstance(delta, adapters.LoraDelta):
       raise BadInput("This adapter is a LoKr or a DoRA, which --comfyui cannot write. Use its own file, or --merged.")
     module, alpha = "diffusion_model." + name.removesuffix(".weight"), adapter.strength * delta.gain * len(delta.down)
     arrays |= {f"{module}.lora_down.weight": delta.down, f"{module}.lora_up.weight": delta.up}

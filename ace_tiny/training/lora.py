@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ace_tiny.adapters.adapter import PEFT_CONFIG, PEFT_WEIGHTS
-from ace_tiny.checkpoint.layout import Shapes
+from ace_tiny.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS
+from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.checkpoint.writing import write_tensors
+from ace_tiny.system.files import replacing
 from ace_tiny.units import Floats
-from device.storage import replacing
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")  # of self- and cross-attention, as in the official trainers
 

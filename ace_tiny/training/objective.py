@@ -13,7 +13,7 @@ import numpy as np
 from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
-  from ace_tiny.training.preparation import Prepared
+  from ace_tiny.training.preprocessing import PreprocessedClip
 
 TIME_MEAN = -0.4  # of the logit of t
 CONDITION_DROPOUT = 0.15
@@ -38,7 +38,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Examples:
-  clips: Sequence["Prepared"]
+  clips: Sequence["PreprocessedClip"]
   crop_frames: int
   null_condition: Floats  # one row
   seed: int
@@ -56,7 +56,7 @@ class Examples:
     rng = np.random.default_rng([self.seed, FIXED])
     return [self._example(self.clips[i * len(self.clips) // count], rng, (i + 0.5) / count, dropped=False) for i in range(count)]
 
-  def _example(self, clip: "Prepared", rng: np.random.Generator, t: float, dropped: bool) -> Example:
+  def _example(self, clip: "PreprocessedClip", rng: np.random.Generator, t: float, dropped: bool) -> Example:
     """Lyrics have no timing, so a song is cropped from its start, where they begin too."""
     frames = min(clip.latents.rows, self.crop_frames)
     start = 0 if clip.sung else int(rng.integers(clip.latents.rows - frames, endpoint=True))

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from ace_tiny.training.adapters import Layered
-from device.kernels import Kernels
+from ace_tiny.kernels.plain import Kernels
+from ace_tiny.training.adapted_weights import Layered
 
 BETAS, EPSILON, WEIGHT_DECAY, MAX_NORM = (0.9, 0.999), 1e-8, 0.01, 1.0
 WARM_UP_STEPS, FIRST_SHARE, LAST_SHARE = 100, 0.1, 0.01

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ace_tiny.training.folder import Record
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from ace_tiny.training.run_folder import RunRecord
 
 FIXED = {"rank": "--rank", "alpha": "--alpha", "seed": "--seed", "crop_s": "--crop"}  # for the whole of a run
 CURE = "Run it as before to resume, or give --out another folder."
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainingOptions:
   steps: int = 1000
   rank: int = 16
   alpha: int | None = None  # twice the rank
@@ -29,10 +29,10 @@ class Options:
   planner: str = ""
 
 
-def resumed(given: dict[str, Any], earlier: Record, folder: Path) -> Options:
+def resumed(given: dict[str, Any], earlier: RunRecord, folder: Path) -> TrainingOptions:
   """The options that are not given are the earlier run's. Its steps and its learning rate may change on the way."""
   before = {name: getattr(earlier.settings, name) for name in (*FIXED, "steps", "learning_rate")}
   for name, flag in FIXED.items():
     if given.get(name, before[name]) != before[name]:
       raise BadInput(f"The run in {folder} has {flag} {before[name]}, not {given[name]}. {CURE}")
-  return replace(Options(**before, preview_caption=earlier.preview_caption), **given)
+  return replace(TrainingOptions(**before, preview_caption=earlier.preview_caption), **given)

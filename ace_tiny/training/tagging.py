@@ -10,15 +10,15 @@ from ace_tiny.analysis.beats import track_beats
 from ace_tiny.analysis.key import estimate_key
 from ace_tiny.audio.files import read_audio
 from ace_tiny.checkpoint.locate import locate_planner
-from ace_tiny.engine import Engine
+from ace_tiny.engine.engine import Engine
 from ace_tiny.planner.planner import Planner
 from ace_tiny.prompt import BPM_RANGE
-from ace_tiny.tasks.request import Request
+from ace_tiny.request import Request
+from ace_tiny.system.cache import cached
+from ace_tiny.system.files import cache_folder
 from ace_tiny.training.dataset import Clip
 from ace_tiny.training.metadata import Tags
-from ace_tiny.training.preparation import Cached, digest
-from device.cache import cached
-from device.storage import cache_folder
+from ace_tiny.training.preprocessing import CachedTensor, digest
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Tagger:
   def __init__(self, engine: Engine, planner: str):
     self._engine, self._planner_name, self.computed = engine, planner, 0
 
-  def __call__(self, clip: Clip, audio: str, latents: Cached) -> Tags:
+  def __call__(self, clip: Clip, audio: str, latents: CachedTensor) -> Tags:
     """`audio` is the hash of the clip's file. Each source is asked only if the clip lacks something that it could give."""
     guesses: Tags = {}
     if not {"caption", "lyrics"} <= clip.tags.keys():
@@ -42,7 +42,7 @@ class Tagger:
   def _planner(self) -> Planner:
     return Planner(locate_planner(self._engine.choice, self._planner_name), self._engine.choice)
 
-  def _understood(self, latents: Cached) -> Tags:
+  def _understood(self, latents: CachedTensor) -> Tags:
     """Its tempo and key are left out: it always names some, and analysis can say that there are none."""
     heard = self._planner.understand(self._engine.codes(latents.read()), Request(seed=0))
     tags = {

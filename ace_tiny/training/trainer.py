@@ -1,5 +1,9 @@
-"""The loop: steps, the watch for gradients that are not finite, checkpoints and previews."""
+"""The loop: steps, the watch for gradients that are not finite, checkpoints and previews.
 
+A few seconds of music from the DiT that is in training: the same weights in memory, and the adapters as they are now.
+"""
+
+import gc
 import logging
 import math
 import time
@@ -7,17 +11,44 @@ from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 
+import numpy as np
+
+from ace_tiny.audio.files import AudioWriter
+from ace_tiny.audio.levels import limited
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.stages.denoiser import Denoiser
-from ace_tiny.tasks.progress import Progress
-from ace_tiny.training.folder import CheckpointEntry, RunFolder, Settings, State, StepEntry
-from ace_tiny.training.learner import Learner
+from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.engine.denoiser import Denoiser
+from ace_tiny.engine.engine import Engine
+from ace_tiny.errors import Failure
+from ace_tiny.kernels import memory
+from ace_tiny.kernels.plain import Kernels
+from ace_tiny.progress import Progress
+from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.objective import Examples
 from ace_tiny.training.optimizer import AdamW, learning_rate
-from device.errors import Failure
-from device.kernels import Kernels
+from ace_tiny.training.preprocessing import CachedTensor
+from ace_tiny.training.run_folder import CheckpointEntry, Hyperparameters, RunFolder, StepEntry, TrainingState
 
 log = logging.getLogger(__name__)
+
+
+def render(
+  checkpoint: Checkpoint, choice: ModelChoice, condition: CachedTensor, frames: int, seed: int, denoiser: Denoiser, path: Path
+) -> None:
+  """The VAE's decoder is loaded for this call alone."""
+  engine = Engine(checkpoint, choice)
+  engine.denoiser = denoiser
+  blocks = list(engine.decode(engine.compose(condition.read(), frames, seed)))
+  del engine
+  gc.collect()
+  memory.release_spare()
+  if not all(np.isfinite(block).all() for block in blocks):
+    log.warning("There is no preview %s, because its audio is not finite.", path)
+    return
+  with AudioWriter(path) as writer:
+    for block in limited(blocks):
+      writer.write(block)
+
 
 MAX_SKIPS = 20  # in a row
 FIXED_EXAMPLES = 4
@@ -28,10 +59,16 @@ Render = Callable[[Denoiser, Path], None]
 
 class Trainer:
   def __init__(
-    self, checkpoint: Checkpoint, ops: Kernels, folder: RunFolder, settings: Settings, examples: Examples, state: State
+    self,
+    checkpoint: Checkpoint,
+    ops: Kernels,
+    folder: RunFolder,
+    settings: Hyperparameters,
+    examples: Examples,
+    state: TrainingState,
   ):
     self._folder, self._settings, self._examples, self._step = folder, settings, examples, state.step
-    self._learner = Learner(checkpoint, ops, state.lora, examples.shapes())
+    self._learner = LossFunction(checkpoint, ops, state.lora, examples.shapes())
     adapters = self._learner.adapters
     means, squares = adapters.to_device(state.means), adapters.to_device(state.squares)
     self._optimizer = AdamW(ops, adapters.tensors, means, squares, state.updates)
@@ -90,7 +127,9 @@ class Trainer:
       adapters, optimizer = self._learner.adapters, self._optimizer
       self._folder.append(CheckpointEntry(self._step, loss))
       self._folder.save(
-        State(self._step, optimizer.updates, adapters.lora(), *map(adapters.to_host, (optimizer.means, optimizer.squares)))
+        TrainingState(
+          self._step, optimizer.updates, adapters.lora(), *map(adapters.to_host, (optimizer.means, optimizer.squares))
+        )
       )
       log.info("Saved step %d. The loss on the fixed batch is %.4f.", self._step, loss)
 

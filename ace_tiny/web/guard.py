@@ -14,8 +14,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from ace_tiny.web.listen import LOOPBACK, Listen, is_loopback
-from device.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.web.address import LOOPBACK, ListenAddress, is_loopback
 
 PUBLIC = "public"  # A route whose name starts so needs no token.
 SHUTDOWN_S = 1.0
@@ -35,7 +35,7 @@ def refusal(status: int, message: str) -> web.Response:
   return web.json_response({"error": message}, status=status)
 
 
-def guarded_app(listen: Listen, max_body_bytes: int) -> web.Application:
+def guarded_app(listen: ListenAddress, max_body_bytes: int) -> web.Application:
   """A handler may raise BadInput (400), Failure (503) or any of aiohttp's HTTP errors."""
 
   @web.middleware
@@ -68,7 +68,7 @@ def guarded_app(listen: Listen, max_body_bytes: int) -> web.Application:
   return app
 
 
-async def start(app: web.Application, listen: Listen) -> tuple[web.AppRunner, str]:
+async def start(app: web.Application, listen: ListenAddress) -> tuple[web.AppRunner, str]:
   """The runner, to `cleanup` at the end, and the page's URL. A handler is cancelled when its client goes away."""
   runner = web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=SHUTDOWN_S, handler_cancellation=True)
   await runner.setup()

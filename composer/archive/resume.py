@@ -10,15 +10,15 @@ import safetensors.numpy
 
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
-from composer.archive.layout import LATENTS_KEY, LOG
-from composer.archive.stored import Damaged, Take, read_takes
-from composer.daemon import events
-from composer.daemon.brief import Resumed
-from composer.identity.roles import AUTO, OUTRO
+from composer import events
+from composer.archive.reader import DamagedArchive, Take, read_takes
+from composer.archive.schema import LATENTS_KEY, LOG
+from composer.daemon.run_config import Resumed
+from composer.music.roles import AUTO, OUTRO
+from composer.music.score import MusicTarget, ScoreSettings
 from composer.protocol.control import Steer
 from composer.protocol.renderer import Controls, Position
 from composer.protocol.worker import Geometry
-from composer.score import Settings, Wish
 
 MOST_VALUES = 1 << 24  # of a prefix; one of raw sound holds about a million
 
@@ -31,13 +31,13 @@ def last_take(folder: Path) -> Take | None:
   return next((take for take in reversed(takes) if take.samples and take.of(events.Spliced)), None)
 
 
-def last_wish(take: Take, prompt: Prompt) -> Wish:
+def last_wish(take: Take, prompt: Prompt) -> MusicTarget:
   """The listener's last, even if it had yet to land. `prompt` is from `left_off`, and has the piece's tempo and key."""
   told: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
   if not (wish := next((event.wish for event in reversed(told) if event.wish), None)):
     states = [section.state for section in take.of(events.Spliced) if section.caption == prompt.caption]
-    return Wish(prompt, AUTO, states[-1])
-  return Wish(Settings(caption=wish.caption, bpm=wish.bpm, key=wish.key).over(prompt), wish.role, wish.state)
+    return MusicTarget(prompt, AUTO, states[-1])
+  return MusicTarget(ScoreSettings(caption=wish.caption, bpm=wish.bpm, key=wish.key).over(prompt), wish.role, wish.state)
 
 
 def left_off(take: Take) -> tuple[Resumed, Prompt]:
@@ -48,8 +48,8 @@ def left_off(take: Take) -> tuple[Resumed, Prompt]:
   """
   sections = take.of(events.Spliced)
   if not (sections := [section for section in sections if not (section.final and section.role == OUTRO)] or sections):
-    raise Damaged(f"take {take.place.take} has no latents to go on from")
-  unclear = Damaged(f"the log does not tell how the last latents of take {take.place.take} were made")
+    raise DamagedArchive(f"take {take.place.take} has no latents to go on from")
+  unclear = DamagedArchive(f"the log does not tell how the last latents of take {take.place.take} were made")
   ready = next(iter(take.of(events.WorkerReady)), None)
   if not ready or not 0 < ready.geometry.prefix_frames * ready.geometry.state_width <= MOST_VALUES:
     raise unclear

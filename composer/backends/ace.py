@@ -9,22 +9,21 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from ace_tiny.adapters.adapter import chosen_adapter
 from ace_tiny.checkpoint import locate
+from ace_tiny.checkpoint.adapters import chosen_adapter
 from ace_tiny.checkpoint.seeded import is_untrained
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.units import FRAME_RATE, Floats
-from composer.backends.base import BackendSpec, Progress
-from composer.backends.geometry import GEOMETRY
-from composer.identity.conditions import Conditions
-from composer.identity.file import Identity
+from composer.backends.ace_conditions import Conditions
+from composer.backends.base import GEOMETRY, BackendSpec, Progress
+from composer.backends.identity import Identity
 from composer.protocol.worker import Compose, Hello
 
 if TYPE_CHECKING:
-  from ace_tiny.engine import Engine
+  from ace_tiny.engine.engine import Engine
 
 
-class Ace:
+class AceBackend:
   geometry = GEOMETRY
 
   def __init__(self, engine: "Engine"):
@@ -85,12 +84,12 @@ class Ace:
     return {"backend": "ace", **self._engine.provenance(), **untrained}
 
   def device_bytes(self) -> int:
-    from device.memory import resident_bytes
+    from ace_tiny.kernels.memory import resident_bytes
 
     return resident_bytes()
 
   def _warm(self, frames: int, condition_rows: int, progress: Progress) -> None:
-    from ace_tiny.stages.denoiser import CONDITION_STEP
+    from ace_tiny.engine.denoiser import CONDITION_STEP
 
     if (shape := (frames, math.ceil(condition_rows / CONDITION_STEP))) not in self._warmed:
       progress("loading")
@@ -104,8 +103,8 @@ def fetch(spec: BackendSpec) -> str:
   return f"{checkpoint.fingerprint} {adapter.fingerprint} {adapter.strength}" if adapter else checkpoint.fingerprint
 
 
-def load(spec: BackendSpec) -> Ace:
-  from ace_tiny.engine import Engine  # The daemon imports this module too, and must stay clear of tinygrad.
+def load(spec: BackendSpec) -> AceBackend:
+  from ace_tiny.engine.engine import Engine  # The daemon imports this module too, and must stay clear of tinygrad.
 
   locate.log.setLevel(logging.ERROR)  # `fetch` has given its warnings.
-  return Ace(Engine(locate.locate(spec.choice), spec.choice))
+  return AceBackend(Engine(locate.locate(spec.choice), spec.choice))

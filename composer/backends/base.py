@@ -5,6 +5,8 @@ A back end is a module with two functions:
   fetch(spec) -> str | None   runs in the user's own process, with no deadline: it downloads, and refuses a bad choice.
                               It returns the fingerprint of the weights, if there are any, under which openings are cached
   load(spec) -> Backend       runs in the worker
+
+How ACE-Step cuts up time. The other back ends borrow it.
 """
 
 import importlib
@@ -12,12 +14,40 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from ace_tiny.units import Floats
+from ace_tiny.units import FRAME_SAMPLES, LATENT_CHANNELS, Floats
 from composer.protocol.worker import Compose, Geometry, Hello, Ready
-from device.errors import BadInput
+
+BLEND_FRAMES = 12  # A continuation rewrites this many kept frames,
+DECODER_REACH_FRAMES = 12  # and a latent is heard up to this far away (9, with some to spare).
+GEOMETRY = Geometry(
+  frame_samples=FRAME_SAMPLES,
+  state_width=LATENT_CHANNELS,
+  window_frames=(700, 950, 1200),
+  opening_frames=950,
+  prefix_frames=300,
+  loose_prefix_frames=200,  # From a prefix of 4 s, the model has been heard to leave a hole of 9 s.
+  lag_frames=BLEND_FRAMES + DECODER_REACH_FRAMES,
+  guard_frames=200,  # The model closes most windows with a fade and a rest, of 2 to 6 s together.
+  final_guard_frames=75,
+)
+
+
+def unguarded(geometry: Geometry) -> Geometry:
+  """The same sections, from a back end whose windows have no ending."""
+  guard_frames = geometry.guard_frames
+  return replace(
+    geometry,
+    window_frames=tuple(frames - guard_frames for frames in geometry.window_frames),
+    opening_frames=geometry.opening_frames - guard_frames,
+    guard_frames=0,
+    final_guard_frames=0,
+  )
+
 
 BACKENDS = {"ace": "composer.backends.ace", "files": "composer.backends.files", "sa3": "composer.backends.sa3"}
 

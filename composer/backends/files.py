@@ -14,13 +14,12 @@ import numpy as np
 
 from ace_tiny.audio.files import read_audio, read_blocks
 from ace_tiny.audio.formats import INPUT_SUFFIXES
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, Floats
-from composer.backends.base import BackendSpec, Progress
-from composer.backends.geometry import GEOMETRY, unguarded
-from composer.listening.measure import Measure, lufs, moving_mean
+from composer.backends.base import GEOMETRY, BackendSpec, Progress, unguarded
+from composer.music.loudness import BandPowers, lufs, moving_mean
 from composer.protocol.worker import Compose, Hello
-from device.errors import BadInput
 
 MAX_TRACK_S = 1200.0  # 460 MB of PCM
 TRACK_LUFS = -20.0
@@ -34,14 +33,14 @@ Spot = tuple[int, int]  # a track's key, and a frame
 log = logging.getLogger(__name__)
 
 
-class Track:
+class LibraryTrack:
   def __init__(self, path: Path):
     pcm = read_audio(path, max_s=MAX_TRACK_S)
     self._pcm = pcm = pcm[: len(pcm) // FRAME_SAMPLES * FRAME_SAMPLES]
     if len(pcm) < REST_FRAMES * FRAME_SAMPLES:
       raise BadInput(f"{path} is shorter than a second.")
-    pieces = [Measure.of(pcm[start : start + MEASURE_SAMPLES]).bands for start in range(0, len(pcm), MEASURE_SAMPLES)]
-    measure = Measure(np.concatenate(pieces))
+    pieces = [BandPowers.of(pcm[start : start + MEASURE_SAMPLES]).bands for start in range(0, len(pcm), MEASURE_SAMPLES)]
+    measure = BandPowers(np.concatenate(pieces))
     gain_db = min(TRACK_LUFS - measure.loudness_lufs, measure.gain_db)
     self._gain = np.float32(10 ** (gain_db / 20))
     quiet = np.pad(lufs(measure.power) + gain_db < QUIET_LUFS, REST_FRAMES, constant_values=True)
@@ -54,7 +53,7 @@ class Track:
     return self._gain * self._pcm[start_frame * FRAME_SAMPLES : (start_frame + frames) * FRAME_SAMPLES]
 
 
-class Files:
+class FilesBackend:
   geometry = msgspec.structs.replace(unguarded(GEOMETRY), state_width=3)
 
   def __init__(self, folder: Path):
@@ -124,9 +123,9 @@ class Files:
       row += frames
     return out
 
-  def _read(self, key: int) -> Track | None:
+  def _read(self, key: int) -> LibraryTrack | None:
     try:
-      return Track(self._paths[key]) if key in self._paths else None
+      return LibraryTrack(self._paths[key]) if key in self._paths else None
     except BadInput as error:
       log.warning("Skipping a track. %s", error)
       return None
@@ -158,5 +157,5 @@ def fetch(spec: BackendSpec) -> None:
   raise BadInput(f"{folder} holds no music to play. {cause}")
 
 
-def load(spec: BackendSpec) -> Files:
-  return Files(Path(spec.choice.model).expanduser())
+def load(spec: BackendSpec) -> FilesBackend:
+  return FilesBackend(Path(spec.choice.model).expanduser())

@@ -17,13 +17,12 @@ import soxr
 
 from ace_tiny import __version__
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.errors import BadInput
+from ace_tiny.kernels import devices
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, SAMPLE_RATE, Floats
-from composer.backends.base import BackendSpec, Progress
-from composer.backends.geometry import GEOMETRY
+from composer.backends.base import GEOMETRY, BackendSpec, Progress
 from composer.protocol.worker import Compose, Hello
-from device import lock
-from device.errors import BadInput
 
 INDEX = "model_index.json"
 NEEDS = ("torch", "diffusers", "transformers")
@@ -32,7 +31,7 @@ CROSSFADE_FRAMES = 12
 HASHED_BYTES = 1 << 20
 
 
-class StableAudio:
+class StableAudioBackend:
   geometry = msgspec.structs.replace(GEOMETRY, state_width=FRAME_SAMPLES * CHANNELS, lag_frames=CROSSFADE_FRAMES)
 
   def __init__(self, choice: ModelChoice):
@@ -42,7 +41,7 @@ class StableAudio:
     folder = Path(choice.model).expanduser()
     self._folder, self._device = folder, "cuda" if torch.cuda.is_available() else "cpu"
     self._precision = choice.precision if choice.precision != "auto" else "fp16" if self._device == "cuda" else "fp32"
-    self._claim = lock.claim("CUDA") if self._device == "cuda" else None
+    self._claim = devices.claim("CUDA") if self._device == "cuda" else None
     try:
       pipeline = StableAudio3InpaintPipeline.from_pretrained(
         folder, dtype=getattr(torch, DTYPES[self._precision]), use_safetensors=True, local_files_only=True
@@ -140,5 +139,5 @@ def fetch(spec: BackendSpec) -> str:
     raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Copy the checkpoint again.") from error
 
 
-def load(spec: BackendSpec) -> StableAudio:
-  return StableAudio(spec.choice)
+def load(spec: BackendSpec) -> StableAudioBackend:
+  return StableAudioBackend(spec.choice)

@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from ace_tiny.cli.options import Command, json_option, print_json
-from composer.drive.sources.files import Drive
+from composer.drive.sources.formats import DriveLog
 
 DRIVE = click.Path(exists=True, path_type=Path)
 
@@ -32,7 +32,7 @@ def reading_options(command: Command) -> Command:
 @json_option
 def events(drive: Path, columns: tuple[str, ...], schema: Path | None, as_json: bool) -> None:
   """List what happens in DRIVE: a CSV, TSV, GPX, NMEA or JSON Lines file, or an openpilot log or route."""
-  recording = Drive(drive, columns, schema).recording
+  recording = DriveLog(drive, columns, schema).recording
   found = recording.notable
   if as_json:
     report = {"duration_s": round(recording.duration_s, 3), "skipped_s": recording.skipped_s}

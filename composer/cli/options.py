@@ -7,11 +7,11 @@ import click
 
 from ace_tiny.audio.files import require_audio_output
 from ace_tiny.cli.options import OUTPUT_FOLDER, require_outputs
-from composer.archive.layout import AUDIO
+from ace_tiny.errors import BadInput
+from composer.archive.schema import AUDIO
 from composer.backends.base import BACKENDS
+from composer.renderer.outputs import STEMS
 from composer.renderer.spec import PIPE
-from composer.renderer.stems import STEMS
-from device.errors import BadInput
 
 composer_option = click.option(
   "--composer", type=click.Choice(list(BACKENDS), case_sensitive=False), default="ace", help="The back end."

@@ -11,30 +11,30 @@ import msgspec
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, Seconds, json_option, model_options, print_json, prompt_options
+from ace_tiny.errors import BadInput, Failure
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
-from composer.archive.journal import Journal, Unwritable, require_room
-from composer.awake import awake_s
+from composer.archive.writer import ArchiveWriter, Unwritable, require_room
 from composer.backends.base import BACKENDS, BackendSpec
+from composer.backends.identity import read_identity
 from composer.cli.archive import archive_option, archived
 from composer.cli.live import LiveOptions, live_options
 from composer.cli.options import control_option, curve_key_option, drive_option, require_out, stems_option
 from composer.cli.resume import asked_music, resume_option, resumption, stored_model, take_to_resume, with_digest
-from composer.cli.running import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
+from composer.cli.run_options import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
 from composer.cli.terminal import narrate, shortcomings, status_line
-from composer.daemon.brief import Brief, read_reference, read_source
-from composer.daemon.openings import Openings
-from composer.daemon.session import Session, Setup
-from composer.daemon.summary import judged
+from composer.daemon.opening_cache import OpeningCache
+from composer.daemon.run_config import RunConfig, read_reference, read_source
+from composer.daemon.session import Session, SessionSetup
 from composer.drive.feeds import LiveFeed
 from composer.drive.sources.live import open_live
-from composer.identity.file import read_identity
+from composer.music.score import shipped_scores
 from composer.protocol.control import Status
 from composer.renderer.service import read_warm_up
 from composer.renderer.speaker import describe_speaker
 from composer.renderer.spec import PIPE, Destination
-from composer.score import shipped_scores
-from device.errors import BadInput, Failure
+from composer.status import judged
 
 YEAR_S = 365 * 86_400
 
@@ -103,7 +103,7 @@ def play(
   else:
     score, resumed = chosen_score(prompt, identity, score_name, state, role), None
     music = with_digest(music, score)
-  brief = Brief(
+  brief = RunConfig(
     score=score,
     seed=secrets.randbelow(2**31) if seed is None else seed,
     total_samples=None if seconds is None else max(1, round(seconds * SAMPLE_RATE)),
@@ -123,7 +123,7 @@ def play(
   readings = open_live(drive) if drive else None
   control = chosen_control(control)
   worker = chosen_worker(BackendSpec(BACKENDS[composer], choice), worker_address, curve_key)
-  setup = Setup(
+  setup = SessionSetup(
     worker=worker,
     destination=destination,
     assumed_rtf=assume_rtf,
@@ -138,12 +138,12 @@ def play(
   with contextlib.ExitStack() as stack:
     setup = live.join(stack, brief, setup)
     if maker := fetch(worker):  # After the ports are ours, since it may download gigabytes.
-      openings = Openings(brief, maker)
+      openings = OpeningCache(brief, maker)
       warm_up = (fallback or openings.find()) if destination.paced else None
       setup = replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
     if archive:
       try:
-        journal = Journal(archive, composer, choice, resumed=True, paced=destination.paced, music=music)
+        journal = ArchiveWriter(archive, composer, choice, resumed=True, paced=destination.paced, music=music)
         setup = archived(setup, stack.enter_context(contextlib.closing(journal)))
       except Unwritable as error:
         if not resumed:  # At a restart there may be nobody to read a refusal.

@@ -11,14 +11,14 @@ from ace_tiny.checkpoint.locate import locate, locate_planner
 from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, SEED, model_options, prompt_options, require_outputs
 from ace_tiny.cli.plan import planner_option
 from ace_tiny.cli.progress import progress_bar
+from ace_tiny.errors import BadInput
 from ace_tiny.planner.planner import Planner
 from ace_tiny.prompt import Prompt
-from composer.backends.geometry import GEOMETRY
-from composer.daemon.brief import read_reference
-from composer.identity.conditions import Conditions
-from composer.identity.roles import ROLES
-from device.errors import BadInput
-from device.storage import writing
+from ace_tiny.system.files import writing
+from composer.backends.ace_conditions import Conditions
+from composer.backends.base import GEOMETRY
+from composer.daemon.run_config import read_reference
+from composer.music.roles import ROLES
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def prepare(
   if plan:
     prompt = _planned(prompt, Planner(locate_planner(choice, planner), choice), seed)
     log.info("Planned %s bpm in %s: %s", prompt.bpm, prompt.keyscale, prompt.caption)
-  from ace_tiny.engine import Engine  # Late, so that `--help` and bad input do not wait for tinygrad.
+  from ace_tiny.engine.engine import Engine  # Late, so that `--help` and bad input do not wait for tinygrad.
 
   identity = Conditions(Engine(checkpoint, choice), GEOMETRY).identity(prompt, ROLES, reference, lambda stage: None)
   with writing(out) as scratch:

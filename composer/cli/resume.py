@@ -11,19 +11,19 @@ import msgspec
 from click.core import ParameterSource
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer.archive.log import Music
+from composer import events
+from composer.archive.reader import Take
 from composer.archive.resume import last_take, last_wish, left_off
-from composer.archive.stored import Take
+from composer.archive.schema import Music
 from composer.backends.base import BACKENDS
-from composer.cli.running import chosen_score
+from composer.backends.identity import Identity
+from composer.cli.run_options import chosen_score
 from composer.cli.terminal import printable
-from composer.daemon import events
-from composer.daemon.brief import Resumed
-from composer.identity.file import Identity
-from composer.identity.roles import AUTO
-from composer.score import Score, Wish
-from device.errors import BadInput
+from composer.daemon.run_config import Resumed
+from composer.music.roles import AUTO
+from composer.music.score import MusicTarget, Score
 
 resume_option = click.option("--resume", is_flag=True, help="Go on from where --archive left off, as happens without it too.")
 
@@ -110,9 +110,11 @@ def _is_the_same(take: Take, music: Music, score: Score) -> bool:
   return (first.caption, first.state) == (score.opening.prompt.caption, score.opening.state) and bool(first.state)
 
 
-def _within(score: Score, wish: Wish) -> Wish:
+def _within(score: Score, wish: MusicTarget) -> MusicTarget:
   """Without a role or a state that the score no longer has."""
-  return Wish(wish.prompt, wish.role if wish.role in score.roles else AUTO, wish.state if wish.state in score.states else None)
+  return MusicTarget(
+    wish.prompt, wish.role if wish.role in score.roles else AUTO, wish.state if wish.state in score.states else None
+  )
 
 
 def _absolute(path: Path) -> str:

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Self
 
-from composer.daemon import events
+from composer import events
 from composer.protocol.control import Status
 from composer.protocol.worker import Section
 

@@ -11,12 +11,11 @@ from ace_tiny.cli.options import model_options
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.options import composer_option, curve_key_option
-from composer.defences import Deadlines
-from composer.protocol.addresses import checked
-from composer.protocol.keys import read_key
+from composer.protocol.addresses import checked, read_key
 from composer.protocol.sockets import Server
 from composer.protocol.worker import Hello, ToWorker
-from composer.worker.service import Service
+from composer.worker.deadlines import Deadlines
+from composer.worker.service import WorkerService
 
 TYPICAL = Prompt("warm synthwave, night drive, verse, steady groove, medium energy")
 
@@ -34,4 +33,4 @@ def worker(bind: str, composer: str, curve_key: Path | None, choice: ModelChoice
   with Server(address, ToWorker, read_key(curve_key, make=True) if curve_key else None) as server:
     backend.fetch()
     with contextlib.suppress(KeyboardInterrupt):
-      Service(server, backend.load, Deadlines()).run(warm_up=Hello(prompt=TYPICAL, paced=True))
+      WorkerService(server, backend.load, Deadlines()).run(warm_up=Hello(prompt=TYPICAL, paced=True))

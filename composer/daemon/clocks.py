@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import msgspec
 
+from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
-from composer.awake import awake_s
-from composer.daemon.conductor import Conductor, Job
-from composer.daemon.director import Director
+from composer.daemon.drive_scoring import DriveScorer
+from composer.daemon.scheduler import PendingRequest, Scheduler
 from composer.daemon.supervisor import Delivered
 from composer.protocol.renderer import Advance, Position, ToRenderer
 from composer.protocol.worker import Ready, Section, Timing
@@ -24,7 +24,7 @@ class RealClock:
   def now_s(self) -> float:
     return awake_s() - self._began_s
 
-  def drive(self, conductor: Conductor, director: Director, delivered: list[Delivered], position: Position) -> None:
+  def drive(self, conductor: Scheduler, director: DriveScorer, delivered: list[Delivered], position: Position) -> None:
     conductor.on_position(position)
     director.act()  # before a section is reviewed, which takes a moment
     for message in delivered:
@@ -46,7 +46,7 @@ class VirtualClock:
 
   def __init__(self, rtf: float, to_renderer: Callable[[ToRenderer], None], fault_clock: Callable[[], float] | None = None):
     self._rtf, self._to_renderer, self._fault_clock = rtf, to_renderer, fault_clock or (lambda: 0.0)
-    self._job: Job | None = None
+    self._job: PendingRequest | None = None
     self._job_sent_s = self._outage_s = 0.0  # on the fault clock
     self._now_s = self._played_s = 0.0
     self._until_sample = 0
@@ -55,7 +55,7 @@ class VirtualClock:
   def now_s(self) -> float:
     return self._now_s
 
-  def drive(self, conductor: Conductor, director: Director, delivered: list[Delivered], position: Position) -> None:
+  def drive(self, conductor: Scheduler, director: DriveScorer, delivered: list[Delivered], position: Position) -> None:
     self._note_job(conductor)
     for message in delivered:
       if isinstance(message, Ready):
@@ -87,13 +87,13 @@ class VirtualClock:
         self._to_renderer(Advance(self._until_sample))
       self._now_s = next_s
 
-  def _note_job(self, conductor: Conductor) -> None:
+  def _note_job(self, conductor: Scheduler) -> None:
     if conductor.job is not self._job:
       self._job, self._job_sent_s, self._outage_s = conductor.job, self._fault_clock(), 0.0
 
-  def _compose_s(self, conductor: Conductor, job: Job) -> float:
+  def _compose_s(self, conductor: Scheduler, job: PendingRequest) -> float:
     assert conductor.ready
     return self._rtf * job.plan.new_frames * conductor.ready.geometry.frame_s
 
-  def _due_s(self, conductor: Conductor, job: Job) -> float:
+  def _due_s(self, conductor: Scheduler, job: PendingRequest) -> float:
     return job.sent_s + self._outage_s + self._compose_s(conductor, job)

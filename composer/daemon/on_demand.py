@@ -7,14 +7,14 @@ import numpy as np
 
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE, Floats
+from composer import events
 from composer.backends.base import Backend, prepared
-from composer.daemon import events
-from composer.daemon.brief import Brief
-from composer.daemon.conductor import Conductor
+from composer.daemon.run_config import RunConfig
+from composer.daemon.scheduler import Scheduler
+from composer.music.score import MusicTarget, Score
 from composer.protocol.renderer import Advance, ToRenderer
 from composer.protocol.worker import Section, Timing
 from composer.renderer.mixer import Mixer
-from composer.score import Score, Wish
 
 HELD_SAMPLES = 3 * SAMPLE_RATE  # stay unplayed, so that the next section can start earlier after a rejection
 
@@ -23,17 +23,17 @@ def sections(backend: Backend, prompts: Iterable[Prompt], seed: int) -> Iterator
   """The levelled sound of a section for each prompt, and then a fade."""
   if (first := next(prompts := iter(prompts), None)) is None:
     return
-  brief = Brief(score=Score(Wish(first)), seed=seed)
-  mixer = Mixer(brief.defences)
+  brief = RunConfig(score=Score(MusicTarget(first)), seed=seed)
+  mixer = Mixer()
 
   def to_mixer(message: ToRenderer) -> None:
     assert not isinstance(message, Advance)
     mixer.take(message)
 
-  conductor = Conductor(brief, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
+  conductor = Scheduler(brief, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
   conductor.on_ready(prepared(backend, brief.hello(paced=False), lambda _: None))
   for prompt in itertools.chain([first], prompts):
-    conductor.append(Wish(prompt))
+    conductor.append(MusicTarget(prompt))
     while True:
       conductor.act()
       assert conductor.job

@@ -10,30 +10,30 @@ from pathlib import Path
 
 import msgspec
 
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.child_process import ChildProcess
+from ace_tiny.system.clock import awake_s
+from ace_tiny.system.heap import give_back_sections
 from ace_tiny.units import SAMPLE_RATE
-from composer.awake import awake_s
+from composer import events
 from composer.backends.base import BackendSpec
-from composer.children import Child
-from composer.daemon import events
-from composer.daemon.brief import Brief
 from composer.daemon.clocks import ASSUMED_RTF, RealClock, VirtualClock
-from composer.daemon.conductor import Conductor
-from composer.daemon.control import ControlThread
-from composer.daemon.director import Director
+from composer.daemon.control_server import ControlThread
+from composer.daemon.drive_scoring import DriveScorer
+from composer.daemon.run_config import RunConfig
+from composer.daemon.scheduler import Scheduler
 from composer.daemon.steering import Steering
-from composer.daemon.summary import Summary
-from composer.daemon.supervisor import Remote, Supervisor
-from composer.defences import Deadlines
+from composer.daemon.supervisor import RemoteWorker, WorkerSupervisor
 from composer.drive.feeds import Feed, LiveFeed
-from composer.gestures.voices import VOICES, synthesise
-from composer.heap import give_back_sections
+from composer.music.gesture_sounds import VOICES, synthesise
 from composer.protocol.addresses import IPC, control_address, runtime_folder
 from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Sense, Status, Steer, Steered
 from composer.protocol.renderer import Controls, Duck, FromRenderer, Position, ToRenderer
 from composer.protocol.sockets import AddressInUse, Peer, Server, wait
 from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination, RendererSpec
-from device.errors import BadInput, Failure
+from composer.status import StatusTracker
+from composer.worker.deadlines import Deadlines
 
 TICK_S = 0.05
 INTERRUPT_FADE_S = 1.0
@@ -46,10 +46,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class SessionSetup:
   """Where a run's work is done, and where its sound goes."""
 
-  worker: BackendSpec | Remote
+  worker: BackendSpec | RemoteWorker
   destination: Destination
   assumed_rtf: float = ASSUMED_RTF
   charges_faults: bool = False  # Then a lost worker costs its real time on the virtual clock, and so changes the sound.
@@ -64,16 +64,16 @@ class Setup:
 
 
 class Session:
-  def __init__(self, brief: Brief, setup: Setup):
+  def __init__(self, brief: RunConfig, setup: SessionSetup):
     self._brief, self._setup, self._paced = brief, setup, setup.destination.paced
     fault_clock = awake_s if setup.charges_faults else None
     self._clock = RealClock() if self._paced else VirtualClock(setup.assumed_rtf, self._to_renderer, fault_clock)
-    self._summary = Summary()
+    self._summary = StatusTracker()
     self._log = events.EventLog(self._clock.now_s, [self._summary, *setup.listeners])
-    self._conductor = Conductor(brief, self._log, lambda request: self._supervisor.submit(request), self._to_renderer)
+    self._conductor = Scheduler(brief, self._log, lambda request: self._supervisor.submit(request), self._to_renderer)
     self._steering = Steering(brief.score, self._conductor, self._log, self._to_renderer, self._paced)
     self._feed = setup.feed or LiveFeed(clock=awake_s)
-    self._director = Director(self._feed, self._conductor, self._log, self._to_renderer)
+    self._director = DriveScorer(self._feed, self._conductor, self._log, self._to_renderer)
     self._position, self._logged = Position(), (0.0, Position())
     self._interrupted = False
     self._failure: Failure | None = None
@@ -126,7 +126,7 @@ class Session:
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=runtime_folder()))
     self._warm_up_copy = Path(folder, "warm-up")
     lyrics, modelled_rtf = brief.score.opening.prompt.lyrics, None if self._paced else setup.assumed_rtf
-    wish = events.Wished.of(brief.score.opening)
+    wish = events.TargetRecord.of(brief.score.opening)
     self._log.add(
       events.Began(seed=brief.seed, modelled_rtf=modelled_rtf, lyrics=lyrics, lyrics_from_s=brief.lyrics_from_s, wish=wish)
     )
@@ -136,9 +136,8 @@ class Session:
       destination=setup.destination,
       total_samples=brief.total_samples,
       warm_up=self._warm_up_file() if self._paced else None,
-      defences=brief.defences,
     )
-    self._renderer = Child("composer.renderer", spec, keeps_stdout=True)
+    self._renderer = ChildProcess("composer.renderer", spec, keeps_stdout=True)
     stack.callback(self._renderer.end, grace_s=5.0)
     self._link = Peer(spec.address, FromRenderer)
     stack.callback(self._link.close, 0)
@@ -146,7 +145,7 @@ class Session:
     if brief.resumed and brief.resumed.levels != Steer():
       self._steering.steer(brief.resumed.levels, latency_s=0.0)
     hello = brief.hello(self._paced)
-    self._supervisor = Supervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines, brief.defences)
+    self._supervisor = WorkerSupervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines)
     stack.callback(self._supervisor.close)
     if self._paced:  # Made on first use, a stinger would come late.
       for voice in VOICES.values():

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from ace_tiny.errors import BadInput
 from ace_tiny.units import SAMPLE_RATE
-from composer.daemon import events
-from composer.daemon.conductor import Conductor
+from composer import events
+from composer.daemon.scheduler import Scheduler
+from composer.music.score import MusicTarget, Score, ScoreSettings
 from composer.protocol.control import Coming, Steer, Steered, Stop, Stopping
 from composer.protocol.renderer import NOTICE_S, Controls, Cue, Duck, ToRenderer
-from composer.score import Score, Settings, Wish
-from device.errors import BadInput
 
 AT_ONCE_S = 0.05
 LEVELS = ("gain_db", "lowpass_hz", "paused")
@@ -18,7 +18,7 @@ LEVELS = ("gain_db", "lowpass_hz", "paused")
 
 class Steering:
   def __init__(
-    self, score: Score, conductor: Conductor, log: events.EventLog, to_renderer: Callable[[ToRenderer], None], paced: bool
+    self, score: Score, conductor: Scheduler, log: events.EventLog, to_renderer: Callable[[ToRenderer], None], paced: bool
   ):
     self._score, self._conductor, self._log, self._to_renderer, self._paced = score, conductor, log, to_renderer, paced
     self._controls = Controls()
@@ -47,7 +47,7 @@ class Steering:
         heard_in_s = coming.in_s
       else:  # It is the wish that the music already follows.
         heard_in_s = latency_s if self._conductor.playing and not self._controls.paused else None
-    self._log.add(events.Commanded(steer, heard_in_s, events.Wished.of(wish) if wish else None))
+    self._log.add(events.Commanded(steer, heard_in_s, events.TargetRecord.of(wish) if wish else None))
     return Steered(heard_in_s)
 
   def coming(self, latency_s: float) -> Coming | None:
@@ -65,13 +65,13 @@ class Steering:
       return None
     return pulse.next_bar(from_s) if steer.at == "bar" else pulse.next_beat(from_s)
 
-  def _wished(self, steer: Steer) -> tuple[Wish | None, str | None]:
+  def _wished(self, steer: Steer) -> tuple[MusicTarget | None, str | None]:
     """The new wish, if the command makes one, and the stinger of a state that it enters."""
     now = self._conductor.wish
     wish, stinger = (now, None) if steer.state is None else self._score.state(steer.state)
-    settings = Settings(caption=steer.caption, bpm=steer.bpm, key=steer.key)
-    if steer.state is None and steer.role is None and settings == Settings():
+    settings = ScoreSettings(caption=steer.caption, bpm=steer.bpm, key=steer.key)
+    if steer.state is None and steer.role is None and settings == ScoreSettings():
       return None, None
     role = wish.role if steer.role is None else self._score.role(steer.role)
     state = wish.state if steer.caption is None else None
-    return Wish(settings.over(wish.prompt), role, state), stinger if wish.state != now.state else None
+    return MusicTarget(settings.over(wish.prompt), role, state), stinger if wish.state != now.state else None

@@ -1,31 +1,29 @@
 """Keeps a worker answering: starts it, watches it, replaces it, and sends it the same request again."""
 
-import math
 import os
 import signal
 from dataclasses import dataclass
 
 import msgspec
 
-from composer.awake import awake_s
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.child_process import ChildProcess
+from ace_tiny.system.clock import awake_s
+from composer import events
 from composer.backends.base import BackendSpec
-from composer.children import Child
-from composer.daemon import events
-from composer.defences import Deadlines, Defences
-from composer.protocol.keys import CurveKey
+from composer.protocol.addresses import CurveKey
 from composer.protocol.sockets import Peer
 from composer.protocol.wire import Refused
-from composer.protocol.worker import Bye, Compose, FromWorker, Hello, Ping, Pulse, Ready, Section, same_model
-from composer.worker.service import HUNG
-from composer.worker.spec import GRACE_S, WorkerSpec
-from device.errors import BadInput, Failure
+from composer.protocol.worker import Bye, Compose, FromWorker, Heartbeat, Hello, Ping, Ready, Section, same_model
+from composer.worker.deadlines import Deadlines
+from composer.worker.service import GRACE_S, HUNG, WorkerSpec
 
 PING_EVERY_S = 0.5
 HANGS_WITH_GRAPHS = 2
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteWorker:
   """A worker that someone else started."""
 
   address: str
@@ -35,24 +33,21 @@ class Remote:
 Delivered = Ready | Section | events.WorkerLost
 
 
-class Supervisor:
+class WorkerSupervisor:
   """It keeps real time, even in a run on the virtual clock."""
 
   def __init__(
     self,
-    worker: BackendSpec | Remote,
+    worker: BackendSpec | RemoteWorker,
     own_address: str,
     hello: Hello,
     log: events.EventLog,
     deadlines: Deadlines,
-    defences: Defences,
   ):
-    self._worker, self._hello, self._log, self._defences = worker, hello, log, defences
-    never = dict.fromkeys(("silence_s", "loading_s", "preparing_s", "least_step_s"), math.inf)
-    self._deadlines = deadlines if defences.deadlines else msgspec.structs.replace(deadlines, **never)
-    self._remote = worker if isinstance(worker, Remote) else Remote(own_address)
+    self._worker, self._hello, self._log, self._deadlines = worker, hello, log, deadlines
+    self._remote = worker if isinstance(worker, RemoteWorker) else RemoteWorker(own_address)
     self._name = os.urandom(8).hex().encode()
-    self._child: Child | None = None
+    self._child: ChildProcess | None = None
     self.link: Peer | None = None
     self._request: Compose | None = None
     self._first: Ready | None = None
@@ -97,7 +92,7 @@ class Supervisor:
         backend = msgspec.structs.replace(backend, choice=msgspec.structs.replace(backend.choice, graphs=False))
       if self._child:
         self._child.end(0)
-      self._child = Child("composer.worker", WorkerSpec(self._remote.address, backend, self._deadlines))
+      self._child = ChildProcess("composer.worker", WorkerSpec(self._remote.address, backend, self._deadlines))
       self._log.add(events.WorkerStarted(self._child.pid, backend.choice.graphs))
     self.link = Peer(self._remote.address, FromWorker, self._remote.key, self._name)
     self.link.send(self._hello)
@@ -123,7 +118,7 @@ class Supervisor:
     for text in message.warnings if isinstance(message, Ready | Section) else ():
       self._log.add(events.Warned(text))
     match message:
-      case Pulse(awaiting, lost=True) if awaiting == self._awaiting:
+      case Heartbeat(awaiting, lost=True) if awaiting == self._awaiting:
         self._lose("has restarted, or its link dropped")
       case Refused(text, bad_input):
         if self._first is None:
@@ -153,7 +148,7 @@ class Supervisor:
     if self._child:
       self._child.kill()  # With no SIGTERM first: a device that hangs does so in its clean-up too.
     back_off_s = min(self._deadlines.first_back_off_s * 2 ** min(self.failures, 32), self._deadlines.most_back_off_s)
-    self._start_at_s = awake_s() + back_off_s if self._defences.restarts else math.inf
+    self._start_at_s = awake_s() + back_off_s
     self.link, self._ready, self._unanswered = None, False, 0
     self.failures, self._hangs = self.failures + 1, self._hangs + hung
     self._log.add(lost := events.WorkerLost(reason))

@@ -11,10 +11,10 @@ from typing import Any, get_args
 import msgspec
 from pythonosc import osc_message, osc_message_builder
 
+from ace_tiny.errors import BadInput, Failure
 from composer.cli.terminal import printable
-from composer.live.line import Line
+from composer.live.daemon_client import DaemonClient
 from composer.protocol.control import Steer, Steered, Stop, Stopping, Timed
-from device.errors import BadInput, Failure
 
 BUNDLE, BUNDLE_HEADER_BYTES = b"#bundle\0", 16
 FIELDS = {"gain": "gain_db", "lowpass": "lowpass_hz", "duck": "duck_s", "pause": "paused"} | {
@@ -74,7 +74,7 @@ def command(message: osc_message.OscMessage) -> Steer | Stop | None:
 
 
 class Osc(asyncio.DatagramProtocol):
-  def __init__(self, line: Line):
+  def __init__(self, line: DaemonClient):
     self._line, self._warned_s = line, -WARN_EVERY_S
     self._waiting: dict[str, tuple[Steer | Stop, Any]] = {}
     self._arrival = asyncio.Event()

@@ -12,31 +12,31 @@ from typing import Any, Self
 
 import msgspec
 
+from ace_tiny.errors import BadInput
+from ace_tiny.web.address import LOOPBACK, ListenAddress
 from ace_tiny.web.guard import start
-from ace_tiny.web.listen import LOOPBACK, Listen
-from composer.daemon import events
-from composer.daemon.session import Setup
-from composer.live.line import Line
+from composer import events
+from composer.daemon.session import SessionSetup
+from composer.live.daemon_client import DaemonClient
 from composer.live.osc import Osc
-from composer.live.station import Station
+from composer.live.routes import LiveRoutes
+from composer.music.score import Score
 from composer.protocol.addresses import IPC, runtime_folder
 from composer.protocol.control import Status
 from composer.protocol.renderer import Sound
 from composer.protocol.sockets import Server
 from composer.protocol.worker import Section
-from composer.score import Score
-from device.errors import BadInput
 
 log = logging.getLogger(__name__)
 
 
-class Live:
-  def __init__(self, score: Score, http: Listen | None, osc_port: int | None):
+class LiveServer:
+  def __init__(self, score: Score, http: ListenAddress | None, osc_port: int | None):
     self._score, self._http, self.osc_port = score, http, osc_port
     self.url: str | None = None
-    self._line, self._opened = Line(), contextlib.AsyncExitStack()
+    self._line, self._opened = DaemonClient(), contextlib.AsyncExitStack()
     self._tap: Server | None = None
-    self._station: Station | None = None
+    self._station: LiveRoutes | None = None
 
   def __enter__(self) -> Self:
     self._loop = asyncio.new_event_loop()
@@ -54,7 +54,7 @@ class Live:
     self._thread.join()
     self._loop.close()
 
-  def fed_by(self, setup: Setup) -> Setup:
+  def fed_by(self, setup: SessionSetup) -> SessionSetup:
     def on_control(address: str) -> None:
       self._line.address = address
       setup.on_control(address)
@@ -78,7 +78,7 @@ class Live:
     if self._http:
       folder = self._opened.enter_context(tempfile.TemporaryDirectory(prefix="live-", dir=runtime_folder()))
       self._tap = self._opened.enter_context(Server(f"{IPC}{folder}/tap", Sound))
-      station = self._station = Station(self._score, self._line, self._tap)
+      station = self._station = LiveRoutes(self._score, self._line, self._tap)
       runner, self.url = await start(station.app(self._http), self._http)
       self._opened.push_async_callback(runner.cleanup)
       self._opened.callback(station.end)

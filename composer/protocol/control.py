@@ -5,11 +5,11 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import BPM_RANGE
 from composer.drive.reading import Reading
 from composer.protocol.renderer import OPEN_HZ
 from composer.protocol.wire import Message, Refused
-from device.errors import BadInput
 
 MAX_COMMAND_BYTES = 1 << 20
 GAIN_RANGE_DB = (-60.0, 12.0)

@@ -9,10 +9,9 @@ from typing import Any, Self
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from composer.protocol.addresses import is_served, socket_file
-from composer.protocol.keys import CurveKey
+from ace_tiny.errors import BadInput
+from composer.protocol.addresses import CurveKey, is_served, socket_file
 from composer.protocol.wire import Malformed, Message, Refused, decode, encode
-from device.errors import BadInput
 
 MAX_FRAME_BYTES = 128 << 20  # ZeroMQ drops a peer that sends more, before reading it.
 QUEUE_MESSAGES = 256
@@ -126,7 +125,7 @@ class Peer(_End):
     return True
 
 
-class Bell:
+class Wakeup:
   """Wakes a thread that waits on sockets, from another thread."""
 
   def __init__(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ace_tiny.errors import BadInput
 from ace_tiny.units import Floats
-from device.errors import BadInput
 
 VERSION = b"ace-tiny/1"
 

@@ -110,7 +110,7 @@ class Ping(Message, frozen=True):
   awaiting: int | None  # the serial number whose answer is still to come
 
 
-class Pulse(Message, frozen=True):
+class Heartbeat(Message, tag="pulse", frozen=True):
   awaiting: int | None
   lost: bool  # The worker does not know this daemon or that request: it restarted, or the link dropped a message.
 
@@ -120,4 +120,4 @@ class Bye(Message, frozen=True):
 
 
 ToWorker = Hello | Compose | Ping | Bye
-FromWorker = Ready | Section | Pulse | Refused
+FromWorker = Ready | Section | Heartbeat | Refused

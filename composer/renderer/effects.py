@@ -4,7 +4,7 @@ import numpy as np
 
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.protocol.renderer import OPEN_HZ
-from composer.renderer.tape import silence
+from composer.renderer.playback_buffer import silence
 
 COMMAND_SAMPLES = 384  # 8 ms: too long to click, and it leaves most of a command's 50 ms for its way here.
 FILTER_TAPS = 1024  # The response at the lowest cutoff has died away by then.

@@ -1,16 +1,46 @@
-"""From the tape to the limiter's input. It always works in the same blocks, so the sound does not depend on who asks when."""
+"""From the tape to the limiter's input. It always works in the same blocks, so the sound does not depend on who asks when.
+
+Sounds laid over the music, each from its own sample.
+"""
 
 import math
 
 import numpy as np
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from composer.defences import Defences
-from composer.listening.measure import Measure
-from composer.protocol.renderer import Controls, Cue, Duck, Position, Release, Rest, Splice, Start, Wake
-from composer.renderer.cues import Cues
+from composer.music.loudness import BandPowers
+from composer.protocol.renderer import LATE_S, Controls, Cue, Duck, Position, Release, Rest, Splice, Start, Wake
 from composer.renderer.effects import COMMAND_SAMPLES, Fader, LowPass
-from composer.renderer.tape import Tape, crossfade, silence
+from composer.renderer.playback_buffer import PlaybackBuffer, crossfade, silence
+
+MAX_CUES = 16
+
+
+class Cues:
+  def __init__(self) -> None:
+    self._placed: list[tuple[int, Floats]] = []
+    self.timed = self.late = self.latest = 0
+
+  def add(self, cue: Cue, played: int) -> None:
+    """One whose time has passed starts at once. One that finds no room counts as late."""
+    if cue.at_sample is not None:
+      behind = max(0, played - cue.at_sample)
+      self.timed, self.latest = self.timed + 1, max(self.latest, behind)
+      self.late += behind > LATE_S * SAMPLE_RATE or len(self._placed) >= MAX_CUES
+    if len(self._placed) < MAX_CUES:
+      self._placed.append((max(played, cue.at_sample or 0), cue.pcm))
+
+  def read(self, played: int, samples: int) -> Floats | None:
+    """None if nothing sounds."""
+    if not (begun := [(at - played, pcm) for at, pcm in self._placed if at < played + samples]):
+      return None
+    out = silence(samples)
+    for offset, pcm in begun:
+      part = pcm[max(0, -offset) : samples - offset]
+      out[max(0, offset) :][: len(part)] += part
+    self._placed = [(at, pcm) for at, pcm in self._placed if at + len(pcm) > played + samples]
+    return out
+
 
 BLOCK_SAMPLES = SAMPLE_RATE // 50
 LEVELLING_DB = 1.0 * BLOCK_SAMPLES / SAMPLE_RATE  # a block, which is too slow to hear as a move
@@ -32,8 +62,8 @@ def mixed(stems: Floats) -> Floats:
 
 
 class Mixer:
-  def __init__(self, defences: Defences, total_samples: int | None = None, warm_up: Floats | None = None):
-    self._tape, self._controls, self._lowpass = Tape(defences), Controls(), LowPass()
+  def __init__(self, total_samples: int | None = None, warm_up: Floats | None = None):
+    self._tape, self._controls, self._lowpass = PlaybackBuffer(), Controls(), LowPass()
     self._leveller, self._ducker, self._volume = Fader(1.0), Fader(1.0, COMMAND_SAMPLES), Fader(0.0, COMMAND_SAMPLES)
     self._level_db = self._duck_db = 0.0
     self._cues, self._coming = Cues(), self._controls
@@ -45,8 +75,8 @@ class Mixer:
     self._played = self._ducked_until = self._refused_revision = self._warm_up_samples = self._handed_over = 0
     self._warm_up = None
     if warm_up is not None:
-      self._warm_up = Tape(defences)
-      levelled = warm_up * np.float32(amplitude(Measure.of(warm_up).gain_db))
+      self._warm_up = PlaybackBuffer()
+      levelled = warm_up * np.float32(amplitude(BandPowers.of(warm_up).gain_db))
       self._warm_up.splice(Splice(at_sample=0, pcm=levelled, revision=1, loop_samples=len(warm_up)))
 
   def take(self, message: Splice | Start | Controls | Duck | Cue | Rest | Wake | Release) -> None:

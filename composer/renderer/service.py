@@ -11,19 +11,18 @@ import msgspec
 import numpy as np
 
 from ace_tiny.audio.files import read_blocks
-from ace_tiny.audio.limiter import Limiter
-from ace_tiny.audio.recording import Recording
+from ace_tiny.audio.levels import Limiter
+from ace_tiny.audio.recording import RecordingWriter
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.child_process import LIFELINE
 from ace_tiny.units import SAMPLE_RATE, Floats
-from composer.children import LIFELINE
 from composer.protocol.addresses import socket_file
 from composer.protocol.renderer import Advance, Position, Release, Sound, ToRenderer
-from composer.protocol.sockets import Bell, Peer, Server, wait
+from composer.protocol.sockets import Peer, Server, Wakeup, wait
 from composer.protocol.wire import Refused
 from composer.renderer.mixer import Mixer, mixed
-from composer.renderer.outputs import Outputs
+from composer.renderer.outputs import Outputs, Stems
 from composer.renderer.spec import RendererSpec
-from composer.renderer.stems import Stems
-from device.errors import BadInput, Failure
 
 REPORT_EVERY_S = 0.05
 UNPACED_BLOCKS = 50  # at a time
@@ -52,15 +51,15 @@ def _clear_sockets(folder: Path) -> None:
     folder.rmdir()
 
 
-class Service:
+class RendererService:
   def __init__(self, spec: RendererSpec):
     self._spec, self._paced = spec, spec.destination.paced
-    self._mixer = Mixer(spec.defences, spec.total_samples, read_warm_up(Path(spec.warm_up)) if spec.warm_up else None)
+    self._mixer = Mixer(spec.total_samples, read_warm_up(Path(spec.warm_up)) if spec.warm_up else None)
     self._changed = threading.Condition()  # guards the mixer and the next line
     self._until_sample = math.inf if self._paced else 0
     self._outputs: Outputs | None = None
-    self._recordings: list[Recording] = []
-    self._bell = Bell()
+    self._recordings: list[RecordingWriter] = []
+    self._bell = Wakeup()
     self._ended = self._terminated = False
     self._error: str | None = None
 
@@ -109,8 +108,8 @@ class Service:
       return msgspec.structs.replace(position, underruns=underruns, latency_s=outputs.latency_s, pcm_sha256=digest)
     return position
 
-  def _record(self, path: Path) -> Recording:
-    self._recordings.append(recording := Recording(path))
+  def _record(self, path: Path) -> RecordingWriter:
+    self._recordings.append(recording := RecordingWriter(path))
     return recording
 
   def _sound(self) -> None:
@@ -124,14 +123,13 @@ class Service:
           if stems:
             stems.write(blocks)
           pcm = np.concatenate([mixed(block) for block in blocks])
-          pcm = limiter.process(pcm) if self._spec.defences.limiter else pcm
+          pcm = limiter.process(pcm)
           if tap:
             tap.send(Sound(pcm, self._mixer.position().head))
           outputs.write(pcm)
         if stems:
           stems.flush()
-        if self._spec.defences.limiter:
-          outputs.write(limiter.flush())
+        outputs.write(limiter.flush())
     except BrokenPipeError:  # A reader that closes the pipe has heard enough.
       pass
     except (Failure, OSError) as error:

@@ -5,12 +5,12 @@ import logging
 import time
 from typing import Any, Self
 
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.clock import awake_s
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from composer.awake import awake_s
 from composer.renderer.mixer import BLOCK_SAMPLES
 from composer.renderer.pace import Pace
-from composer.renderer.tape import silence
-from device.errors import BadInput, Failure
+from composer.renderer.playback_buffer import silence
 
 LATENCY_S = 0.15
 STALLED_S = 2.0

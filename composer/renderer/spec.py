@@ -2,8 +2,7 @@
 
 import msgspec
 
-from composer.archive.layout import Place
-from composer.defences import Defences
+from composer.archive.schema import TakePaths
 
 PIPE = "-"
 
@@ -12,7 +11,7 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
   out: str | None = None  # a file, or PIPE
   speaker: str | None = None
   realtime: bool = False
-  archive: Place | None = None
+  archive: TakePaths | None = None
   stems: str | None = None  # a folder
   mark_sample: int | None = None  # The sound before it gets a digest of its own.
   tap: str | None = None  # an address that gets a copy of the sound, and loses what it does not take in time
@@ -27,4 +26,3 @@ class RendererSpec(msgspec.Struct, frozen=True, kw_only=True):
   destination: Destination
   total_samples: int | None
   warm_up: str | None  # an audio file to play until the music starts
-  defences: Defences

@@ -7,12 +7,11 @@ import sys
 import threading
 import time
 
+from ace_tiny.system.child_process import LIFELINE, own_spec
 from composer.backends.base import Backend
-from composer.children import LIFELINE, own_spec
 from composer.protocol.sockets import Server
 from composer.protocol.worker import ToWorker
-from composer.worker.service import Service
-from composer.worker.spec import GRACE_S, WorkerSpec
+from composer.worker.service import GRACE_S, WorkerService, WorkerSpec
 
 PR_SET_PDEATHSIG = 1
 
@@ -50,7 +49,7 @@ def main() -> None:
   threading.Thread(target=end_with_the_daemon, daemon=True).start()
   spec = own_spec(WorkerSpec)
   with Server(spec.address, ToWorker) as server:
-    Service(server, lambda: load(spec), spec.deadlines).run()
+    WorkerService(server, lambda: load(spec), spec.deadlines).run()
 
 
 if __name__ == "__main__":

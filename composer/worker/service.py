@@ -1,4 +1,7 @@
-"""The worker's two threads. One computes; the other keeps the socket, so the worker answers even in mid-step."""
+"""The worker's two threads. One computes; the other keeps the socket, so the worker answers even in mid-step.
+
+What a daemon tells the worker that it starts.
+"""
 
 import logging
 import os
@@ -13,15 +16,23 @@ import msgspec
 import numpy as np
 
 from ace_tiny.checkpoint import tokenizer
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.clock import awake_s
 from ace_tiny.units import CHANNELS
-from composer.awake import awake_s
-from composer.backends.base import Backend, Stage, prepared
-from composer.defences import Deadlines
-from composer.protocol.sockets import Bell, Server, wait
+from composer.backends.base import Backend, BackendSpec, Stage, prepared
+from composer.protocol.sockets import Server, Wakeup, wait
 from composer.protocol.wire import Message, Refused
-from composer.protocol.worker import Bye, Compose, Geometry, Hello, Ping, Pulse, Ready, Section
-from composer.worker.stopwatch import Stopwatch
-from device.errors import BadInput, Failure
+from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section
+from composer.worker.deadlines import Deadlines, Stopwatch
+
+GRACE_S = 4.0  # from SIGTERM to SIGKILL
+
+
+class WorkerSpec(msgspec.Struct, frozen=True):
+  address: str
+  backend: BackendSpec
+  deadlines: Deadlines
+
 
 HUNG = 3  # the exit code of a worker that missed its own deadline
 CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim.
@@ -29,12 +40,12 @@ CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim.
 log = logging.getLogger(__name__)
 
 
-class Cancelled(Exception):
+class RequestCancelled(Exception):
   pass
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class WorkerJob:
   peer: bytes | None  # None when the worker warms up unasked
   request: Hello | Compose
 
@@ -43,15 +54,15 @@ class Job:
     return self.request.serial if isinstance(self.request, Compose) else 0
 
 
-class Service:
+class WorkerService:
   def __init__(self, server: Server, load: Callable[[], Backend], deadlines: Deadlines):
     self._server, self._load, self._stopwatch = server, load, Stopwatch(deadlines)
     self._backend: Backend | None = None
-    self._wanted: Job | None = None  # The newest request. Any other is cancelled, so a burst collapses to its last.
+    self._wanted: WorkerJob | None = None  # The newest request. Any other is cancelled, so a burst collapses to its last.
     self._arrival = threading.Event()
-    self._replies: queue.SimpleQueue[tuple[Job, Message]] = queue.SimpleQueue()
+    self._replies: queue.SimpleQueue[tuple[WorkerJob, Message]] = queue.SimpleQueue()
     self._warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
-    self._bell, self._closing = Bell(), False
+    self._bell, self._closing = Wakeup(), False
     self._owner: bytes | None = None
     self._owner_heard_s = 0.0
 
@@ -62,7 +73,7 @@ class Service:
     listener.start()
     try:
       if warm_up:
-        self._work(Job(None, warm_up))
+        self._work(WorkerJob(None, warm_up))
         log.info("The worker is ready at %s.", self._server.address)
       done = None
       while self._arrival.wait():
@@ -79,10 +90,10 @@ class Service:
     self._warnings.put(record.getMessage())
     return False
 
-  def _answer(self, job: Job) -> None:
+  def _answer(self, job: WorkerJob) -> None:
     try:
       reply = self._work(job)
-    except Cancelled:
+    except RequestCancelled:
       self._stopwatch.stop(whole=False)
       return
     except Failure as error:
@@ -91,10 +102,10 @@ class Service:
     self._replies.put((job, reply))
     self._bell.ring()
 
-  def _work(self, job: Job) -> Message:
+  def _work(self, job: WorkerJob) -> Message:
     def progress(stage: Stage) -> None:
       if isinstance(job.request, Compose) and self._wanted is not job:
-        raise Cancelled
+        raise RequestCancelled
       self._stopwatch.begin(stage)
 
     progress("loading")
@@ -136,14 +147,14 @@ class Service:
     match message:
       case Ping(awaiting):
         in_hand = self._wanted.serial if self._wanted else None
-        self._server.send(peer, Pulse(awaiting, lost=not owns or awaiting not in (None, in_hand)))
+        self._server.send(peer, Heartbeat(awaiting, lost=not owns or awaiting not in (None, in_hand)))
       case Hello() | Compose() if owns:
-        self._wanted = Job(peer, message)
+        self._wanted = WorkerJob(peer, message)
         self._arrival.set()
       case Hello():
         self._server.send(peer, Refused("The worker is serving another `play`. Stop that one, or start another worker.", False))
       case Compose():
-        self._server.send(peer, Pulse(message.serial, lost=True))
+        self._server.send(peer, Heartbeat(message.serial, lost=True))
       case Bye() if owns:
         self._owner = self._wanted = None
 

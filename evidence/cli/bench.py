@@ -10,13 +10,13 @@ from click.core import ParameterSource
 from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import Seconds, json_option, model_options, print_json
-from device import machine
-from device.errors import BadInput
-from device.precision import Precision
-from evidence.bench.session import ROWS, Plan, Row, Session
+from ace_tiny.errors import BadInput
+from ace_tiny.kernels.precision import Precision
+from ace_tiny.system import machine
+from evidence.benchmarks.continuation.run import ROWS, Benchmark, BenchmarkPlan, Row
 from evidence.cli.options import against_option, model_label, record_option, record_result
-from evidence.peer import require_peer
-from evidence.peer.settings import CPU_SETTINGS, GPU_SETTINGS
+from evidence.reference import require_peer
+from evidence.reference.settings import CPU_SETTINGS, GPU_SETTINGS
 from evidence.results import machine_line
 
 PROFILE_LINES = 8
@@ -92,7 +92,7 @@ def bench(
 
   checkpoint, measured = locate(choice), []
   click.echo(machine_line(), err=as_json)
-  with Session(checkpoint, choice, Plan(lengths, repeats, budget, bool(against), peer_setting)) as session:
+  with Benchmark(checkpoint, choice, BenchmarkPlan(lengths, repeats, budget, bool(against), peer_setting)) as session:
     for precision, names in passes.items():
       for row in session.measure(precision, names):
         click.echo("\n".join(_lines(row)), err=as_json)

@@ -12,15 +12,15 @@ from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.published import TURBO
 from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
 from ace_tiny.cli.options import OUTPUT_FOLDER, json_option, model_options, print_json
-from device.errors import BadInput
-from device.storage import cache_folder
+from ace_tiny.errors import BadInput
+from ace_tiny.system.files import cache_folder
 from evidence.cli.options import against_option, model_label, record_option, record_result
 from evidence.gates import oracle
 from evidence.gates.cases import SHIPPED, read_cases, select
-from evidence.peer import require_peer
+from evidence.reference import require_peer
 
 if TYPE_CHECKING:
-  from evidence.gates.run import Verdict
+  from evidence.gates.run import CaseResult
 
 
 @click.command()
@@ -68,8 +68,8 @@ def gate(
     chosen = select((case.name for case in cases), only)
     checkpoint = locate(choice)
 
-  from ace_tiny import selfcheck
-  from ace_tiny.engine import Engine
+  from ace_tiny.engine import selfcheck
+  from ace_tiny.engine.engine import Engine
   from evidence.gates.run import passed, run_cases
 
   engine, verdicts = Engine(checkpoint, choice), []
@@ -106,7 +106,7 @@ def gate(
   ctx.exit(0 if report["passed"] else 1)
 
 
-def _line(verdict: "Verdict") -> str:
+def _line(verdict: "CaseResult") -> str:
   figures = ""
   if worst := verdict.worst:
     got = worst.distance

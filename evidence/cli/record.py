@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from ace_tiny.cli.main import log_to_stderr
-from device.storage import require_folder
+from ace_tiny.system.files import require_folder
 from evidence import results
 
 

@@ -10,27 +10,28 @@ from click.core import ParameterSource
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, json_option, model_options, print_json
+from ace_tiny.errors import BadInput, Failure
 from ace_tiny.prompt import BPM_RANGE, Prompt
-from composer.archive.history import History
-from composer.archive.journal import Journal, require_room
+from composer import events
+from composer.archive.reader import RunHistory
+from composer.archive.writer import ArchiveWriter, require_room
 from composer.backends.base import BACKENDS, BackendSpec
+from composer.backends.identity import read_identity
 from composer.cli.archive import archive_option, archived
 from composer.cli.events import DRIVE, reading_options
 from composer.cli.options import control_option, curve_key_option, require_out, stems_option
-from composer.cli.running import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
-from composer.cli.stored import play_stored
+from composer.cli.replay_stored import play_stored
+from composer.cli.run_options import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
 from composer.cli.terminal import narrate
-from composer.daemon import events
-from composer.daemon.brief import Brief
-from composer.daemon.session import Setup
-from composer.drive.sources.files import Drive
-from composer.identity.file import read_identity
+from composer.daemon.run_config import RunConfig
+from composer.daemon.session import SessionSetup
+from composer.drive.sources.formats import DriveLog
+from composer.music.score import ScoreSettings
 from composer.renderer.speaker import describe_speaker
 from composer.renderer.spec import PIPE, Destination
-from composer.score import Settings
-from device.errors import BadInput, Failure
+from evidence import replay as checks
+from evidence import replay as run
 from evidence.cli.options import model_label, record_option, record_result, show_checks
-from evidence.replay import checks, run
 
 CAPTION = "instrumental driving music, warm synths, steady bass and drums"
 FOR_STORED = ("stored", "out", "speaker", "as_json")
@@ -100,18 +101,18 @@ def replay(
   if identity_file and (caption or bpm or key):
     raise BadInput("An identity already holds its caption, tempo and key. Leave out --identity, or those.")
   identity = read_identity(identity_file) if identity_file else None
-  prompt = Settings(caption=caption, bpm=bpm, key=key).over(Prompt(CAPTION))
-  brief = Brief(score=chosen_score(prompt, identity, score_name), seed=seed, identity=identity)
+  prompt = ScoreSettings(caption=caption, bpm=bpm, key=key).over(Prompt(CAPTION))
+  brief = RunConfig(score=chosen_score(prompt, identity, score_name), seed=seed, identity=identity)
   require_out(out, as_json, stems)
   require_room(archive)
-  source = Drive(drive, columns, schema)
+  source = DriveLog(drive, columns, schema)
   destination = Destination(
     out=out, speaker=speaker and describe_speaker(speaker), realtime=realtime, stems=str(stems) if stems else None
   )
   control = chosen_control(control)
   fetch(worker := chosen_worker(BackendSpec(BACKENDS[composer], choice), worker_address, curve_key))
-  setup = Setup(worker=worker, destination=destination, assumed_rtf=assume_rtf, control=control, listeners=(narrate,))
-  journal = Journal(archive, composer, choice, resumed=False, paced=destination.paced) if archive else None
+  setup = SessionSetup(worker=worker, destination=destination, assumed_rtf=assume_rtf, control=control, listeners=(narrate,))
+  journal = ArchiveWriter(archive, composer, choice, resumed=False, paced=destination.paced) if archive else None
   result = _judged(source, brief, setup, journal, causality)
   if as_json:
     print_json(result)
@@ -131,7 +132,9 @@ def _require_only_stored() -> None:
       raise BadInput(f"--stored plays an archive as it is, and takes no {option.opts[0]}. Leave out one of them.")
 
 
-def _judged(drive: Drive, brief: Brief, setup: Setup, journal: Journal | None, causality: bool) -> dict[str, Any]:
+def _judged(
+  drive: DriveLog, brief: RunConfig, setup: SessionSetup, journal: ArchiveWriter | None, causality: bool
+) -> dict[str, Any]:
   at_s = run.fork_s(drive.recording)
   if journal:
     setup = archived(setup, journal)
@@ -147,7 +150,7 @@ def _judged(drive: Drive, brief: Brief, setup: Setup, journal: Journal | None, c
   return result
 
 
-def _why_no_fork(history: History, setup: Setup) -> str | None:
+def _why_no_fork(history: RunHistory, setup: SessionSetup) -> str | None:
   if setup.destination.paced:
     return "a paced run's sound depends on real timing, so two cannot be compared"
   if history.of(events.Commanded):

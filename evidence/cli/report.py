@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from ace_tiny.cli.options import OUTPUT_FILE, json_option, print_json, require_outputs
-from device.errors import BadInput
-from device.storage import writing
+from ace_tiny.errors import BadInput
+from ace_tiny.system.files import writing
 from evidence.reports.page import render
 from evidence.reports.sources import read_runs
 

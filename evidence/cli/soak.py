@@ -8,15 +8,15 @@ import click
 
 from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
-from composer.archive.journal import Journal, require_room
+from composer.archive.writer import ArchiveWriter, require_room
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.archive import archive_option
 from composer.cli.options import composer_option
-from composer.cli.running import assume_rtf_option
-from composer.daemon.events import Judged
+from composer.cli.run_options import assume_rtf_option
+from composer.events import Judged
 from evidence.cli.options import model_label, record_option, record_result, show_checks
-from evidence.soak.plan import Plan, seeded_faults, steady_faults
-from evidence.soak.report import report
+from evidence.soak.checks import report
+from evidence.soak.plan import SoakPlan, seeded_faults, steady_faults
 from evidence.soak.run import run
 
 WEEK_S = 7 * 86_400
@@ -50,7 +50,7 @@ def soak(
   as_json: bool,
 ) -> None:
   """Play for a long time, and judge the sound, the buffer and the processes."""
-  plan = Plan(
+  plan = SoakPlan(
     backend=BackendSpec(BACKENDS[composer], choice),
     seconds=seconds,
     seed=seed,
@@ -62,7 +62,7 @@ def soak(
   if archive:
     require_room(archive)
     plan.backend.fetch()  # so that a model that cannot be had leaves no empty archive
-  journal = Journal(archive, composer, choice, resumed=False, paced=plan.realtime) if archive else None
+  journal = ArchiveWriter(archive, composer, choice, resumed=False, paced=plan.realtime) if archive else None
   with contextlib.closing(journal) if journal else contextlib.nullcontext():
     heard = run(plan, journal.place if journal else None)
   result = report(heard)

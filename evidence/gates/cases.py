@@ -12,11 +12,11 @@ from safetensors.numpy import save_file
 
 from ace_tiny.checkpoint.published import XL_TURBO
 from ace_tiny.checkpoint.tensors import open_tensors
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import INSTRUMENTAL
-from ace_tiny.tasks.request import Request
-from ace_tiny.tasks.request_files import fields_of
-from device.errors import BadInput
-from device.storage import replacing
+from ace_tiny.request import Request
+from ace_tiny.request_files import fields_of
+from ace_tiny.system.files import replacing
 from evidence.gates.limits import Array
 
 Kind = TypeVar("Kind")
@@ -65,7 +65,7 @@ class Recipe(msgspec.Struct, frozen=True):
     return Request(**fields_of((fields | (OFFICIAL_DCW if self.dcw else {})).items(), planning=False))
 
 
-class Entry(msgspec.Struct, frozen=True):
+class CaseEntry(msgspec.Struct, frozen=True):
   request: Recipe | None = None
   origin: str | None = msgspec.field(name="from", default=None)  # the case whose request this one shares
   strings: tuple[str, ...] = ()
@@ -111,13 +111,13 @@ class Case:
 
 
 def read_cases(folder: Path) -> list[Case]:
-  entries, cases = _read_requests(folder, Entry), []
+  entries, cases = _read_requests(folder, CaseEntry), []
   for path in sorted(folder.glob("[!.]*.safetensors")):
     with open_tensors(path) as file:
       shapes, metadata = {key: file.get_slice(key).get_shape() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
     if metadata.get("version", "1") != str(VERSION):
       raise BadInput(f"{path} is a case of version {metadata['version']}, and this release reads {VERSION}. Upgrade ace-tiny.")
-    entry = entries.get(path.stem, Entry())
+    entry = entries.get(path.stem, CaseEntry())
     request = entries.get(entry.origin or path.stem, entry).request
     adapter = folder / entry.adapter if entry.adapter else None
     cases.append(Case(path, shapes, metadata.get("weights"), request, entry.strings, adapter))

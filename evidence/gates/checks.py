@@ -8,21 +8,20 @@ from msgspec.structs import replace
 
 from ace_tiny.checkpoint.config import Sampling
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
-from ace_tiny.model.noise import philox_noise
-from ace_tiny.model.sampler import Repaint
-from ace_tiny.tasks.request import TaskType
-from ace_tiny.tasks.resolve import canvas_of, resolve
-from ace_tiny.tasks.sampling import sample
-from ace_tiny.tasks.staging import Staged, Stager, View, caption_ids
+from ace_tiny.kernels.precision import Precision
+from ace_tiny.pipeline.resolve import layout_of, resolve
+from ace_tiny.pipeline.sampling import sample
+from ace_tiny.pipeline.task_inputs import DitInput, TaskInputBuilder, TaskInputs, caption_ids
+from ace_tiny.request import TaskType
+from ace_tiny.sampling.noise import philox_noise
+from ace_tiny.sampling.sampler import Repaint
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, Floats
-from device.precision import Precision
-from evidence.gates import planner
+from evidence.gates import planner, training
 from evidence.gates.cases import REQUESTS, Case, Recipe
 from evidence.gates.limits import Array, Stage
-from evidence.training import case as training
 
 if TYPE_CHECKING:
-  from ace_tiny.engine import Engine
+  from ace_tiny.engine.engine import Engine
 
 
 class Output(NamedTuple):
@@ -52,7 +51,7 @@ def _condition(engine: "Engine", case: Case) -> Iterator[Output]:
 
 
 def _fsq(engine: "Engine", case: Case) -> Iterator[Output]:
-  from ace_tiny.stages.quantizer import projected  # It imports tinygrad, which `--help` must not.
+  from ace_tiny.engine.audio_codes import projected  # It imports tinygrad, which `--help` must not.
 
   yield Output("projected", "encoder", projected(engine.checkpoint, engine.ops, case["latents"]), case["projected"])
   yield Output("codes", "ids", np.array(engine.codes(case["latents"])), case["codes"])
@@ -83,7 +82,7 @@ def _sample(engine: "Engine", case: Case) -> Iterator[Output]:
     if (key := f"x_after_{done}") in case:
       steps[key] = current()
 
-  staged = Staged(View(case["context"], case["condition"]), repaint=repaint)
+  staged = TaskInputs(DitInput(case["context"], case["condition"]), repaint=repaint)
   latents = sample(engine, (case.request or Recipe()).as_request(), staged, noise, keep)
   for key, got in (steps | {"latents": latents}).items():
     yield Output(key, "dit", got, case[key])
@@ -121,10 +120,10 @@ def _end_to_end(engine: "Engine", case: Case) -> Iterator[Output]:
     ids = tokenizer.encode(prompt.caption_text("text2music", request.duration), CAPTION_TOKENS)
   yield Output("text_ids", "ids", np.array(ids), case["text_ids"])
   yield Output("lyric_ids", "ids", np.array(engine.tokenizer.lyric_ids(request.prompt())), case["lyric_ids"])
-  staged, canvas = Stager(engine, source, case.get("reference"), lambda *_: None)(request), canvas_of(request, source)
+  staged, canvas = TaskInputBuilder(engine, source, case.get("reference"), lambda *_: None)(request), layout_of(request, source)
   if is_long:
     before_text = staged.view.condition[: -len(caption_ids(engine, request)[0])]
-    staged = Staged(View(staged.view.context, np.concatenate([before_text, *engine.encoders.text_rows([ids])])))
+    staged = TaskInputs(DitInput(staged.view.context, np.concatenate([before_text, *engine.encoders.text_rows([ids])])))
   if "condition" in case:
     yield Output("condition", "encoder", staged.view.condition, case["condition"])
   latents = sample(engine, request, staged, philox_noise(request.seed, len(staged.view.context)), lambda *_: None)

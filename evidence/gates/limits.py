@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from device.precision import Precision
+from ace_tiny.kernels.precision import Precision
 
 Array = NDArray[Any]
 Stage = Literal["ids", "noise", "encoder", "dit", "vae", "latents from a seed", "audio from a seed", "planner"]

@@ -10,14 +10,14 @@ import numpy as np
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.tokenizer import Tokenizer
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, Floats
-from device.errors import BadInput
-from evidence import inputs
+from evidence import seeded_inputs
 from evidence.gates.cases import read_cases, save_case
 from evidence.gates.limits import Array
-from evidence.inputs import INSTRUMENTAL, SUNG, WINDOW_FRAMES, context_after, normal
-from evidence.isolated import isolated
+from evidence.seeded_inputs import INSTRUMENTAL, SUNG, WINDOW_FRAMES, context_after, normal
+from evidence.subprocess_proxy import isolated
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Oracle:
     return outputs | {"text_ids": text, "lyric_ids": lyric, "timbre_latents": timbre}
 
   def _scene(self, frames: int, kept: int) -> tuple[Floats, Floats, Floats, Floats]:
-    source = inputs.latents(kept)
+    source = seeded_inputs.latents(kept)
     return (
       normal(frames, frames),
       context_after(source, frames, self._checkpoint),
@@ -61,7 +61,7 @@ class Oracle:
     return {"noise": noise, "context": context, "condition": condition, "latents": latents} | repaint
 
   def decode(self) -> Tensors:
-    latents = inputs.latents(WINDOW_FRAMES)
+    latents = seeded_inputs.latents(WINDOW_FRAMES)
     return {"latents": latents, "pcm": self._peer("decode", latents).T}
 
   def encode(self) -> Tensors:
@@ -92,7 +92,7 @@ def case_names(checkpoint: Checkpoint) -> list[str]:
 def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> None:
   if any(case.weights != checkpoint.fingerprint for case in read_cases(folder)):
     raise BadInput(f"{folder} holds files that are not cases of these weights. Give --save-cases an empty folder.")
-  with isolated("evidence.peer.networks:Networks", checkpoint) as peer:
+  with isolated("evidence.reference.diffusers_model:DiffusersModel", checkpoint) as peer:
     oracle = Oracle(checkpoint, peer)
     for name in names:
       log.info("diffusers is computing %s", name)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import has_planner, locate_planner
 from ace_tiny.planner.planner import Planner
-from ace_tiny.tasks.progress import watched
+from ace_tiny.progress import watched
 from ace_tiny.units import Floats
 
 

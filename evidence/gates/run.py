@@ -10,8 +10,8 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.checkpoint.naming import DIT
-from ace_tiny.engine import Engine
-from device.errors import BadInput
+from ace_tiny.engine.engine import Engine
+from ace_tiny.errors import BadInput
 from evidence.gates import checks, planner
 from evidence.gates.cases import Case
 from evidence.gates.limits import Distance, distance, limit
@@ -35,7 +35,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CaseResult:
   name: str
   status: Status
   reason: str | None = None
@@ -56,12 +56,12 @@ def _finite(measures: Distance) -> dict[str, float | None]:
   return {name: value if math.isfinite(value) else None for name, value in vars(measures).items()}
 
 
-def passed(verdicts: Sequence[Verdict]) -> bool:
+def passed(verdicts: Sequence[CaseResult]) -> bool:
   statuses = {verdict.status for verdict in verdicts}
   return "passed" in statuses and "failed" not in statuses
 
 
-def run_cases(engine: Engine, choice: ModelChoice, cases: Sequence[Case], chosen: Sequence[str]) -> Iterator[Verdict]:
+def run_cases(engine: Engine, choice: ModelChoice, cases: Sequence[Case], chosen: Sequence[str]) -> Iterator[CaseResult]:
   """Judge the chosen cases. Those of another variant run on it, if it lies beside the engine's own."""
   order = [*checks.CHECKS, None]
   own = engine.checkpoint.dit
@@ -69,7 +69,7 @@ def run_cases(engine: Engine, choice: ModelChoice, cases: Sequence[Case], chosen
     group = [case for case in cases if (case.dit or own.name) == dit]
     todo = sorted((case for case in group if case.name in chosen), key=lambda case: order.index(checks.kind(case)))
     if dit != own.name and not catalogue.find(own.store.path.parent, DIT, dit):
-      yield from (Verdict(case.name, "not run", f"the checkpoint has no {dit}") for case in todo)
+      yield from (CaseResult(case.name, "not run", f"the checkpoint has no {dit}") for case in todo)
       continue
     variant = engine if dit == own.name else Engine(open_folder(own.store.path.parent, dit), choice)
     misfit = _misfit(variant.checkpoint, group)
@@ -89,33 +89,33 @@ def _misfit(checkpoint: Checkpoint, cases: Sequence[Case]) -> str | None:
   return None
 
 
-def _judge(engine: Engine, case: Case, misfit: str | None) -> Verdict:
+def _judge(engine: Engine, case: Case, misfit: str | None) -> CaseResult:
   precision, kind = engine.ops.precision, checks.kind(case)
   if (reason := checks.why_not(case, precision)) or kind is None:
-    return Verdict(case.name, "not run", reason)
+    return CaseResult(case.name, "not run", reason)
   if kind == "lm" and (reason := planner.why_not(engine.choice)):
-    return Verdict(case.name, "not run", reason)
+    return CaseResult(case.name, "not run", reason)
   checkpoint = engine.checkpoint
   rounded = [part for part in (checkpoint.dit, checkpoint.text) if part.has_blocks and case.weights != checkpoint.fingerprint]
   if kind in checks.UNQUANTISED and rounded:
-    return Verdict(case.name, "not run", "it has limits only for weights that are not quantised")
+    return CaseResult(case.name, "not run", "it has limits only for weights that are not quantised")
   if kind in ("dit", "sample") and checkpoint.dit in rounded:
     precision = "int8-storage"  # Against the weights before rounding, Q8_0 has the limits of 8 bits.
   if misfit and kind not in checks.WEIGHTLESS:
-    return Verdict(case.name, "failed", misfit)
+    return CaseResult(case.name, "failed", misfit)
   try:
     outputs = list(checks.CHECKS[kind](engine, case))
   except BadInput:
     raise
   except Exception as error:  # Each back end fails in its own way, and the report must say that it did.
-    return Verdict(case.name, "failed", f"it could not be run: {error!r:.200}")
+    return CaseResult(case.name, "failed", f"it could not be run: {error!r:.200}")
   if not outputs:
     raise BadInput(f"{case.path} holds no outputs. Save the case again.")
   measured = [Measured(name, distance(got, want), limit(stage, precision)) for name, stage, got, want in outputs]
   for output, result in zip(outputs, measured, strict=True):
     if result.share > 1:
-      return Verdict(case.name, "failed", _fault(output, result), measured)
-  return Verdict(case.name, "passed", None, measured)
+      return CaseResult(case.name, "failed", _fault(output, result), measured)
+  return CaseResult(case.name, "passed", None, measured)
 
 
 def _fault(output: checks.Output, result: Measured) -> str:

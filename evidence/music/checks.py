@@ -6,18 +6,16 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
+from ace_tiny.analysis.beats import beat_places, steadiness
 from ace_tiny.analysis.grid import SURE
+from ace_tiny.analysis.key import CHROMA_RATE
 from ace_tiny.analysis.onsets import TICK_RATE
-from ace_tiny.analysis.phase import beat_places
-from ace_tiny.analysis.pitches import CHROMA_RATE
-from ace_tiny.analysis.steadiness import steadiness
-from ace_tiny.analysis.tempo import Repetition, beat_ticks
+from ace_tiny.analysis.tempo import Autocorrelation, beat_ticks
 from ace_tiny.units import SAMPLE_RATE
-from composer.archive.history import History
-from composer.listening.measure import Doubles, lufs, moving_mean
-from evidence.music.features import HOP_RATE, Features
-from evidence.music.piece import Piece, Section, played_piece
-from evidence.soak.checks.verdict import Verdict, at_most, not_run
+from composer.archive.reader import RunHistory
+from composer.music.loudness import Doubles, lufs, moving_mean
+from evidence.music.features import HOP_RATE, Features, Piece, PlayedSection, played_piece
+from evidence.verdict import Verdict, at_most, not_run
 
 DIP_DB, DIP_S = 15.0, 1.0
 REST_S, REST_DB, REST_HOPS = 1.8, 6.0, 8  # A rest is part of the music if it is short, and is not faded into.
@@ -149,7 +147,7 @@ CHECKS = (dips, tempo, key, beat, spectrum, level, repetition, new_sound)
 FOR_ANY_SOUND = (dips, level, repetition)
 
 
-def verdicts(run: History, features: Features, spoilt: Container[int] = ()) -> dict[str, Verdict]:
+def verdicts(run: RunHistory, features: Features, spoilt: Container[int] = ()) -> dict[str, Verdict]:
   """The sections with `spoilt` serial numbers were made to sound wrong, and are not judged."""
   piece, provenance = played_piece(run, features, spoilt), run.status.provenance
 
@@ -163,7 +161,7 @@ def verdicts(run: History, features: Features, spoilt: Container[int] = ()) -> d
   return {check.__name__: verdict(check) for check in CHECKS}
 
 
-def _long_sections(piece: Piece) -> list[tuple[Section, float]]:
+def _long_sections(piece: Piece) -> list[tuple[PlayedSection, float]]:
   """Each up to the first loop or rest in it."""
   spans = [
     (section, min([stop_s, *(max(start_s, section.start_s) for start_s, end_s in piece.excused if end_s > section.start_s)]))
@@ -177,7 +175,7 @@ def _bpm(features: Features, start_s: float, stop_s: float) -> float | None:
   rises = features.onsets[round(start_s * TICK_RATE) : round(stop_s * TICK_RATE)]
   if not rises.std() > 1e-6:
     return None
-  period = beat_ticks(Repetition(rises), None)
+  period = beat_ticks(Autocorrelation(rises), None)
   return round(60 * TICK_RATE / period, 2) if steadiness(rises, beat_places(rises, period, None), period) >= SURE else None
 
 
@@ -206,7 +204,7 @@ def _at_joins(
     first, end = round((t_s - reach_s) * HOP_RATE), round((t_s + JOIN_S + reach_s) * HOP_RATE)
     return first >= 0 and end <= len(judged) and bool(judged[first:end].all())
 
-  def is_continued(earlier: Section, later: Section) -> bool:
+  def is_continued(earlier: PlayedSection, later: PlayedSection) -> bool:
     return earlier.caption == later.caption and earlier.bpm in (None, later.bpm)
 
   joins = [jump(b.start_s) for a, b in itertools.pairwise(piece.sections) if is_continued(a, b) and is_judged(b.start_s)]

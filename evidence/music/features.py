@@ -1,14 +1,25 @@
-"""What the musical checks need of the sound. Blocks go by once, and an hour of them leaves about 20 MB."""
+"""A run's sound with what was asked of it: where its sections lie, and where it was not meant to be music.
 
+What the musical checks need of the sound. Blocks go by once, and an hour of them leaves about 20 MB.
+"""
+
+import itertools
+import math
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
+from ace_tiny.analysis.key import CHROMA_RATE, chroma
 from ace_tiny.analysis.onsets import TICK_RATE, onsets
-from ace_tiny.analysis.pitches import CHROMA_RATE, chroma
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from composer.listening.measure import HOP_SAMPLES, Doubles, Measure
+from composer import events
+from composer.archive.reader import RunHistory
+from composer.music.gestures import LONGEST_ALERT_S
+from composer.music.loudness import HOP_SAMPLES, BandPowers, Doubles
 
 HOP_RATE = SAMPLE_RATE // HOP_SAMPLES
 CHUNK_S, MARGIN_S = 20, 2  # Each chunk is analysed with some of its neighbours, so that its cuts are not heard.
@@ -59,7 +70,9 @@ class FeatureExtractor:
     # Music that is tuned between two semitones must be rounded the same way in every chunk.
     self._tuning_cents = pitches.tuning_cents if self._tuning_cents is None else self._tuning_cents
     classes = np.roll(pitches.whole, round((pitches.tuning_cents - self._tuning_cents) / 100), axis=1)
-    self._chunks.append((Measure.of(pcm).bands[inside(HOP_RATE)], onsets(pcm)[inside(TICK_RATE)], classes[inside(CHROMA_RATE)]))
+    self._chunks.append(
+      (BandPowers.of(pcm).bands[inside(HOP_RATE)], onsets(pcm)[inside(TICK_RATE)], classes[inside(CHROMA_RATE)])
+    )
 
   def _find_peaks(self, sound: Floats, inside: slice) -> None:
     """Peaks fall on the same samples of a copy wherever it starts, and the signs of its bends survive any gain."""
@@ -72,3 +85,70 @@ class FeatureExtractor:
         fingerprint = np.packbits(np.diff(sound[at : at + FINGERPRINT_SAMPLES], 2) > 0).tobytes()
         self._peaks.append((sample, sample - self._last_seen.get(fingerprint, sample)))
         self._last_seen[fingerprint] = sample
+
+
+RECOVERY_S = 2.0  # after a duck, a rest or a change of volume
+ENDS_S = 10.0  # at each end of the piece, where it may be soft
+
+
+class PlayedSection(NamedTuple):
+  start_s: float
+  caption: str = ""
+  bpm: int | None = None  # as asked for
+  key: str | None = None
+
+
+@dataclass(frozen=True)
+class Piece:
+  features: Features
+  sections: list[PlayedSection]
+  excused: tuple[tuple[float, float], ...] = ()  # fallback loops, rests and ducks, which other checks count
+
+  def spans(self) -> list[tuple[PlayedSection, float]]:
+    """Each section, and when it stops."""
+    return list(zip(self.sections, [*(section.start_s for section in self.sections[1:]), self.features.seconds], strict=True))
+
+  def judged(self) -> NDArray[np.bool_]:
+    """For each hop, whether it should be ordinary music."""
+    judged = np.ones(len(self.features.bands), bool)
+    for start_s, stop_s in ((0, ENDS_S), (self.features.seconds - ENDS_S, math.inf), *self.excused):
+      judged[max(0, int(start_s * HOP_RATE)) : math.ceil(min(stop_s, self.features.seconds) * HOP_RATE)] = False
+    return judged
+
+
+def played_piece(run: RunHistory, features: Features, spoilt: Container[int]) -> Piece:
+  requests = {request.serial: request.prompt for request in run.of(events.Requested)}
+  kept: list[events.Spliced] = []
+  for spliced in run.of(events.Spliced):
+    kept = [*(earlier for earlier in kept if earlier.at_sample < spliced.at_sample), spliced]
+  sections = [
+    PlayedSection(
+      run.output_sample(each.at_sample) / SAMPLE_RATE, each.caption, requests[each.serial].bpm, requests[each.serial].keyscale
+    )
+    for each in kept
+  ]
+  excused = _excused(run) + [
+    (section.start_s, section.start_s + each.samples / SAMPLE_RATE)
+    for section, each in zip(sections, kept, strict=True)
+    if each.serial in spoilt
+  ]
+  return Piece(features, [section for section in sections if section.start_s < features.seconds], tuple(excused))
+
+
+def _excused(run: RunHistory) -> list[tuple[float, float]]:
+  spans = [
+    ((after.committed + before.played - before.head) / SAMPLE_RATE, (after.committed + after.played - after.head) / SAMPLE_RATE)
+    for before, after in itertools.pairwise(run.positions)
+    if after.fallback_loops > before.fallback_loops
+  ]
+
+  def next_s(kind: str, after_s: float) -> float:
+    return next((each.heard_s for each in run.of(events.Sensed) if each.event.kind == kind and each.heard_s >= after_s), math.inf)
+
+  spans += [(rest.at_s, next_s("departure", rest.at_s - RECOVERY_S)) for rest in run.of(events.Rested)]
+  alerts_s = [each.heard_s for each in run.of(events.Sensed) if each.event.kind == "alert"]
+  spans += [(at_s, min(next_s("alert_end", at_s), at_s + LONGEST_ALERT_S)) for at_s in alerts_s]
+  for playing, command in itertools.product(run.of(events.Playing), run.of(events.Commanded)):
+    if command.steer.gain_db is not None or command.steer.duck_s:
+      spans.append((command.t_s - playing.t_s - 1, command.t_s - playing.t_s + (command.steer.duck_s or 0)))
+  return [(start_s, stop_s + RECOVERY_S) for start_s, stop_s in spans]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ace_tiny.units import SAMPLE_RATE
-from composer.archive.history import History
-from composer.daemon import events
+from composer import events
+from composer.archive.reader import RunHistory
 from composer.drive.events import Kind
 from evidence.reports.charts import Chart, Mark, Series, clock
 
@@ -40,7 +40,7 @@ class Played:
     return self.spliced.state or self.spliced.role or f"section {self.spliced.serial}"
 
 
-def played_sections(take: History, end_s: float) -> list[Played]:
+def played_sections(take: RunHistory, end_s: float) -> list[Played]:
   kept: list[events.Spliced] = []
   for spliced in take.of(events.Spliced):
     while kept and kept[-1].at_sample >= spliced.at_sample:
@@ -52,7 +52,7 @@ def played_sections(take: History, end_s: float) -> list[Played]:
   return [Played(start_s, min(stop_s, end_s), spliced) for (start_s, stop_s), spliced in spans if start_s < end_s]
 
 
-def add_causes(chart: Chart, take: History, sections: list[Played]) -> None:
+def add_causes(chart: Chart, take: RunHistory, sections: list[Played]) -> None:
   """The drive, and what the composer made of it."""
   sensed, marks = take.of(events.Sensed), defaultdict[str, list[Mark]](list)
   speeds = [(each.heard_s, 3.6 * (each.event.speed_mps or 0)) for each in sensed if each.event.kind == "speed"]
@@ -67,7 +67,7 @@ def add_causes(chart: Chart, take: History, sections: list[Played]) -> None:
   chart.mark("Sections", [_span(each) for each in sections])
 
 
-def add_supply(chart: Chart, take: History, sections: list[Played]) -> None:
+def add_supply(chart: Chart, take: RunHistory, sections: list[Played]) -> None:
   """How far ahead the music was, and how fast it was made."""
   heard = [position for position in take.positions if position.played]
   buffered = [(each.played / SAMPLE_RATE, (each.queued - each.committed) / SAMPLE_RATE) for each in heard]
@@ -100,7 +100,7 @@ def _span(section: Played) -> Mark:
   return Mark(section.start_s, section.stop_s, section.name, meaning, hint, ROLES.get(spliced.role, "faint"))
 
 
-def _incidents(take: History) -> Iterator[Mark]:
+def _incidents(take: RunHistory) -> Iterator[Mark]:
   """Each is placed from the last position before it, since the log's own clock also counts the prebuffering."""
   last, began = events.Heard(take.positions[0]), False
   for event in take.events:

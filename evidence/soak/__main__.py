@@ -9,13 +9,13 @@ import click
 
 from ace_tiny.cli.main import log_to_stderr
 from ace_tiny.cli.options import print_json
-from device.errors import Failure
+from ace_tiny.errors import Failure
 from evidence import results
 from evidence.cli.options import record_option
 from evidence.soak.behaviours import behaviours
 from evidence.soak.churn import churn
 from evidence.soak.crowd import crowd
-from evidence.soak.defences import defences
+from evidence.soak.failing_runs import defences
 from evidence.soak.loopback import loopback
 
 EXPERIMENTS: dict[str, Callable[[], dict[str, Any]]] = {

@@ -10,15 +10,14 @@ import numpy as np
 
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats
-from composer.backends.base import BackendSpec, Progress
-from composer.backends.geometry import GEOMETRY, unguarded
-from composer.daemon import events
-from composer.defences import Defences
-from composer.identity.roles import ROLES
-from composer.listening.measure import Doubles
+from composer import events
+from composer.backends.base import GEOMETRY, BackendSpec, Progress, unguarded
+from composer.music.loudness import Doubles
+from composer.music.roles import ROLES
 from composer.protocol.worker import Compose, Geometry, Hello
-from evidence.soak.plan import Plan
-from evidence.soak.report import report
+from composer.worker.deadlines import Defences
+from evidence.soak.checks import report
+from evidence.soak.plan import SoakPlan
 from evidence.soak.run import run
 
 Behaviour = Literal[
@@ -132,7 +131,7 @@ def load(spec: BackendSpec) -> Misbehaving:
 
 def soaked(behaviours: tuple[Behaviour, ...], seconds: float, guarded: bool = True, checks: bool = True) -> dict[str, Any]:
   backend = BackendSpec(__name__, options={"behaviours": behaviours, "guarded": guarded})
-  record = run(Plan(backend=backend, seconds=seconds, defences=Defences(checks=checks)))
+  record = run(SoakPlan(backend=backend, seconds=seconds, defences=Defences(checks=checks)))
   result = report(record)
   verdicts = {check["name"]: check for check in result["checks"] if check["name"] in JUDGED}
   return {

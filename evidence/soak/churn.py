@@ -17,17 +17,17 @@ import psutil
 
 from ace_tiny.audio.files import audio_bytes
 from ace_tiny.audio.formats import AudioFormat
-from ace_tiny.tasks.request import MAX_STEPS
+from ace_tiny.checkpoint.config import MAX_STEPS
+from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, SAMPLE_RATE
-from ace_tiny.web.listen import TOKEN_VARIABLE
-from device.errors import Failure
+from ace_tiny.web.address import TOKEN_VARIABLE
 
 WAVE, WARM_UP_WAVES = 10, 2
 UPLOAD_S = 30
 MOST_GROWTH_BYTES = 10e6  # Two uploads that were never freed would pass it.
 
 
-class Reading(NamedTuple):
+class ServerSample(NamedTuple):
   """Taken with a wave queued, and its first job in the middle of its steps."""
 
   server_bytes: int
@@ -54,10 +54,10 @@ def churn(jobs: int = 200) -> dict[str, Any]:
   return judged(readings, sum(cancelled for _, cancelled in waves[WARM_UP_WAVES:]))
 
 
-def judged(readings: list[Reading], cancelled: int) -> dict[str, Any]:
+def judged(readings: list[ServerSample], cancelled: int) -> dict[str, Any]:
   """Growth is from the median of the first quarter of the waves to that of the last. A new process would hide a leak."""
   quarter = max(1, len(readings) // 4)
-  first, last = (Reading._make(np.median(some, axis=0).tolist()) for some in (readings[:quarter], readings[-quarter:]))
+  first, last = (ServerSample._make(np.median(some, axis=0).tolist()) for some in (readings[:quarter], readings[-quarter:]))
   growth = {name: getattr(last, name) - getattr(first, name) for name in ("server_bytes", "model_bytes", "disk_bytes", "handles")}
   processes = len({reading.model_pid for reading in readings})
   flat = max(growth.values()) < MOST_GROWTH_BYTES and growth["handles"] <= 0
@@ -72,7 +72,7 @@ def judged(readings: list[Reading], cancelled: int) -> dict[str, Any]:
   }
 
 
-async def _waves(url: str, server: psutil.Process, folder: Path, count: int) -> list[tuple[Reading, int]]:
+async def _waves(url: str, server: psutil.Process, folder: Path, count: int) -> list[tuple[ServerSample, int]]:
   noise = 0.1 * np.random.default_rng(0).standard_normal((UPLOAD_S * SAMPLE_RATE, CHANNELS), np.float32)
   upload, waves = audio_bytes([noise], AudioFormat("wav16")), []
 
@@ -101,7 +101,7 @@ async def _waves(url: str, server: psutil.Process, folder: Path, count: int) -> 
       [model] = server.children()
       disk_bytes = sum(path.stat().st_size for path in folder.rglob("*"))
       handles = server.num_fds() + model.num_fds()
-      reading = Reading(server.memory_info().rss, model.memory_info().rss, handles, disk_bytes, model.pid)
+      reading = ServerSample(server.memory_info().rss, model.memory_info().rss, handles, disk_bytes, model.pid)
       answers = [await ask("POST", f"job?id={id}&cancel=1") for id in reversed(ids)]
       waves.append((reading, answers.count({"status": "cancelled"})))
   return waves

@@ -15,8 +15,8 @@ import aiohttp
 import numpy as np
 import psutil
 
+from ace_tiny.errors import Failure
 from ace_tiny.units import SAMPLE_RATE, Floats
-from device.errors import Failure
 from evidence.soak import noise
 
 READERS, STALLED = 40, 10

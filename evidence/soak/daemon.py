@@ -6,23 +6,23 @@ from pathlib import Path
 
 import msgspec
 
+from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.child_process import own_spec
+from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
-from composer.archive import log
-from composer.archive.journal import EventWriter
-from composer.archive.layout import Place
-from composer.awake import awake_s
-from composer.backends.faulty import with_faults
-from composer.children import own_spec
+from composer.archive import schema
+from composer.archive.schema import TakePaths
+from composer.archive.writer import EventWriter
 from composer.cli.archive import archived
 from composer.cli.terminal import narrate
-from composer.daemon.brief import Brief
-from composer.daemon.session import Session, Setup
+from composer.daemon.run_config import RunConfig
+from composer.daemon.session import Session, SessionSetup
+from composer.music.score import MusicTarget, Score
 from composer.protocol.control import Status
 from composer.renderer.spec import PIPE, Destination
-from composer.score import Score, Wish
-from device.errors import Failure
-from evidence.soak.plan import CAPTION, Plan
+from evidence.soak.faulty_backend import with_faults
+from evidence.soak.plan import CAPTION, SoakPlan
 
 
 class DaemonSpec(msgspec.Struct, frozen=True):
@@ -30,23 +30,25 @@ class DaemonSpec(msgspec.Struct, frozen=True):
   log: str
   fired: str  # the folder in which each fault leaves its mark
   control: str
-  archive: Place | None
+  archive: TakePaths | None
 
 
 def main() -> None:
   spec = own_spec(DaemonSpec)
-  plan = msgspec.json.decode(spec.plan, type=Plan)
-  brief = Brief(
-    score=Score(Wish(Prompt(CAPTION))), seed=plan.seed, total_samples=round(plan.seconds * SAMPLE_RATE), defences=plan.defences
+  plan = msgspec.json.decode(spec.plan, type=SoakPlan)
+  brief = RunConfig(
+    score=Score(MusicTarget(Prompt(CAPTION))),
+    seed=plan.seed,
+    total_samples=round(plan.seconds * SAMPLE_RATE),
   )
-  setup = Setup(
+  setup = SessionSetup(
     worker=with_faults(plan.backend, plan.faults, Path(spec.fired)),
     destination=Destination(out=PIPE, realtime=plan.realtime),
     assumed_rtf=plan.assumed_rtf,
     charges_faults=True,
     control=spec.control,
     deadlines=plan.deadlines,
-    listeners=(narrate, lambda event, _: log.append(Path(spec.log), event)),
+    listeners=(narrate, lambda event, _: schema.append(Path(spec.log), event)),
   )
   journal = EventWriter(spec.archive, paced=plan.realtime) if spec.archive else None
   session, played_s, moved_s = Session(brief, archived(setup, journal) if journal else setup), 0.0, awake_s()

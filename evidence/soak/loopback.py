@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from device.errors import Failure
 from evidence.soak import noise
 
 FORMAT = ("format=float32le", f"rate={SAMPLE_RATE}", f"channels={CHANNELS}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from ace_tiny.audio.files import AudioWriter
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from composer.archive.stored import sounding_takes
+from composer.archive.reader import sounding_takes
 
 
 def play_command(folder: Path, seconds: int, *options: str) -> list[str]:

@@ -6,11 +6,11 @@ from typing import get_args
 
 import msgspec
 
+from ace_tiny.errors import BadInput
 from composer.backends.base import BackendSpec
-from composer.backends.faulty import WARM_UP, Fault
 from composer.daemon.clocks import ASSUMED_RTF
-from composer.defences import Deadlines, Defences
-from device.errors import BadInput
+from composer.worker.deadlines import Deadlines
+from evidence.soak.faulty_backend import WARM_UP, Fault
 
 CAPTION = "warm synthwave, steady drums, night drive"
 SECTION_S = 28.0
@@ -22,7 +22,7 @@ STRUCK_SHARE = 0.9  # of a run. Loops take the place of sections, so its last re
 FAULTS_PER_FATAL = 20  # Each of these costs a deadline and a new worker, in real time.
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
+class SoakPlan(msgspec.Struct, frozen=True, kw_only=True):
   backend: BackendSpec
   seconds: float
   seed: int = 0
@@ -30,7 +30,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
   realtime: bool = False
   steer: bool = False
   assumed_rtf: float = ASSUMED_RTF
-  defences: Defences = Defences()
   deadlines: Deadlines = Deadlines()
   patience_s: float = 1800.0  # A run that stands still for this long is ended, and fails.
 

@@ -3,21 +3,20 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from composer.archive.history import History
+from composer.archive.reader import RunHistory
 from evidence.music.features import Features
-from evidence.soak.ear import Ear
-from evidence.soak.hand import Hand
-from evidence.soak.plan import Plan
-from evidence.soak.vitals import Reading
+from evidence.soak.monitors import AudioMeter, ProcessSample
+from evidence.soak.plan import SoakPlan
+from evidence.soak.scripted_steering import ScriptedSteering
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record(History):
-  plan: Plan
-  ear: Ear
+class SoakRecord(RunHistory):
+  plan: SoakPlan
+  ear: AudioMeter
   features: Features
-  hand: Hand | None
-  lives: dict[str, list[Reading]]
+  hand: ScriptedSteering | None
+  lives: dict[str, list[ProcessSample]]
   orphans: int
   fired: Counter[str]
   wall_s: float

@@ -12,19 +12,18 @@ import msgspec
 import numpy as np
 import psutil
 
+from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, SAMPLE_RATE
-from composer.archive import log
-from composer.archive.layout import Place
-from composer.daemon.summary import Summary
+from composer.archive import schema
+from composer.archive.schema import TakePaths
 from composer.protocol.addresses import IPC, runtime_folder
-from device.errors import Failure
+from composer.status import StatusTracker
 from evidence.music.features import FeatureExtractor
 from evidence.soak.daemon import DaemonSpec
-from evidence.soak.ear import Ear
-from evidence.soak.hand import Hand
-from evidence.soak.plan import Plan
-from evidence.soak.record import Record
-from evidence.soak.vitals import Vitals
+from evidence.soak.monitors import AudioMeter, ProcessMonitor
+from evidence.soak.plan import SoakPlan
+from evidence.soak.record import SoakRecord
+from evidence.soak.scripted_steering import ScriptedSteering
 
 SAMPLE_BYTES = CHANNELS * 4
 PIPE_BYTES = 1 << 20  # nearly 3 s, so that a listener who is late causes no underrun
@@ -34,23 +33,23 @@ TELL_EVERY_S = 30.0
 logger = logging.getLogger(__name__)
 
 
-def run(plan: Plan, archive: Place | None = None) -> Record:
+def run(plan: SoakPlan, archive: TakePaths | None = None) -> SoakRecord:
   plan.backend.fetch()
-  began_s, ear, extractor = time.monotonic(), Ear(), FeatureExtractor()
+  began_s, ear, extractor = time.monotonic(), AudioMeter(), FeatureExtractor()
   with tempfile.TemporaryDirectory(prefix="soak-", dir=runtime_folder()) as folder, tempfile.TemporaryDirectory() as fired:
     spec = DaemonSpec(msgspec.json.encode(plan), f"{folder}/log", fired, f"{IPC}{folder}/control", archive)
     Path(spec.log).touch()
-    hand = Hand(spec.control, plan.seconds) if plan.steer else None
+    hand = ScriptedSteering(spec.control, plan.seconds) if plan.steer else None
     command = [sys.executable, "-P", "-m", "evidence.soak.daemon", msgspec.json.encode(spec).decode()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, pipesize=PIPE_BYTES, start_new_session=True) as daemon:
       try:
         vitals = _listen(daemon, ear, extractor, hand, plan.seconds)
       finally:
         daemon.terminate()
-    events, marks = list(log.read(Path(spec.log))), list(Path(fired).iterdir())
+    events, marks = list(schema.read(Path(spec.log))), list(Path(fired).iterdir())
   if not ear.samples:
-    raise Failure(Summary.of(events).status().error or "The daemon ended before its first sound. Run `ace-tiny doctor`.")
-  return Record(
+    raise Failure(StatusTracker.of(events).status().error or "The daemon ended before its first sound. Run `ace-tiny doctor`.")
+  return SoakRecord(
     plan=plan,
     events=events,
     ear=ear,
@@ -65,11 +64,11 @@ def run(plan: Plan, archive: Place | None = None) -> Record:
 
 
 def _listen(
-  daemon: "subprocess.Popen[bytes]", ear: Ear, extractor: FeatureExtractor, hand: Hand | None, seconds: float
-) -> Vitals:
+  daemon: "subprocess.Popen[bytes]", ear: AudioMeter, extractor: FeatureExtractor, hand: ScriptedSteering | None, seconds: float
+) -> ProcessMonitor:
   """Until the daemon and the renderer have both gone."""
   assert daemon.stdout
-  vitals, told_s = Vitals(daemon.pid), time.monotonic()
+  vitals, told_s = ProcessMonitor(daemon.pid), time.monotonic()
   while block := daemon.stdout.read(SAMPLE_RATE * SAMPLE_BYTES):
     pcm = np.frombuffer(block, np.float32, len(block) // SAMPLE_BYTES * CHANNELS).reshape(-1, CHANNELS)
     if hand:

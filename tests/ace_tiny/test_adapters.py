@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ace_tiny import BadInput
-from ace_tiny.adapters.adapter import read_adapter
+from ace_tiny.checkpoint.adapters import read_adapter
 from ace_tiny.checkpoint.locate import open_folder
 from tests.material import CASES, MINIATURE
 

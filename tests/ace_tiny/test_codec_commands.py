@@ -9,8 +9,8 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli import codec as commands
 from ace_tiny.cli.main import run
-from ace_tiny.engine import Engine
-from ace_tiny.stages import codec
+from ace_tiny.engine import codec
+from ace_tiny.engine.engine import Engine
 from tests.material import case, rel_rmse
 
 

@@ -127,7 +127,7 @@ def test_bad_input_is_one_line_and_harms_nothing(tmp_path, monkeypatch, capsys, 
 
 
 def test_a_shortfall_of_memory_is_told_before_any_weight_is_read(tmp_path, monkeypatch, capsys):
-  monkeypatch.setattr("device.memory.free_bytes", lambda: 1000)
+  monkeypatch.setattr("ace_tiny.kernels.memory.free_bytes", lambda: 1000)
   monkeypatch.setattr("ace_tiny.checkpoint.tensors.TensorFiles.read", lambda *_: pytest.fail("it began to load"))
   assert run(["generate", "x", "--out", str(tmp_path / "x.wav"), *MINIATURE]) == 1
   assert "int8-storage" in capsys.readouterr().err

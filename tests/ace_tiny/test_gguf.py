@@ -18,11 +18,11 @@ from ace_tiny.checkpoint.locate import locate, locate_planner, open_folder
 from ace_tiny.checkpoint.seeded import seed_planner
 from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary
 from ace_tiny.cli.main import run
-from ace_tiny.engine import Engine
+from ace_tiny.engine.engine import Engine
+from ace_tiny.kernels import memory
 from ace_tiny.planner.planner import Planner
-from ace_tiny.tasks.progress import watched
-from device import memory
-from tests.device.reference import random_blocks
+from ace_tiny.progress import watched
+from tests.ace_tiny.kernels.reference import random_blocks
 from tests.material import CASES, MINIATURE, case, rel_rmse
 
 DIT = "acestep-v15-turbo-Q8_0.gguf"

@@ -2,7 +2,7 @@ import pytest
 
 from ace_tiny import BadInput, Request
 from ace_tiny.cli.options import prompt_fields
-from composer.score import Settings
+from composer.music.score import ScoreSettings
 
 KEYS = (
   "C; Am; AM; F#m; bb; Bbm; f# min; CMaj; G♭ major; C♯ Minor; E flat major; F-sharp minor; A minor.; D dorian; A harmonic minor; "
@@ -12,7 +12,7 @@ KEYS = (
 TAKERS = {
   "request": lambda key: Request(keyscale=key),
   "flag": lambda key: prompt_fields({"keyscale": key, "lyrics_file": None}),
-  "score or steer": lambda key: Settings(caption="jazz", key=key).over(None),
+  "score or steer": lambda key: ScoreSettings(caption="jazz", key=key).over(None),
 }
 
 

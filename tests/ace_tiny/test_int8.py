@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.main import run
-from ace_tiny.engine import Engine
-from ace_tiny.stages import calibration
-from device.errors import BadInput
+from ace_tiny.engine import int8_calibration
+from ace_tiny.engine.engine import Engine
+from ace_tiny.errors import BadInput
 from evidence.outliers import plant_outliers
 from tests.material import MINIATURE, ROOT, case, rel_rmse
 
@@ -38,7 +38,7 @@ def test_int8_arithmetic_needs_its_calibration_for_outliers(tmp_path, monkeypatc
 
   assert error("fp32") < 3e-3  # It is the same model, but for rounding the changed weights to BF16.
   assert error() < 3e-2
-  monkeypatch.setattr(calibration, "input_rms", lambda *_: {})
+  monkeypatch.setattr(int8_calibration, "input_rms", lambda *_: {})
   assert error() > 3e-2
 
 

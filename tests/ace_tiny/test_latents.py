@@ -6,8 +6,8 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ace_tiny.latents import latent_bytes, read_latents, write_latents
-from device.errors import BadInput, Failure, TooLong
+from ace_tiny.audio.latent_files import latent_bytes, read_latents, write_latents
+from ace_tiny.errors import BadInput, Failure, TooLong
 
 FORMATS = ["vae", "nac8", "nac4", "safetensors"]
 LATENTS = np.random.default_rng(0).standard_normal((5, 64), np.float32)

@@ -1,4 +1,4 @@
-"""Without a GPU: every product of a full-size DiT block reaches the tensor cores, at lengths that fit no tile."""
+"""Without a GPU: every matmul of a full-size DiT block reaches the tensor cores, at lengths that fit no tile."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from tests.material import ROOT
 
 # Joined q/k/v, the output, the cross-attention's query and output, gate/up and down; and two in each attention.
-PRODUCTS = 10
+MATMULS = 10
 
 BLOCK = """
 import types, msgspec, numpy as np
@@ -34,6 +34,6 @@ print(sum(launch.tensor_cores for launch in internals.launches_of(out)))
 """
 
 
-@pytest.mark.parametrize(("padding", "on_tensor_cores"), [({}, PRODUCTS), ({"TC_OPT": "0"}, 0)], ids=["padded", "not padded"])
-def test_products_on_tensor_cores(padding, on_tensor_cores):
+@pytest.mark.parametrize(("padding", "on_tensor_cores"), [({}, MATMULS), ({"TC_OPT": "0"}, 0)], ids=["padded", "not padded"])
+def test_matmuls_on_tensor_cores(padding, on_tensor_cores):
   assert int(subprocess.check_output([sys.executable, "-c", BLOCK], env=os.environ | padding, cwd=ROOT)) == on_tensor_cores

@@ -9,14 +9,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from ace_tiny import selfcheck
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig
-from ace_tiny.checkpoint.layout import dit_shapes
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.engine import Engine
-from device.blocks import FORMATS
+from ace_tiny.checkpoint.tensor_shapes import dit_shapes
+from ace_tiny.engine import selfcheck
+from ace_tiny.engine.engine import Engine
+from ace_tiny.kernels.ggml_blocks import FORMATS
 from tests.material import case
 
 CHOICE = ModelChoice("miniature", precision="fp32")

@@ -1,7 +1,7 @@
 import pytest
 
 from ace_tiny import BadInput
-from ace_tiny.text import decode_text, read_text
+from ace_tiny.system.text_files import decode_text, read_text
 
 UNICODE = ["", "a", "é", "£5 €6", "¿Qué?", "~{ab~}", "+AGE-", "🎵", "Привет", "夜の道"]
 

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.engine import Engine
-from ace_tiny.model.sampler import Repaint, schedule
+from ace_tiny.engine import codec
+from ace_tiny.engine.engine import Engine
+from ace_tiny.kernels import internals
 from ace_tiny.prompt import Prompt
-from ace_tiny.stages import codec
+from ace_tiny.sampling.sampler import Repaint, schedule
 from ace_tiny.units import FRAME_SAMPLES
-from device import internals
 from tests.material import case, rel_rmse
 
 

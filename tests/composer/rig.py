@@ -9,39 +9,38 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
+from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
-from composer import Client
+from composer import Client, events
 from composer.backends.base import BackendSpec, prepared
-from composer.backends.faulty import with_faults
-from composer.backends.scripted import pitch_hz
-from composer.daemon import events
-from composer.daemon.brief import Brief
 from composer.daemon.clocks import VirtualClock
-from composer.daemon.conductor import Conductor
-from composer.daemon.director import Director
-from composer.daemon.session import Session, Setup
+from composer.daemon.drive_scoring import DriveScorer
+from composer.daemon.run_config import RunConfig
+from composer.daemon.scheduler import Scheduler
+from composer.daemon.session import Session, SessionSetup
 from composer.daemon.steering import Steering
-from composer.daemon.summary import Summary
-from composer.defences import Deadlines, Defences
 from composer.drive.feeds import RecordedFeed
+from composer.music.score import MusicTarget, Score
 from composer.protocol.renderer import Advance, Release
 from composer.protocol.worker import Section, Timing
 from composer.renderer.mixer import Mixer
 from composer.renderer.spec import Destination
-from composer.score import Score, Wish
-from device.errors import Failure
+from composer.status import StatusTracker
+from composer.worker.deadlines import Deadlines
+from evidence.soak.faulty_backend import with_faults
+from evidence.soak.tone_backend import pitch_hz
 
 RATE = 48_000
-SCRIPTED = BackendSpec("composer.backends.scripted")
+SCRIPTED = BackendSpec("evidence.soak.tone_backend")
 CALM, WILD = "calm", "wild"
 assert abs(pitch_hz(CALM) - pitch_hz(WILD)) > 20
 PATIENCE_S = 90  # Only a failing test waits this long.
 WITH_SCRIPTED = f"from composer.backends import base; base.BACKENDS['ace'] = {SCRIPTED.module!r}; import ace_tiny.__main__"
 
 
-def brief(seconds=None, *, prompt=None, role="plain", score=None, defences=None, seed=7, **rest):
-  score = score or Score(Wish(prompt or Prompt(CALM), role))
-  return Brief(score=score, seed=seed, total_samples=seconds and round(seconds * RATE), defences=defences or Defences(), **rest)
+def brief(seconds=None, *, prompt=None, role="plain", score=None, seed=7, **rest):
+  score = score or Score(MusicTarget(prompt or Prompt(CALM), role))
+  return RunConfig(score=score, seed=seed, total_samples=seconds and round(seconds * RATE), **rest)
 
 
 def faulty(faults, folder):
@@ -63,12 +62,12 @@ class Bench:
   """The conductor, a back end and the mixer on the virtual clock, in this process and with no sockets."""
 
   def __init__(self, brief, backend=None, rtf=0.77, feed=None):
-    self.backend, self.mixer = backend or SCRIPTED.load(), Mixer(brief.defences, brief.total_samples)
-    self.events, self.summary, self.sections, self.requests, self.blocks = Recorder(), Summary(), [], [], []
+    self.backend, self.mixer = backend or SCRIPTED.load(), Mixer(brief.total_samples)
+    self.events, self.summary, self.sections, self.requests, self.blocks = Recorder(), StatusTracker(), [], [], []
     self.clock, self._until_sample, self._pending = VirtualClock(rtf, self._to_renderer), 0, None
     log = events.EventLog(self.clock.now_s, [self.events, self.summary, self._keep])
-    self.conductor = Conductor(brief, log, self._to_worker, self._to_renderer)
-    self.director = Director(feed or RecordedFeed([]), self.conductor, log, self._to_renderer)
+    self.conductor = Scheduler(brief, log, self._to_worker, self._to_renderer)
+    self.director = DriveScorer(feed or RecordedFeed([]), self.conductor, log, self._to_renderer)
     self.steering = Steering(brief.score, self.conductor, log, self._to_renderer, paced=True)
     self._delivered = [prepared(self.backend, brief.hello(paced=False), lambda stage: None)]
 
@@ -123,7 +122,7 @@ def session(brief, worker=SCRIPTED, *, out=None, realtime=False, deadlines=None,
   """The real three processes."""
   destination = Destination(out=out and str(out), realtime=realtime)
   deadlines = deadlines or Deadlines(first_back_off_s=0.01)
-  return Session(brief, Setup(worker=worker, destination=destination, deadlines=deadlines, **setup))
+  return Session(brief, SessionSetup(worker=worker, destination=destination, deadlines=deadlines, **setup))
 
 
 @contextlib.contextmanager

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.system.cache import FileCache
 from composer.backends.base import BackendSpec
-from composer.cache import Shelf
-from composer.cli.running import fetch
-from composer.daemon.supervisor import Remote
+from composer.cli.run_options import fetch
+from composer.daemon.supervisor import RemoteWorker
 from tests.material import MINIATURE
 
 
 def test_the_least_recently_used_file_goes_first(cache):
-  shelf = Shelf("things", most_files=2)
+  shelf = FileCache("things", most_files=2)
   recipes = [("thing", np.full(3, number, np.float32)) for number in range(3)]
   for recipe in recipes[:2]:
     shelf.keep(recipe, b"x")
@@ -26,7 +26,7 @@ def test_the_least_recently_used_file_goes_first(cache):
 
 @pytest.mark.parametrize("harm", ["empty", "cut", "one bit", "zeros"])
 def test_a_damaged_entry_is_absent_and_is_made_again(cache, harm):
-  shelf, content = Shelf("things", 2), np.random.default_rng(0).bytes(4096)
+  shelf, content = FileCache("things", 2), np.random.default_rng(0).bytes(4096)
   shelf.keep("recipe", content)
   (path,) = cache.rglob("things/*")
   head, tail = path.read_bytes()[:2000], path.read_bytes()[2000:]
@@ -38,14 +38,14 @@ def test_a_damaged_entry_is_absent_and_is_made_again(cache, harm):
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cache, caplog):
-  shelf = Shelf("things", 2)
+  shelf = FileCache("things", 2)
   shutil.rmtree(next(cache.rglob("things")))
   shelf.keep("recipe", b"x")
   assert "Cannot write to the cache" in caplog.text
 
 
 def test_no_opening_is_kept_for_a_remote_worker(tmp_path):
-  assert fetch(Remote(f"ipc://{tmp_path}/worker", None)) is None
+  assert fetch(RemoteWorker(f"ipc://{tmp_path}/worker", None)) is None
 
 
 def test_openings_are_kept_by_the_weights_wherever_they_lie(cache, tmp_path):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import soundfile
 
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer.gestures.voices import VOICES, synthesise
-from composer.identity.roles import ROLES
-from composer.score import Wish, read_score, shipped_scores
-from device.errors import BadInput
+from composer.music.gesture_sounds import VOICES, synthesise
+from composer.music.roles import ROLES
+from composer.music.score import MusicTarget, read_score, shipped_scores
 
 SCORE = """
 version = 1
@@ -42,8 +42,8 @@ def read(folder, text, prompt=Prompt("ambient", language="en"), encoding="utf-8"
 )
 def test_a_state_falls_back_on_the_score_and_then_on_the_command_line(tmp_path, text):
   score = read(tmp_path, text)
-  assert score.opening == Wish(Prompt("ambient", language="en", bpm=90, keyscale="C major"), "auto", "calm")
-  assert score.state("Boss Fight") == (Wish(Prompt("métal", language="en", bpm=180), "drop", "boss-fight"), "bell")
+  assert score.opening == MusicTarget(Prompt("ambient", language="en", bpm=90, keyscale="C major"), "auto", "calm")
+  assert score.state("Boss Fight") == (MusicTarget(Prompt("métal", language="en", bpm=180), "drop", "boss-fight"), "bell")
   assert (score.roles["chorus"], score.roles["verse"], score.stinger("bell").shape) == ("big", ROLES["verse"], (4800, 2))
 
 

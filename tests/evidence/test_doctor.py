@@ -1,4 +1,4 @@
-from device import memory
+from ace_tiny.kernels import memory
 
 
 def checks(result):

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from device.errors import Failure
-from evidence.isolated import isolated
+from ace_tiny.errors import Failure
+from evidence.subprocess_proxy import isolated
 
 
 def test_the_object_lives_in_another_process_with_its_own_environment():

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from device import machine
+from ace_tiny.system import machine
 from evidence import results
 from evidence.cli import record
 

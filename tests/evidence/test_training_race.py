@@ -1,6 +1,6 @@
 import pytest
 
-from evidence.training.__main__ import _compared
+from evidence.benchmarks.training.__main__ import _compared
 
 OURS = {"precision": "bf16", "seconds": 2.0, "loss": 4.0, "grad_norm": 1.0, "peak_host_bytes": 300, "device_bytes": 100}
 

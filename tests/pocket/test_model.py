@@ -16,7 +16,7 @@ from ace_tiny.api import engine_of
 from ace_tiny.audio.files import read_audio
 from ace_tiny.checkpoint.locate import POCKET_FOLDER
 from ace_tiny.prompt import Prompt
-from composer.identity.roles import ROLES, with_role
+from composer.music.roles import ROLES, with_role
 from pocket.channels import CHANNEL, CHORD_PITCHES, CLOCKS
 from pocket.controls import Controls
 from pocket.music import Arrangement, Song, render, sketch

@@ -8,11 +8,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from composer.drive.sources import cells, stamps
-from composer.drive.sources.headers import Column
-from composer.drive.sources.table import Series, measured
+from ace_tiny.errors import BadInput
+from composer.drive.sources import cells
+from composer.drive.sources import cells as stamps
+from composer.drive.sources.columns import Column
+from composer.drive.sources.csv_table import ColumnData, measured
 from composer.drive.sources.text import open_text
-from device.errors import BadInput
 
 COLUMNS = {
   "time": Column("time", "time"),
@@ -26,8 +27,8 @@ MOST_DEPTH = 64
 log = logging.getLogger(__name__)
 
 
-def read_gpx(path: Path) -> list[Series]:
-  series = {name: Series(column, np.zeros(0), stamped=name == "time") for name, column in COLUMNS.items()}
+def read_gpx(path: Path) -> list[ColumnData]:
+  series = {name: ColumnData(column, np.zeros(0), stamped=name == "time") for name, column in COLUMNS.items()}
   points: list[list[float]] = []
   parents: list[ElementTree.Element] = []
   with open_text(path) as file:
@@ -58,7 +59,7 @@ def _name(element: ElementTree.Element) -> str:
   return element.tag.rpartition("}")[2].lower()
 
 
-def _value(series: Series, text: str) -> float:
+def _value(series: ColumnData, text: str) -> float:
   if text:
     with contextlib.suppress(ValueError, OverflowError):
       return stamps.seconds(text, "dmy") if series.stamped else cells.number(text, "," if "," in text else ".")

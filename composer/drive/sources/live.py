@@ -8,10 +8,10 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import TextIO
 
+from ace_tiny.errors import BadInput
 from composer.drive.reading import Reading
-from composer.drive.sources.lines import Decoder
+from composer.drive.sources.jsonl import JsonlDecoder
 from composer.drive.sources.text import lines_of
-from device.errors import BadInput
 
 STDIN = 0
 GPSD_HOST, GPSD_PORT = "127.0.0.1", 2947
@@ -48,7 +48,7 @@ def _from_gpsd(address: tuple[str, int], link: socket.socket | None) -> Iterator
 
 
 def _decoded(file: TextIO) -> Iterator[Reading]:
-  decode, skipped = Decoder(), 0
+  decode, skipped = JsonlDecoder(), 0
   with file:
     for line in lines_of(file):
       try:

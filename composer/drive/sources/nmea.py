@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from composer.drive.sources.headers import Column
-from composer.drive.sources.quantities import QUANTITIES
-from composer.drive.sources.stamps import DAY_S
-from composer.drive.sources.table import Series, measured
+from ace_tiny.errors import BadInput
+from composer.drive.sources.cells import DAY_S
+from composer.drive.sources.columns import QUANTITIES, Column
+from composer.drive.sources.csv_table import ColumnData, measured
 from composer.drive.sources.text import lines_of, open_text
-from device.errors import BadInput
 
 ANY_SENTENCE = re.compile(r"\$[A-Z]{5},")
 # Wherever it is in a line: loggers put their own time before or after it, and receivers their binary messages.
@@ -34,7 +33,7 @@ CORRECTION_S = 60.0  # A receiver's clock steps back by the leap seconds once it
 log = logging.getLogger(__name__)
 
 
-def read_nmea(path: Path) -> list[Series]:
+def read_nmea(path: Path) -> list[ColumnData]:
   clock, fixed = _Clock(), False
   columns = t, *measures = [array.array("d") for _ in COLUMNS]
   for sentence in _sentences(path):
@@ -51,7 +50,7 @@ def read_nmea(path: Path) -> list[Series]:
           column[-1] = value
   if not t:
     raise BadInput("It has no RMC, GGA, GLL or GNS sentence with a fix, a time and a right checksum. Log again under open sky.")
-  return [Series(column, measured(np.array(values))) for column, values in zip(COLUMNS, columns, strict=True)]
+  return [ColumnData(column, measured(np.array(values))) for column, values in zip(COLUMNS, columns, strict=True)]
 
 
 def _sentences(path: Path) -> Iterator[Any]:

@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import msgspec
 
+from ace_tiny.errors import BadInput
 from composer.drive.bridge import SERVICES, Translator
 from composer.drive.motion import PARKED_AFTER_S
 from composer.drive.reading import Reading
-from device.errors import BadInput
 
 BZ2, ZSTD = b"BZh", b"\x28\xb5\x2f\xfd"
 NAME = re.compile(r"(^|[-_.])([rq])log(\.bz2|\.zst)?$", re.IGNORECASE)

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from ace_tiny.text import UNICODE, encoding_of
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from ace_tiny.system.text_files import UNICODE, encoding_of
 
 HEAD_BYTES = 1 << 16
 MOST_LINE_CHARACTERS = 1 << 16  # gpsd's longest is 10,240

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ace_tiny.analysis.beats import track_beats
-from ace_tiny.analysis.grid import Grid
+from ace_tiny.analysis.grid import BeatGrid
 from ace_tiny.audio.files import read_audio
 from ace_tiny.cli.main import run
 from tests.band import DRUMS, RATE, STYLES, play
@@ -85,7 +85,7 @@ def test_tempo_phase_and_bar_are_carried_through_short_sections():
 
 @pytest.mark.parametrize("first_s", [0.0, 0.25])
 def test_the_music_before_settles_which_of_two_equal_pulses_is_the_beat(first_s):
-  previous = Grid(120.0, (first_s - 1, first_s - 0.5), confidence=1.0)
+  previous = BeatGrid(120.0, (first_s - 1, first_s - 0.5), confidence=1.0)
   grid = track_beats(np.tile(DRUMS[1][: RATE // 4, None], (40, 1)), previous=previous)
   assert grid.next_beat(4.9) == pytest.approx(5 + first_s, abs=0.03)
 
@@ -124,14 +124,14 @@ def no_beat(name):
 
 @pytest.mark.parametrize("name", ["silence", "noise", "buzz", "chord", "rain", "rubato", "two songs"])
 def test_sound_with_no_one_beat_is_unsure(name):
-  pcm, previous = no_beat(name), Grid(120.0, (-0.5, 0.0), confidence=1.0)
+  pcm, previous = no_beat(name), BeatGrid(120.0, (-0.5, 0.0), confidence=1.0)
   assert not track_beats(pcm).sure
   assert not track_beats(pcm, bpm=120).sure
   assert not track_beats(pcm[: 3 * RATE], previous=previous).sure
 
 
 def test_the_untrained_model_is_unsure():
-  assert not track_beats(case("vae_decode")["pcm"][0].T, previous=Grid(125.0, (-0.48, 0.0), confidence=1.0)).sure
+  assert not track_beats(case("vae_decode")["pcm"][0].T, previous=BeatGrid(125.0, (-0.48, 0.0), confidence=1.0)).sure
 
 
 @settings(max_examples=40)
@@ -140,14 +140,14 @@ def test_the_untrained_model_is_unsure():
 )
 def test_any_length_and_hint_gives_a_well_formed_grid(samples, bpm, beats_per_bar, bpm_before):
   pcm = np.random.default_rng(samples).standard_normal((samples, 1), np.float32) ** 9
-  previous = Grid(bpm_before, (0.0, 60 / bpm_before), confidence=1.0) if bpm_before else None
+  previous = BeatGrid(bpm_before, (0.0, 60 / bpm_before), confidence=1.0) if bpm_before else None
   grid = track_beats(pcm, start_s=5, bpm=bpm, beats_per_bar=beats_per_bar, previous=previous)
   assert 0 <= grid.bar_confidence <= grid.confidence <= 1 and 0 <= grid.first_downbeat < grid.beats_per_bar
   assert (np.diff([5 - 1e-9, *grid.beats_s, 5.0001 + samples / RATE]) > 0).all()
 
 
 def test_a_grid_runs_on_past_its_ends():
-  grid = Grid(120.0, (10.0, 10.5, 11.1), 1.0, beats_per_bar=3, first_downbeat=1)
+  grid = BeatGrid(120.0, (10.0, 10.5, 11.1), 1.0, beats_per_bar=3, first_downbeat=1)
   assert [grid.next_beat(t) for t in (8.9, 10.5, 10.6, 11.2)] == pytest.approx([9, 10.5, 11.1, 11.6])
   assert [grid.next_beat(10.6, 2), grid.next_bar(8), grid.next_bar(10.51)] == pytest.approx([10.8, 9, 12.1])
   assert [grid.time_at(grid.position(t)) for t in (3, 10.7, 50)] == pytest.approx([3, 10.7, 50])

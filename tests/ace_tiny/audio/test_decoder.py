@@ -15,7 +15,7 @@ import soundfile
 
 from ace_tiny.audio.files import AudioReader, AudioWriter, read_audio, read_tail
 from ace_tiny.audio.formats import AudioFormat
-from device.errors import BadInput, TooLong
+from ace_tiny.errors import BadInput, TooLong
 
 RATE = 48_000
 MP3, VORBIS, OPUS, FLAC = ("MP3", "MPEG_LAYER_III"), ("OGG", "VORBIS"), ("OGG", "OPUS"), ("FLAC", "PCM_16")
@@ -218,5 +218,5 @@ def test_no_file_leads_to_another_or_to_a_url(tmp_path, monkeypatch, name, text)
 
 
 def test_ffmpeg_is_loaded_only_to_read():
-  code = "import sys, composer.renderer.service, composer.cli.control, ace_tiny.cli.generate; assert 'av' not in sys.modules"
+  code = "import sys, composer.renderer.service, composer.cli.steer, ace_tiny.cli.generate; assert 'av' not in sys.modules"
   subprocess.run([sys.executable, "-c", code], check=True)

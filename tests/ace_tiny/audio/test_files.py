@@ -6,7 +6,7 @@ import pytest
 import soundfile
 
 from ace_tiny.audio.files import AudioWriter, read_audio, read_tail, require_audio_output, round_to_24_bits
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
 
 
 def tone(rate, seconds):

@@ -9,7 +9,7 @@ import soundfile
 from ace_tiny.audio import files
 from ace_tiny.audio.files import AudioWriter, audio_bytes, read_audio
 from ace_tiny.audio.formats import AudioFormat
-from device.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure
 
 # ISO 11172-3 and 13818-3: a layer III frame header's bitrate index, from 1.
 MPEG_1 = [32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320]

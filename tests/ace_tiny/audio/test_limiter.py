@@ -4,7 +4,7 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ace_tiny.audio.limiter import limited
+from ace_tiny.audio.levels import limited
 
 RATE = 48_000
 TIME_S = np.arange(RATE // 2)[:, None] / RATE

@@ -8,8 +8,8 @@ import soundfile
 
 from ace_tiny.audio.files import AudioWriter, audio_bytes, read_audio, round_to_24_bits
 from ace_tiny.audio.formats import AudioFormat
-from ace_tiny.audio.recording import Recording
-from device.errors import Failure
+from ace_tiny.audio.recording import RecordingWriter
+from ace_tiny.errors import Failure
 
 RATE, BLOCK = 48_000, 960
 T = np.arange(4 * RATE)[:, None] / RATE
@@ -47,7 +47,7 @@ def seconds_held(path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_opens_under_its_own_name_before_it_is_closed(tmp_path, name):
-  with Recording(path := tmp_path / name) as recording:
+  with RecordingWriter(path := tmp_path / name) as recording:
     record(recording)
     assert list(tmp_path.iterdir()) == [path]
     assert seconds_held(path) >= (2.5 if name in ("a.ogg", "a.opus") else 3.9)  # Ogg holds a page back.
@@ -58,7 +58,7 @@ def test_it_opens_under_its_own_name_before_it_is_closed(tmp_path, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_write_error_keeps_what_was_written(tmp_path, name, lacking):
   size = int(len(audio_bytes([PCM], AudioFormat.of(path := tmp_path / name))) * (1 - lacking))
-  with room_for(size), Recording(path) as recording:
+  with room_for(size), RecordingWriter(path) as recording:
     record(recording)
   assert 1.5 < seconds_held(path) < 4.05 and size - 20_000 < path.stat().st_size <= size
   assert f"{path} stopped after" in recording.error and "File too large" in recording.error
@@ -74,7 +74,7 @@ def test_a_writer_that_fails_as_it_closes_leaves_no_cut_file(tmp_path, name):
 
 def test_an_earlier_file_is_moved_aside_at_the_first_sound(tmp_path):
   (path := tmp_path / "a.flac").write_text("earlier")
-  with Recording(path) as recording:
+  with RecordingWriter(path) as recording:
     recording.write(PCM[:0])
     assert path.read_text() == "earlier"
     recording.write(PCM[:BLOCK])
@@ -83,6 +83,6 @@ def test_an_earlier_file_is_moved_aside_at_the_first_sound(tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_with_no_room_at_all_there_is_no_broken_file(tmp_path, name):
-  with room_for(20), Recording(tmp_path / name) as recording:
+  with room_for(20), RecordingWriter(tmp_path / name) as recording:
     recording.write(PCM[:BLOCK])
   assert "with no sound" in recording.error and not list(tmp_path.iterdir())

@@ -7,9 +7,9 @@ from safetensors.numpy import load_file, save_file
 
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
-from ace_tiny.checkpoint.layout import dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.locate import open_folder
-from device.errors import BadInput
+from ace_tiny.checkpoint.tensor_shapes import dit_shapes, text_shapes, vae_shapes
+from ace_tiny.errors import BadInput
 from tests.material import MINIATURE
 
 WEIGHTS = "acestep-v15-turbo/model.safetensors"

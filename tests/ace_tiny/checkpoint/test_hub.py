@@ -14,7 +14,7 @@ from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.locate import is_here, locate, locate_planner, open_folder
 from ace_tiny.checkpoint.published import TRAINED_REVISION, VARIANT_REVISIONS, XL_TURBO
 from ace_tiny.cli.main import run
-from device.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure
 from tests.material import MINIATURE
 
 NEWEST = "a" * 40

@@ -2,14 +2,14 @@ import pytest
 
 from ace_tiny.checkpoint import locate as locating
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.checkpoint.hub import Network
+from ace_tiny.checkpoint.hub import HubNetwork
 from ace_tiny.checkpoint.locate import locate
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
 
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
-  monkeypatch.setattr(Network, "fetch", lambda network: pytest.fail(f"{network.repo} was taken for a hub id"))
+  monkeypatch.setattr(HubNetwork, "fetch", lambda network: pytest.fail(f"{network.repo} was taken for a hub id"))
 
 
 @pytest.mark.parametrize("dit", ["xl-turbo", "XL-Turbo", "acestep-v15-xl-turbo", "acestep-v15-xl-turbo-Q8_0.gguf"])

@@ -8,8 +8,8 @@ from ace_tiny.checkpoint import published, seeded_weights
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, open_folder
 from ace_tiny.checkpoint.seeded import is_untrained, seed_planner
-from ace_tiny.engine import Engine
-from device.errors import Failure
+from ace_tiny.engine.engine import Engine
+from ace_tiny.errors import Failure
 from tests.odd_sizes import odd_checkpoint
 
 

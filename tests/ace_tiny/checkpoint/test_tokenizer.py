@@ -9,9 +9,9 @@ from ace_tiny import BadInput, Request
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.tokenizer import Tokenizer
+from ace_tiny.pipeline.task_inputs import caption_ids
 from ace_tiny.prompt import Prompt
-from ace_tiny.tasks.staging import caption_ids
-from composer.identity.roles import ROLES, with_role
+from composer.music.roles import ROLES, with_role
 from tests.material import MINIATURE
 
 OFFICIAL = tokenizers.Tokenizer.from_file(str(MINIATURE / "Qwen3-Embedding-0.6B" / "tokenizer.json"))

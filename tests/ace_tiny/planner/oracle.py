@@ -5,7 +5,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import load_file
 
-from tests.device.reference import attention, rms_norm
+from tests.ace_tiny.kernels.reference import attention, rms_norm
 from tests.material import MINIATURE
 
 FOLDER = MINIATURE / "acestep-5Hz-lm-0.6B"

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import soundfile
 
+from ace_tiny.audio.latent_files import write_latents
 from ace_tiny.cli.main import run
-from ace_tiny.latents import write_latents
-from composer.identity.file import read_identity
+from composer.backends.identity import read_identity
 from tests.material import case
 
 MINIATURE = ["--model", "miniature", "--precision", "fp32"]

@@ -4,7 +4,7 @@ from msgspec.structs import asdict, replace
 
 from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.planner.planner import Planner
-from ace_tiny.tasks.progress import watched
+from ace_tiny.progress import watched
 from tests.ace_tiny.planner import oracle
 from tests.material import case, rel_rmse
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from ace_tiny.planner.replies import Description
-from ace_tiny.planner.sampling import Sampler
+from ace_tiny.planner.constrained_decoding import Description
+from ace_tiny.planner.sampling import TokenSampler
 from tests.ace_tiny.planner.oracle import TOKENIZER, ids
 
 BLOCK = re.compile(
@@ -18,7 +18,7 @@ BLOCK = re.compile(
 
 def converse(planner, model, given=(), seed=0):
   """The fields, what the model was given to read, and the room that was set aside for it."""
-  description = Description(planner.tokens, Sampler(1, 0, 1, np.random.default_rng(seed)), dict(given), True, 80)
+  description = Description(planner.tokens, TokenSampler(1, 0, 1, np.random.default_rng(seed)), dict(given), True, 80)
   reply = description.reply()
   read = list(next(reply))
   try:
@@ -37,7 +37,7 @@ def converse(planner, model, given=(), seed=0):
   ],
 )
 def test_what_a_trained_model_would_write_is_read_back(planner, monkeypatch, written, caption):
-  monkeypatch.setattr("ace_tiny.planner.replies.CAPTION_TOKENS", 40)
+  monkeypatch.setattr("ace_tiny.planner.constrained_decoding.CAPTION_TOKENS", 40)
   script = ids(
     f"<think>\nbpm: 83\ncaption: {written}\nduration: 188\nkeyscale: F♯ minor\nlanguage: fr\ntimesignature: 3\n</think>"
     "\n\n# Lyric\n[Verse]\nl'été\n<|im_end|>"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ace_tiny.planner.sampling import Sampler
+from ace_tiny.planner.sampling import TokenSampler
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 
@@ -20,7 +20,7 @@ CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
   ],
 )
 def test_how_often_each_token_is_drawn(temperature, top_k, top_p, want):
-  sampler, want = Sampler(temperature, top_k, top_p, np.random.default_rng(0)), np.divide(want, sum(want))
+  sampler, want = TokenSampler(temperature, top_k, top_p, np.random.default_rng(0)), np.divide(want, sum(want))
   logits = np.append(np.log(CHANCES) + 500, -np.inf).astype(np.float32)
   *shares, masked = np.bincount([sampler(logits) for _ in range(2000)], minlength=6) / 2000
   assert shares == pytest.approx(want, abs=0.035) and np.array_equal(np.equal(shares, 0), want == 0) and not masked

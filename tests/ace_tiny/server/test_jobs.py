@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 
 from ace_tiny.server import jobs as limits
-from ace_tiny.server import process
-from ace_tiny.server.jobs import Jobs
-from ace_tiny.server.process import ModelProcess
+from ace_tiny.server import model_process
+from ace_tiny.server.jobs import JobQueue
+from ace_tiny.server.model_process import ModelProcess
 
 SCRIPT = """
 import json, os, pathlib, signal, sys, time
@@ -35,7 +35,7 @@ for line in sys.stdin:
 def scenario(tmp_path):
   def run(story, keep_loaded=True):
     async def main():
-      jobs = Jobs(tmp_path, ModelProcess([sys.executable, "-S", "-c", SCRIPT]), keep_loaded)
+      jobs = JobQueue(tmp_path, ModelProcess([sys.executable, "-S", "-c", SCRIPT]), keep_loaded)
       work = asyncio.create_task(jobs.work())
       try:
         await asyncio.wait_for(story(jobs), 60)
@@ -68,8 +68,8 @@ async def finished(jobs, wish="finish"):
 @pytest.mark.parametrize(("wish", "keeps_its_process"), [("last", True), ("hang", False)])
 def test_cancelling_frees_the_queue_and_kills_only_what_will_not_stop(scenario, monkeypatch, wish, keeps_its_process):
   if not keeps_its_process:
-    monkeypatch.setattr(process, "CANCEL_GRACE_S", 0.05)
-    monkeypatch.setattr(process, "TERM_GRACE_S", 0.2)
+    monkeypatch.setattr(model_process, "CANCEL_GRACE_S", 0.05)
+    monkeypatch.setattr(model_process, "TERM_GRACE_S", 0.2)
 
   async def story(jobs):
     first, second, third = add(jobs, wish), add(jobs, "die"), add(jobs, "finish")
@@ -92,8 +92,8 @@ def test_a_lost_process_fails_its_job_alone(scenario, monkeypatch, wish, cause):
   async def story(jobs):
     await finished(jobs)
     with monkeypatch.context() as hurry:
-      hurry.setattr(process, "STALL_S", 0.2 if wish == "hang" else 60)
-      hurry.setattr(process, "TERM_GRACE_S", 0.2)
+      hurry.setattr(model_process, "STALL_S", 0.2 if wish == "hang" else 60)
+      hurry.setattr(model_process, "TERM_GRACE_S", 0.2)
       assert cause in jobs.describe(await finished(jobs, wish))["error"]
     assert (await finished(jobs)).status == "done"
 

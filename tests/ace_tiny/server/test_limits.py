@@ -2,28 +2,28 @@
 
 import asyncio
 
-from ace_tiny.server import uploads
-from ace_tiny.server.logs import Logs
+from ace_tiny.server import parsing
+from ace_tiny.server.log_stream import Logs
+from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.guard import guarded_app
-from ace_tiny.web.listen import Listen
 from tests.web import connected
 
 
 def served(handler):
-  app = guarded_app(Listen(0), 100)
+  app = guarded_app(ListenAddress(0), 100)
   app.router.add_route("*", "/", handler)
   return connected(app)
 
 
 def test_an_upload_that_stands_still_is_refused(monkeypatch, tmp_path):
-  monkeypatch.setattr(uploads, "IDLE_S", 0.1)
+  monkeypatch.setattr(parsing, "IDLE_S", 0.1)
 
   async def body():
     yield b"{"
     await asyncio.Event().wait()
 
   async def receive(request):
-    await uploads.receive(request, tmp_path)
+    await parsing.receive(request, tmp_path)
 
   async def upload():
     async with served(receive) as (url, session), session.post(url, data=body()) as answer:

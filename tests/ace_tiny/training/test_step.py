@@ -8,11 +8,11 @@ import pytest
 
 from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.cli.main import run
-from ace_tiny.training import sizing
+from ace_tiny.errors import Failure
+from ace_tiny.kernels.devices import open_kernels
+from ace_tiny.training import batch_sizing
 from ace_tiny.training.objective import Examples
 from ace_tiny.training.optimizer import AdamW, learning_rate
-from device.errors import Failure
-from device.select import open_kernels
 from tests.material import MINIATURE
 
 
@@ -53,10 +53,10 @@ def test_less_memory_lowers_the_batch_and_then_the_crop():
   free, chosen = 10**9, []
   with pytest.raises(Failure, match="lower --crop, --batch or --rank"):
     for _ in range(50):
-      sizes = sizing.choose(*model, free)
+      sizes = batch_sizing.choose(*model, free)
       assert sizes.needed_bytes < free and sizes.batch * sizes.accumulation == 4
       chosen.append((sizes.crop_s, sizes.batch))
-      free = sizes.needed_bytes / sizing.USABLE_SHARE - 1
+      free = sizes.needed_bytes / batch_sizing.USABLE_SHARE - 1
   assert chosen[:3] == [(40, 4), (40, 2), (40, 1)] and chosen[-1] == (10, 1)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from ace_tiny.tasks.request import Request
+from ace_tiny.request import Request
 from ace_tiny.training.dataset import Clip
 from ace_tiny.training.tagging import Tagger
 from tests import band

@@ -11,15 +11,15 @@ import soundfile
 from safetensors.numpy import load_file
 
 from ace_tiny import BadInput
-from ace_tiny.adapters.adapter import read_adapter
+from ace_tiny.checkpoint.adapters import read_adapter
 from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.cli.main import run
-from ace_tiny.engine import Engine
+from ace_tiny.engine.engine import Engine
 from ace_tiny.training import trainer
-from ace_tiny.training.folder import RunFolder, StepEntry
-from ace_tiny.training.learner import Learner
 from ace_tiny.training.lora import factor_shapes
+from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.optimizer import AdamW
+from ace_tiny.training.run_folder import RunFolder, StepEntry
 from tests.material import MINIATURE, ROOT
 
 MODEL = ["--model", "miniature", "--precision", "fp32"]
@@ -93,8 +93,8 @@ def test_gradients_that_are_not_finite_are_skipped_and_20_in_a_row_stop(music, u
     gradient.assign(gradient + float("inf")).realize()
     return float("nan")
 
-  monkeypatch.setattr(Learner, "differentiate", spoilt)
-  monkeypatch.setattr(Learner, "loss", lambda *_: 1.0)
+  monkeypatch.setattr(LossFunction, "differentiate", spoilt)
+  monkeypatch.setattr(LossFunction, "loss", lambda *_: 1.0)
   out = shutil.copytree(unbroken, tmp_path / "run")
   assert train(music, out, "--steps", 99, "--checkpoint-every", 99) == 1
   assert [(each.step, each.loss) for each in steps(out) if each.skipped] == [(step, None) for step in range(5, 25)]
@@ -109,7 +109,7 @@ def test_a_finite_step_starts_the_count_again(music, unbroken, tmp_path, monkeyp
   monkeypatch.setattr(trainer, "MAX_SKIPS", 2)
   monkeypatch.setattr(AdamW, "step", lambda *_: float(next(norms)))
   for name in ("differentiate", "loss"):
-    monkeypatch.setattr(Learner, name, lambda *_: 1.0)
+    monkeypatch.setattr(LossFunction, name, lambda *_: 1.0)
   out = shutil.copytree(unbroken, tmp_path / "run")
   assert train(music, out, "--steps", 8) == 0
   assert [each.step for each in steps(out) if each.skipped] == [5, 7]

@@ -6,10 +6,10 @@ import re
 import pytest
 from aiohttp import web
 
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.guard import guarded_app
-from ace_tiny.web.listen import Listen
 from ace_tiny.web.page import add_page
-from device.errors import BadInput, Failure
 from tests.web import connected
 
 TOKEN = "sixteen-letters-or-more"
@@ -27,7 +27,7 @@ def ask(tmp_path):
     return web.json_response({})
 
   async def exchange(route, method, token, headers, body):
-    app = guarded_app(Listen(0, token=token), max_body_bytes=100)
+    app = guarded_app(ListenAddress(0, token=token), max_body_bytes=100)
     app.router.add_post("/act", act)
     add_page(app, "studio", tmp_path)
     async with connected(app) as (url, session):
@@ -103,4 +103,4 @@ def test_the_page_and_its_files_need_no_token_and_nothing_else_is_served(ask):
 @pytest.mark.parametrize(("host", "token", "cause"), [("0.0.0.0", None, "needs --token"), ("127.0.0.1", "short", "16 to 256")])
 def test_an_open_port_is_refused_before_it_listens(host, token, cause):
   with pytest.raises(BadInput, match=cause):
-    Listen(0, host, token)
+    ListenAddress(0, host, token)

@@ -18,17 +18,16 @@ from safetensors.numpy import load_file
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.main import run
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer import Client
-from composer.archive import recorder, scribe
-from composer.archive.journal import Journal
-from composer.archive.log import Music, Segment, append
+from composer import Client, events
+from composer.archive import writer
+from composer.archive.reader import DamagedArchive, read_takes, sounding_takes
 from composer.archive.resume import last_take, left_off
-from composer.archive.stored import Damaged, read_takes, sounding_takes
+from composer.archive.schema import Music, Segment, append
+from composer.archive.writer import ArchiveWriter
 from composer.cli.resume import resumption
-from composer.daemon import events
 from composer.protocol.control import Steer
-from device.errors import BadInput
 from tests.composer.rig import CALM, RATE, click, command, first_heard_s, heard, is_gone, until
 
 SAMPLE = Path(__file__).with_name("version_1")
@@ -75,7 +74,7 @@ def archive(played, tmp_path):
 
 
 def journal(folder, **options):
-  return contextlib.closing(Journal(folder, "ace", ModelChoice(), **{"resumed": False, "paced": True} | options))
+  return contextlib.closing(ArchiveWriter(folder, "ace", ModelChoice(), **{"resumed": False, "paced": True} | options))
 
 
 def cut_off(archive, segments):
@@ -167,7 +166,7 @@ def test_damage_is_found_and_nothing_is_written(archive, played, replay, tmp_pat
 def test_a_log_that_makes_no_sense_is_refused(tmp_path, old, new):
   archive = shutil.copytree(SAMPLE, tmp_path / "sample")
   (archive / "log.jsonl").write_text((SAMPLE / "log.jsonl").read_text().replace(old, new))
-  with pytest.raises((BadInput, Damaged), match="Restore"):
+  with pytest.raises((BadInput, DamagedArchive), match="Restore"):
     left_off(sounding_takes(archive)[-1])
 
 
@@ -226,7 +225,9 @@ def resumed_opening(take, **named):
 def test_a_restart_keeps_what_was_steered_unless_the_command_line_names_something_new(archive, tmp_path):
   def take_of(music, **wish):
     (take,) = read_takes(archive)
-    steered = events.Commanded(Steer(), None, events.Wished(**{"bpm": None, "key": None, "role": "auto", "state": None} | wish))
+    steered = events.Commanded(
+      Steer(), None, events.TargetRecord(**{"bpm": None, "key": None, "role": "auto", "state": None} | wish)
+    )
     return replace(take, opened=msgspec.structs.replace(take.opened, music=music), events=[*take.events, steered])
 
   take = take_of(Music(prompt=Prompt(CALM)), caption="wild", role="verse")
@@ -283,7 +284,7 @@ def test_a_restart_obeys_an_edited_score_and_else_keeps_what_was_steered(table, 
   (score := tmp_path / "s.toml").write_text(f"{table}caption = 'old'\nbpm = 80\nkey = 'C major'")
   state = ("--state", "one") if table else ()
   play("--score", score, *state, "--archive", tmp_path / "a", "--seconds", 5, "--out", tmp_path / "out.wav")
-  wished = events.Wished(caption="old", bpm=99, key="C major", role="auto", state="one" if table else None)
+  wished = events.TargetRecord(caption="old", bpm=99, key="C major", role="auto", state="one" if table else None)
   append(tmp_path / "a/log.jsonl", events.Commanded(Steer(bpm=99), None, wished))
   score.write_text(score.read_text() + "\n# Only a comment.")
   assert opening() == ("old", 99, "C major")
@@ -342,11 +343,11 @@ def test_the_audio_thread_never_waits_for_the_disk(monkeypatch, tmp_path, caplog
       freed.wait()
     raise OSError(errno.ENOSPC, "No space left on device")
 
-  monkeypatch.setattr(recorder, "SEGMENT_SAMPLES", 100)
-  monkeypatch.setattr(recorder, "settle", settle)
-  with journal(tmp_path) as opened, contextlib.closing(recorder.Recorder(opened.place, paced=True)) as sink:
-    sink.write(np.zeros((100 * (1 if trouble == "full" else 2 * recorder.MOST_WAITING), 2), np.float32))
+  monkeypatch.setattr(writer, "SEGMENT_SAMPLES", 100)
+  monkeypatch.setattr(writer, "settle", settle)
+  with journal(tmp_path) as opened, contextlib.closing(writer.AudioRecorder(opened.place, paced=True)) as sink:
+    sink.write(np.zeros((100 * (1 if trouble == "full" else 2 * writer.MOST_WAITING), 2), np.float32))
     freed.set()
   assert ("No space" if trouble == "full" else "does not keep up") in caplog.records[0].getMessage()
-  assert caplog.records[0].name == scribe.__name__
+  assert caplog.records[0].name == writer.__name__
   assert not read_takes(tmp_path)[0].segments

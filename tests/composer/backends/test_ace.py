@@ -11,16 +11,16 @@ from tinygrad import Context
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
-from ace_tiny.engine import Engine
+from ace_tiny.engine.engine import Engine
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer.backends.ace import Ace
-from composer.backends.geometry import GEOMETRY, unguarded
-from composer.identity.conditions import Conditions
-from composer.identity.file import Identity, read_identity
-from composer.identity.roles import ROLES
+from composer.backends.ace import AceBackend
+from composer.backends.ace_conditions import Conditions
+from composer.backends.base import GEOMETRY, unguarded
+from composer.backends.identity import Identity, read_identity
+from composer.music.roles import ROLES
 from composer.protocol.control import Steer
 from composer.protocol.worker import Compose, Hello
-from device.errors import BadInput
 from tests.composer.identity.test_file import SAMPLE
 from tests.composer.rig import Bench, brief
 from tests.material import CASES, case, rel_rmse
@@ -44,7 +44,7 @@ def engine():
 def ace(engine, tmp_path_factory):
   with pytest.MonkeyPatch.context() as patch:
     patch.setenv("ACE_TINY_CACHE", str(tmp_path_factory.mktemp("cache")))
-    return Ace(engine)
+    return AceBackend(engine)
 
 
 @pytest.mark.parametrize("made", ["now", "by version 1"])
@@ -80,7 +80,7 @@ def test_an_identity_of_version_1_plays_in_the_windows_of_today(ace):
 def test_a_planner_that_is_trained_and_here_chooses_the_tempo_and_key(ace, tmp_path):
   assert ace.plan(Prompt("calm"), 1, quiet) is None  # The miniature's is untrained.
   choice = ModelChoice(str(shutil.copytree(MINIATURE_FOLDER, tmp_path / "model")))  # A copy is taken for a user's own.
-  planned = Ace(Engine(locate(choice), choice)).plan(Prompt("calm", keyscale="E minor"), 1, quiet)
+  planned = AceBackend(Engine(locate(choice), choice)).plan(Prompt("calm", keyscale="E minor"), 1, quiet)
   assert (planned.caption, planned.keyscale) == ("calm", "E minor") and 30 <= planned.bpm <= 300
 
 

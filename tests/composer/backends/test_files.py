@@ -5,11 +5,11 @@ import pytest
 import soundfile
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends import files
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.protocol.control import Steer
-from device.errors import BadInput
 from tests.ace_tiny.audio.test_decoder import by_ffmpeg, sweep
 from tests.composer.rig import RATE, Bench, brief, click, command, levels_db
 

@@ -5,10 +5,10 @@ import pytest
 import soxr
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.protocol.worker import Compose
-from device.errors import BadInput
 from tests.composer.rig import RATE, Bench, brief
 from tests.material import rel_rmse
 

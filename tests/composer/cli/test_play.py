@@ -60,7 +60,7 @@ def test_two_fresh_processes_with_one_seed_give_one_hash(tmp_path):
 
 
 def test_only_the_worker_imports_tinygrad():
-  modules = "composer.cli.play, composer.cli.control, composer.cli.prepare, composer.cli.worker, composer.renderer.__main__"
+  modules = "composer.cli.play, composer.cli.steer, composer.cli.prepare, composer.cli.worker, composer.renderer.__main__"
   subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'tinygrad' not in sys.modules"], check=True)
 
 
@@ -133,7 +133,7 @@ def test_a_run_of_loops_fails_but_one_that_was_stopped_is_not_started_again(cach
 
 def test_what_a_remote_worker_cuts_from_a_prompt_is_told_by_play(cache, runtime, tmp_path):
   code = (
-    "from ace_tiny.checkpoint.tokenizer import log\nfrom composer.backends.scripted import Scripted\n"
+    "from ace_tiny.checkpoint.tokenizer import log\nfrom evidence.soak.tone_backend import Scripted\n"
     "Scripted.prepare = lambda self, hello, progress: log.warning('Shortened %s.', hello.prompt.caption)"
   )
   with (

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from composer.daemon.brief import read_reference, read_source
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from composer.daemon.run_config import read_reference, read_source
 
 
 def recording(path, times_s, gains, rate=22_050):

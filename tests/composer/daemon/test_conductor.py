@@ -6,9 +6,9 @@ import pyloudnorm
 import pytest
 
 from ace_tiny.prompt import Prompt
-from composer.backends.scripted import Scripted
-from composer.daemon import events
-from composer.defences import Defences
+from composer import events
+from composer.worker.deadlines import Defences
+from evidence.soak.tone_backend import Scripted
 from tests.composer.rig import CALM, RATE, Bench, brief, click, faulty, levels_db
 
 

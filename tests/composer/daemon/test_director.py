@@ -5,11 +5,10 @@ import pytest
 import soundfile
 
 from ace_tiny.audio.files import read_audio
-from composer.backends.files import Files
-from composer.daemon import events
+from composer import events
+from composer.backends.files import FilesBackend
 from composer.drive.events import DriveEvent
-from composer.drive.feeds import RecordedFeed
-from composer.drive.recording import watch, without_rests
+from composer.drive.feeds import RecordedFeed, watch, without_rests
 from composer.protocol.control import Steer
 from tests import band
 from tests.composer.drive.roads import readings
@@ -22,7 +21,7 @@ BPM = 113
 def song(tmp_path_factory):
   pcm, beats_s = band.play("rock", BPM, 90, first_s=0.02, tonic=9, mode="minor")
   soundfile.write((folder := tmp_path_factory.mktemp("song")) / "song.wav", pcm / 2, RATE)
-  return Files(folder), beats_s
+  return FilesBackend(folder), beats_s
 
 
 def scored(script, backend=None, rtf=0.77, until_s=np.inf, role="auto"):
@@ -71,7 +70,7 @@ def test_gestures_land_on_the_bands_beats_across_a_join_and_an_arrival_gets_its_
 def test_real_music_gets_gestures_on_an_independent_trackers_beats(shared, tmp_path):
   pcm = read_audio(shared / "data/music/vibe_ace.ogg")[8 * RATE : 52 * RATE]
   soundfile.write(tmp_path / "song.wav", pcm, RATE)
-  bench = scored([(t, "lane_change", "left") for t in range(1, 28, 3)], Files(tmp_path), until_s=29)
+  bench = scored([(t, "lane_change", "left") for t in range(1, 28, 3)], FilesBackend(tmp_path), until_s=29)
   slots_s = np.array([gesture.slot_s for gesture in bench.events.of(events.Gestured) if gesture.on_beat])
   essentia_s = 8.3416 + 0.46125 * np.arange(65)  # a line through the beats of Essentia 2.1b6's RhythmExtractor2013 (degara)
   assert len(slots_s) == 9 and miss_s(8 + slots_s, essentia_s) < 0.03

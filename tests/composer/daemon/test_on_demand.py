@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
-from composer.backends.scripted import Scripted
 from composer.daemon.on_demand import sections
-from device.errors import Failure
+from evidence.soak.tone_backend import Scripted
 from tests.composer.rig import CALM, RATE, WILD, Bench, brief, click, faulty, first_heard_s, levels_db
 
 

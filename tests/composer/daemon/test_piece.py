@@ -6,10 +6,10 @@ import pyloudnorm
 import pytest
 
 from ace_tiny.prompt import Prompt
-from composer.backends.scripted import Scripted
-from composer.daemon import events
+from composer import events
 from composer.protocol.control import Steer
 from evidence.soak.behaviours import ENDED, LEVEL, Misbehaving
+from evidence.soak.tone_backend import Scripted
 from tests import band
 from tests.composer.rig import CALM, RATE, WILD, Bench, brief, faulty, levels_db
 

@@ -7,14 +7,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from composer.backends.geometry import GEOMETRY
-from composer.daemon.policy import Plan, Speed, State, decide, dry_in_s, may_start, may_start_again, refill_s
+from composer.backends.base import GEOMETRY
+from composer.music.policy import PolicyInput, SpeedEstimate, WindowPlan, decide, dry_in_s, may_start, may_start_again, refill_s
 from composer.protocol.worker import Timing
 
 
 def state(buffer_s, compose_s, **rest):
-  speed = Speed().after(Plan(0, 300, 1200, 200), Timing(compose_s))
-  return State(
+  speed = SpeedEstimate().after(WindowPlan(0, 300, 1200, 200), Timing(compose_s))
+  return PolicyInput(
     geometry=GEOMETRY, speed=speed, end_frame=3024, playing=True, head_s=120 - buffer_s, committed_s=120 - buffer_s, **rest
   )
 
@@ -27,7 +27,7 @@ def test_it_refills_at_30_s_or_sooner_for_a_slow_worker():
 
 def test_a_cut_starts_where_the_formula_says():
   measured = state(30, 4, changed=True, loose=True)
-  measured = replace(measured, speed=measured.speed.after(Plan(0, 200, 700, 200), Timing(1.5, prepare_s=0.5)))
+  measured = replace(measured, speed=measured.speed.after(WindowPlan(0, 200, 700, 200), Timing(1.5, prepare_s=0.5)))
   assert decide(measured).start_frame == 25 * 90 + math.ceil(25 * (1.2 * 2 + 0.25)) + 24
 
 
@@ -46,7 +46,7 @@ class Policy(RuleBasedStateMachine):
   @initialize(rtf=st.floats(0.005, 0.8), finish_s=st.none() | st.floats(1, 300))
   def begin(self, rtf, finish_s):
     self.cost_s = lambda plan: 28 * rtf * plan.window_frames / 1200
-    self.state, self.plan, self.left_s = State(geometry=GEOMETRY, finish_s=finish_s), None, 0.0
+    self.state, self.plan, self.left_s = PolicyInput(geometry=GEOMETRY, finish_s=finish_s), None, 0.0
     self.decide()
 
   def decide(self):
@@ -90,7 +90,7 @@ def test_work_is_thrown_away_only_if_its_replacement_has_time_to_spare():
 
 
 def after_losses(measured, *shares):
-  return replace(measured, speed=functools.reduce(Speed.reviewed, shares, measured.speed))
+  return replace(measured, speed=functools.reduce(SpeedEstimate.reviewed, shares, measured.speed))
 
 
 def test_the_dry_time_counts_only_what_is_kept():
@@ -112,5 +112,7 @@ def test_the_buffer_makes_room_for_the_longest_that_a_worker_has_been_away():
 
 
 def test_the_time_that_new_lyrics_take_does_not_replace_that_of_a_new_caption():
-  speed = functools.reduce(lambda speed, s: speed.after(Plan(0, 300, 1200, 200), Timing(10, s)), [4, 1, 1, 1, 1], Speed())
+  speed = functools.reduce(
+    lambda speed, s: speed.after(WindowPlan(0, 300, 1200, 200), Timing(10, s)), [4, 1, 1, 1, 1], SpeedEstimate()
+  )
   assert (speed.prepare_s, speed.usual_prepare_s) == (4, 1)

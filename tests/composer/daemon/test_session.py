@@ -10,17 +10,17 @@ import pytest
 import soundfile
 import zmq
 
-from composer import Client
-from composer.children import Child
-from composer.daemon import events, review
-from composer.daemon.summary import Summary
-from composer.daemon.supervisor import Remote
-from composer.defences import Deadlines
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.child_process import ChildProcess
+from composer import Client, events
+from composer.daemon.supervisor import RemoteWorker
+from composer.music import section_checks
 from composer.protocol.addresses import control_address
 from composer.protocol.control import Command
 from composer.protocol.sockets import Server
-from composer.worker.spec import WorkerSpec
-from device.errors import BadInput, Failure
+from composer.status import StatusTracker
+from composer.worker.deadlines import Deadlines
+from composer.worker.service import WorkerSpec
 from tests.composer.rig import (
   PATIENCE_S,
   RATE,
@@ -55,7 +55,7 @@ def test_crashes_hangs_and_freezes_change_nothing_that_is_heard(tmp_path):
   pcm, _ = soundfile.read(tmp_path / "clean.flac", dtype="float32")
   assert status.pcm_sha256 == clean.pcm_sha256 == hashlib.sha256(pcm.tobytes()).hexdigest()
   assert not children()
-  assert Summary.of(log).status() == status
+  assert StatusTracker.of(log).status() == status
 
 
 def test_a_worker_that_never_starts_is_given_up_on_and_the_old_file_stays(tmp_path):
@@ -105,18 +105,18 @@ def test_paced_music_goes_on_through_a_frozen_worker_and_bad_messages_and_obeys_
 
 def test_a_remote_worker_may_drop_and_come_back_and_serves_one_daemon(runtime, tmp_path):
   spec = WorkerSpec(f"ipc://{runtime}/remote", faulty({3: ["crash"]}, tmp_path), Deadlines())
-  workers = [Child("composer.worker", spec)]
+  workers = [ChildProcess("composer.worker", spec)]
   try:
-    with running(session(brief(100), Remote(spec.address))) as last:
+    with running(session(brief(100), RemoteWorker(spec.address))) as last:
       until(lambda: Client().status().sections)
       until(lambda: workers[0].exit_code)
-      workers.append(Child("composer.worker", spec))
+      workers.append(ChildProcess("composer.worker", spec))
       status = last.result(PATIENCE_S)
-    assert status.worker_restarts >= 1 and status.pcm_sha256 == session(brief(100), Remote(spec.address)).run().pcm_sha256
-    with running(session(brief(), Remote(spec.address), realtime=True)):
+    assert status.worker_restarts >= 1 and status.pcm_sha256 == session(brief(100), RemoteWorker(spec.address)).run().pcm_sha256
+    with running(session(brief(), RemoteWorker(spec.address), realtime=True)):
       heard(0.1)
       with pytest.raises(Failure, match="serving another"):
-        session(brief(1), Remote(spec.address)).run()
+        session(brief(1), RemoteWorker(spec.address)).run()
   finally:
     for worker in workers:
       worker.end(0)
@@ -124,7 +124,7 @@ def test_a_remote_worker_may_drop_and_come_back_and_serves_one_daemon(runtime, t
 
 def test_an_absent_remote_worker_is_named(runtime):
   with pytest.raises(Failure, match="No worker answers at ipc"):
-    session(brief(1), Remote(f"ipc://{runtime}/absent"), deadlines=Deadlines(silence_s=0.5)).run()
+    session(brief(1), RemoteWorker(f"ipc://{runtime}/absent"), deadlines=Deadlines(silence_s=0.5)).run()
 
 
 def test_a_client_with_no_daemon_says_so():
@@ -143,8 +143,8 @@ def test_status_is_answered_while_the_daemon_is_busy_with_a_section(monkeypatch)
     answered.wait(PATIENCE_S)
     return analysed(*arguments)
 
-  analysed, busy, answered = review.analysed, threading.Event(), threading.Event()
-  monkeypatch.setattr(review, "analysed", slowly)
+  analysed, busy, answered = section_checks.analysed, threading.Event(), threading.Event()
+  monkeypatch.setattr(section_checks, "analysed", slowly)
   with running(session(brief(1))):
     try:
       assert busy.wait(PATIENCE_S) and Client(timeout_s=PATIENCE_S / 2).status().seed == 7

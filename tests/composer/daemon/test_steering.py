@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from composer.backends.scripted import Scripted
-from composer.daemon import events, review
-from composer.identity.roles import ROLES
+from ace_tiny.errors import BadInput
+from composer import events
+from composer.music import section_checks
+from composer.music.roles import ROLES
+from composer.music.score import read_score
 from composer.protocol.control import Steer, Stop
-from composer.score import read_score
-from device.errors import BadInput
+from evidence.soak.tone_backend import Scripted
 from tests.composer.rig import RATE, WILD, Bench, brief, click, faulty, first_heard_s, levels_db
 
 
@@ -196,8 +197,8 @@ def test_a_cut_allows_for_the_time_that_the_daemon_takes_over_a_section(monkeypa
     bench.clock._played_s = bench.mixer.played / RATE
     return analysed(*arguments)
 
-  analysed, bench = review.analysed, Bench(brief(), rtf=0.005)
-  monkeypatch.setattr(review, "analysed", slowly)
+  analysed, bench = section_checks.analysed, Bench(brief(), rtf=0.005)
+  monkeypatch.setattr(section_checks, "analysed", slowly)
   bench.run(3)
   steer(bench, caption=WILD)
   assert first_heard_s(bench.run(12).pcm, WILD) < 7 and not bench.status.late_splices

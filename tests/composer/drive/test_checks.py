@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from composer.drive.sources.files import Drive
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from composer.drive.sources.formats import DriveLog
 from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, road, table, told
 
 T, V, RATE, HEADING, LATITUDE, LONGITUDE = road(hz=2, east=1)
@@ -78,25 +78,25 @@ def test_the_column_that_behaves_is_taken_over_one_with_a_plainer_name(save, col
 
 def test_the_positions_overrule_a_wrong_unit_of_speed_unless_it_was_chosen(save, caplog):
   path = save({"speed_mps": 3.6 * V} | POSITION)
-  assert Drive(path).recording.top_speed_mps == pytest.approx(14) and "as km/h" in caplog.text
-  assert Drive(path, ["speed=speed_mps"]).recording.top_speed_mps == pytest.approx(3.6 * 14)
+  assert DriveLog(path).recording.top_speed_mps == pytest.approx(14) and "as km/h" in caplog.text
+  assert DriveLog(path, ["speed=speed_mps"]).recording.top_speed_mps == pytest.approx(3.6 * 14)
 
 
 def test_the_positions_show_that_a_fast_logger_counts_milliseconds(tmp_path):
   t, *_, latitude, longitude = road([(5, 20, 0), (15, 20, 0)], hz=200, east=1)
   path = table(tmp_path / "drive.csv", {"time": 1000 * t, "lat": latitude, "lon": longitude})
-  assert Drive(path).recording.duration_s == pytest.approx(t[-1])
+  assert DriveLog(path).recording.duration_s == pytest.approx(t[-1])
 
 
 def test_minutes_of_longitude_near_greenwich(save):
   minutes = {name: 100 * (degrees // 1) + 60 * (degrees % 1) for name, degrees in POSITION.items()}
-  assert [reading.longitude for reading in Drive(save(minutes)).readings()] == pytest.approx(LONGITUDE)
+  assert [reading.longitude for reading in DriveLog(save(minutes)).readings()] == pytest.approx(LONGITUDE)
 
 
 def test_positions_on_another_scale_than_the_speed_are_named(save):
   with pytest.raises(BadInput, match=r"5\d times the speed that the positions and times give"):
     t, v, *_, latitude, longitude = road([(50, 30, 0), (550, 30, 0)], hz=1, east=1)
-    Drive(save({"t": t, "speed_mps": v, "lat": np.radians(latitude) - 0.8, "lon": np.radians(longitude) * 0.67}))
+    DriveLog(save({"t": t, "speed_mps": v, "lat": np.radians(latitude) - 0.8, "lon": np.radians(longitude) * 0.67}))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_positions_on_another_scale_than_the_speed_are_named(save):
   ids=lambda wrong: next(iter(wrong)),
 )
 def test_a_switch_or_a_countdown_that_is_none_gives_no_event(save, wrong):
-  assert_events(Drive(save(SPEED | wrong)).recording.notable, ERRAND_EVENTS[2:])
+  assert_events(DriveLog(save(SPEED | wrong)).recording.notable, ERRAND_EVENTS[2:])
 
 
 def test_headers_that_have_lost_their_case(save):
@@ -120,7 +120,7 @@ def test_headers_that_have_lost_their_case(save):
 
 def test_three_quarters_of_a_roundabout_disprove_no_good_column(save, caplog):
   t, v, rate, heading, latitude, longitude = road([(20, 7, 0), (8, 7, 270), (20, 7, 0), (6, 7, -60), (20, 7, 0)], hz=2, speed=7)
-  drive = Drive(save({"t": t, "speed_mps": v, "course": heading, "gyro_z": -rate, "lat": latitude, "lon": longitude}))
+  drive = DriveLog(save({"t": t, "speed_mps": v, "course": heading, "gyro_z": -rate, "lat": latitude, "lon": longitude}))
   assert [reading.yaw_rate_rps for reading in drive.readings()] == pytest.approx(rate) and not caplog.records
 
 
@@ -160,5 +160,5 @@ def test_poor_positions_do_not_overrule_good_turning(save, columns, caplog):
 
 def test_a_winding_road_is_not_taken_for_noise(save, caplog):
   t, v, rate, _, latitude, longitude = road([(7, 14, 70), (9, 14, -90), (6, 14, 60), (11, 14, -50)] * 5, 1, 14, east=1)
-  Drive(save({"t": t, "speed_mps": v, "lat": latitude, "lon": longitude, "yaw_rate_left_rps": rate / 20}))
+  DriveLog(save({"t": t, "speed_mps": v, "lat": latitude, "lon": longitude, "yaw_rate_left_rps": rate / 20}))
   assert "does not follow the positions" in caplog.text

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import soundfile
 
+from ace_tiny.errors import BadInput
 from composer import Client
 from composer.drive.feeds import LiveFeed
 from composer.drive.reading import Reading
-from device.errors import BadInput
 from tests.composer.drive.roads import assert_events, readings
 from tests.composer.rig import PATIENCE_S, brief, command, heard, running, session, until
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ace_tiny.errors import BadInput
 from composer.drive import bridge
 from composer.drive.reading import Reading
 from composer.drive.sources import live
-from composer.drive.sources.files import Drive
-from device.errors import BadInput
+from composer.drive.sources.formats import DriveLog
 from tests.composer.drive.roads import assert_events, road, told
 from tests.composer.drive.trip import TRIP, TRIP_EVENTS, trip_gpx
 
@@ -67,11 +67,11 @@ def test_the_example_trip_has_the_events_that_it_was_built_from():
   path = HERE.parents[2] / "examples/trip.gpx"
   assert path.read_text() == trip_gpx()
   assert_events(told(path), TRIP_EVENTS)
-  assert Drive(path).recording.top_speed_mps == pytest.approx(max(speed for _, speed, _ in TRIP), abs=0.7)
+  assert DriveLog(path).recording.top_speed_mps == pytest.approx(max(speed for _, speed, _ in TRIP), abs=0.7)
 
 
 def test_the_village_waits_two_minutes_without_arriving_and_wanders_without_turning(shared):
-  recording = Drive(shared / "data/drives/village.gpx").recording
+  recording = DriveLog(shared / "data/drives/village.gpx").recording
   assert recording.duration_s == 514 and max(event.speed_mps or 0 for event in recording.events) == pytest.approx(
     94 / 3.6, abs=0.5
   )
@@ -80,7 +80,7 @@ def test_the_village_waits_two_minutes_without_arriving_and_wanders_without_turn
 
 
 def test_the_first_version_of_our_own_lines():
-  events = [event for event in Drive(HERE / "version_1.jsonl").recording.events if event.t <= 9 and event.kind != "speed"]
+  events = [event for event in DriveLog(HERE / "version_1.jsonl").recording.events if event.t <= 9 and event.kind != "speed"]
   assert [(event.t, event.kind, event.direction) for event in events] == [
     *[(1, "signal", "left"), (1, "maneuver", "left"), (2.5, "curve", "left")],
     *[(4, "lane_change", "right"), (4, "approach", None), (4, "alert", None), (9, "stop", None), (9, "arrival", None)],
@@ -90,7 +90,7 @@ def test_the_first_version_of_our_own_lines():
 def test_lines_as_a_script_writes_them(tmp_path):
   lines = [{"t": 0, "speed_mps": np.nan, "maneuver": ""}, {"t": None}, {"T": 1, "Speed_MPS": "9", "lane_change": " LEFT"}]
   (tmp_path / "drive.jsonl").write_text("\n".join(map(json.dumps, lines)))
-  assert list(Drive(tmp_path / "drive.jsonl").readings()) == [Reading(), Reading(t=1, speed_mps=9, lane_change="left")]
+  assert list(DriveLog(tmp_path / "drive.jsonl").readings()) == [Reading(), Reading(t=1, speed_mps=9, lane_change="left")]
 
 
 def test_gpsd_reports_without_a_fix_or_from_a_second_receiver_are_left_out(tmp_path):
@@ -118,7 +118,7 @@ def test_gpsd_reports_without_a_fix_or_from_a_second_receiver_are_left_out(tmp_p
 def test_bad_files_are_refused_with_their_cause(tmp_path, text, cause):
   (tmp_path / "drive").write_text(text)
   with pytest.raises(BadInput, match=cause):
-    Drive(tmp_path / "drive")
+    DriveLog(tmp_path / "drive")
 
 
 def test_gpsd_is_asked_to_watch_and_is_found_again_after_a_restart(monkeypatch):

@@ -5,8 +5,8 @@ import operator
 import numpy as np
 import pytest
 
-from composer.drive.sources.files import Drive
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from composer.drive.sources.formats import DriveLog
 from tests.composer.drive.roads import assert_events, road, told
 
 T, V, _, HEADING, LATITUDE, LONGITUDE = road(hz=1)
@@ -52,9 +52,9 @@ def save(tmp_path):
 def test_any_talker_and_sentence_through_midnight(save, names, caplog):
   path = save(logged(*names.split(), south="BD" in names))
   assert_events(told(path))
-  assert Drive(path).recording.duration_s == T[-1] and not caplog.records
+  assert DriveLog(path).recording.duration_s == T[-1] and not caplog.records
   if "RMC" in names or "VTG" in names:
-    assert [reading.speed_mps for reading in Drive(path).readings()] == pytest.approx(V, abs=0.01)
+    assert [reading.speed_mps for reading in DriveLog(path).readings()] == pytest.approx(V, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_damaged_and_void_sentences_are_no_readings(save, caplog):
   lines[14] = lines[14][: lines[14].index(",N,") + 8]
   lines[18] = sentence(lines[18][1:-3].replace(",A,", ",V,"))
   cold = ["GPRMC,000012.00,V,,,,,0.0,0.0,060180,,,N", "GPGGA,000012.00,0100.0,N,00100.0,E,0,00,,,M,,M,,", "GPVTG,,T,,M,0,N,0,K,N"]
-  drive = Drive(save([*map(sentence, cold), *lines]))
+  drive = DriveLog(save([*map(sentence, cold), *lines]))
   assert [reading.t for reading in drive.readings()] == np.delete(T, [10, 14, 18]).tolist()
   assert "Skipped 2 of" in caplog.text
 
@@ -91,7 +91,7 @@ def test_a_trip_some_days_later_is_a_trip_of_its_own(save):
 
 def test_a_log_without_a_fix_says_so(save):
   with pytest.raises(BadInput, match="with a fix"):
-    Drive(save([sentence("GPRMC,000012.00,V,,,,,,,060180,,,N"), *logged("GPGSV")]))
+    DriveLog(save([sentence("GPRMC,000012.00,V,,,,,,,060180,,,N"), *logged("GPGSV")]))
 
 
 def test_a_table_with_sentences_in_a_cell_is_a_table(save):

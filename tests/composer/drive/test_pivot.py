@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from composer.drive.sources import table
-from composer.drive.sources.files import Drive
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from composer.drive.sources import csv_table
+from composer.drive.sources.formats import DriveLog
 from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, road, told
 
 T, V, _, _, LATITUDE, LONGITUDE = road(hz=1)
@@ -46,7 +46,7 @@ def save(tmp_path):
 def test_one_reading_a_row(save, speed, options):
   path = save([*OTHERS, speed, ("Speed (GPS)", 3.6 * V + 9, "km/h")] if "order" in options else [*OTHERS, speed], **options)
   assert_events(told(path), ERRAND_EVENTS[2:])
-  assert Drive(path).recording.top_speed_mps == pytest.approx(14)
+  assert DriveLog(path).recording.top_speed_mps == pytest.approx(14)
 
 
 def test_positions_beside_each_reading_or_as_readings_give_curves(save):
@@ -55,12 +55,12 @@ def test_positions_beside_each_reading_or_as_readings_give_curves(save):
 
 
 def test_a_sensor_that_first_answers_late(save, monkeypatch):
-  monkeypatch.setattr(table, "CHUNK_ROWS", 16)
+  monkeypatch.setattr(csv_table, "CHUNK_ROWS", 16)
   assert_events(told(save([*OTHERS, ("Vehicle speed", np.where(T < 40, np.nan, 3.6 * V), "km/h")])), ERRAND_EVENTS[2:])
 
 
 def test_a_name_that_means_nothing_can_be_chosen(save):
   path = save([*OTHERS, ("Nopeus", 3.6 * V, "km/h")])
   with pytest.raises(BadInput, match="No column holds a speed"):
-    Drive(path)
+    DriveLog(path)
   assert_events(told(path, columns=["speed=Nopeus"]), ERRAND_EVENTS[2:])

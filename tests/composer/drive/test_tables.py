@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ace_tiny.cli.main import run
-from composer.drive.sources.files import Drive
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from composer.drive.sources.formats import DriveLog
 from tests.composer.drive.roads import assert_events, road, table, told
 
 T, V, RATE, HEADING, LATITUDE, LONGITUDE = (column.round(7) for column in road(hz=2))
@@ -46,7 +46,7 @@ def file(tmp_path):
 )
 def test_clocks_as_loggers_write_them(file, clock):
   assert_events(told(table(file, clock | KMH | {"Bearing": HEADING})))
-  assert Drive(file).recording.duration_s == pytest.approx(T[-1], abs=0.5)
+  assert DriveLog(file).recording.duration_s == pytest.approx(T[-1], abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -61,12 +61,12 @@ def test_clocks_as_loggers_write_them(file, clock):
 )
 def test_a_header_gives_the_unit_and_other_speeds_are_passed_over(file, header, per_mps):
   table(file, {"t": T, "Engine speed": 900 + T, "Speed limit (km/h)": 50 + T, "speed accuracy (m/s)": T, header: V * per_mps})
-  assert [reading.speed_mps for reading in Drive(file).readings()] == pytest.approx(V, rel=1e-4)
+  assert [reading.speed_mps for reading in DriveLog(file).readings()] == pytest.approx(V, rel=1e-4)
 
 
 @pytest.mark.parametrize(("per_mps", "per_rps"), [(1, 1), (3.6, -57.3), (2.237, 57.3), (3.6, -1)])
 def test_positions_settle_a_bare_speed_and_yaw_rate(file, per_mps, per_rps):
-  drive = Drive(table(file, {"t": T, "speed": V * per_mps, "yawrate": RATE * per_rps} | POSITION))
+  drive = DriveLog(table(file, {"t": T, "speed": V * per_mps, "yawrate": RATE * per_rps} | POSITION))
   assert np.array([(each.speed_mps, each.yaw_rate_rps) for each in drive.readings()]) == pytest.approx(np.c_[V, RATE], rel=1e-3)
 
 
@@ -92,7 +92,7 @@ def test_the_wheel_settles_a_gyro_or_stands_in_for_one(file):
 )
 def test_a_doubt_that_changes_an_event_is_named_with_its_cure(file, columns, choice):
   with pytest.raises(BadInput, match=choice):
-    Drive(table(file, columns))
+    DriveLog(table(file, columns))
   if "t" in columns:
     assert_events(told(file, columns=[choice]))
 
@@ -191,4 +191,4 @@ def test_the_largest_float_is_a_blank(file):
 @pytest.mark.filterwarnings("error")
 def test_a_column_filled_only_in_rows_with_no_time_is_empty(file):
   file.write_text("t,speed_mph,heading\n0,9,\n1,9,\n,9,90\n2,9,\n")
-  assert [reading.heading_deg for reading in Drive(file).readings()] == [None] * 3
+  assert [reading.heading_deg for reading in DriveLog(file).readings()] == [None] * 3

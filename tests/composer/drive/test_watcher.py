@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from composer.drive.feeds import watch, without_rests
 from composer.drive.reading import Reading
-from composer.drive.recording import watch, without_rests
 from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, readings, road, told
 
 STRAIGHT = [(40, 25, 0)]

@@ -2,18 +2,18 @@ import random
 
 import pytest
 
-from ace_tiny.analysis.grid import Grid
+from ace_tiny.analysis.grid import BeatGrid
 from ace_tiny.analysis.key import Key
 from composer.drive.events import DriveEvent
-from composer.gestures.performer import GESTURES, Performer
-from composer.listening.beats import Pulse
+from composer.music.gestures import GESTURES, GesturePlanner
+from composer.music.timeline import BeatMap
 
 
 def pulse(*stretches):
   """Each is its start, its tempo and its first downbeat."""
-  whole = Pulse()
+  whole = BeatMap()
   for start_s, bpm, first_s in stretches:
-    whole = whole.spliced(start_s, Grid(bpm, (first_s, first_s + 60 / bpm), confidence=1.0), Key(), 0.0)
+    whole = whole.spliced(start_s, BeatGrid(bpm, (first_s, first_s + 60 / bpm), confidence=1.0), Key(), 0.0)
   return whole
 
 
@@ -21,7 +21,7 @@ STEADY = pulse((0, 120.0, 0.25))  # Bars begin at 0.25, 2.25 and so on.
 
 
 def perform(script, beat=STEADY, until_s=120.0):
-  performer, played = Performer(), []
+  performer, played = GesturePlanner(), []
   for event in [*(DriveEvent(*line) for line in script), DriveEvent(until_s, "end")]:
     while performer.next_s < event.t:
       played.append(performer.sustain(performer.next_s, beat))
@@ -69,7 +69,7 @@ def test_nothing_starts_under_an_alert():
 
 
 def test_with_no_sure_beat_a_gesture_does_not_wait_for_one():
-  unsure = Pulse().spliced(0, Grid(120.0, (0.25, 0.75), confidence=0.4), Key(), 0)
+  unsure = BeatMap().spliced(0, BeatGrid(120.0, (0.25, 0.75), confidence=0.4), Key(), 0)
   (gesture,) = perform([(1.3, "curve", "left")], unsure)
   assert not gesture.on_beat and gesture.beats_s[0] == pytest.approx(1.42)
 

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 from ace_tiny.analysis.key import Key
-from composer.gestures.cadence import cadence
-from composer.gestures.phrases import PHRASES, beats_of, render
-from composer.gestures.voices import VOICES, synthesise
+from composer.music.gesture_sounds import PHRASES, VOICES, beats_of, cadence, render, synthesise
 from tests.composer.rig import RATE
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from composer.identity.file import Identity, read_identity
-from device.errors import BadInput
+from ace_tiny.errors import BadInput
+from composer.backends.identity import Identity, read_identity
 
 SAMPLE = Path(__file__).with_name("version_1.safetensors")
 

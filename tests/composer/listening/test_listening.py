@@ -3,9 +3,9 @@ import pyloudnorm
 import pytest
 
 from ace_tiny.audio.files import read_audio
-from composer.listening.drift import Drift
-from composer.listening.measure import Measure
-from composer.listening.silence import sounding_samples
+from composer.music.drift import DriftDetector
+from composer.music.loudness import BandPowers
+from composer.music.section_checks import sounding_samples
 from tests.composer.rig import RATE
 
 TIME_S = np.arange(20 * RATE)[:, None] / RATE
@@ -13,7 +13,7 @@ NOISE = 0.1 * np.random.default_rng(0).standard_normal((len(TIME_S), 2))
 
 
 def measure(pcm):
-  return Measure.of(pcm.astype(np.float32))
+  return BandPowers.of(pcm.astype(np.float32))
 
 
 @pytest.fixture(scope="module", params=["vibe_ace.ogg", "hungarian_dance_5.ogg"])
@@ -29,7 +29,7 @@ def test_loudness_agrees_with_pyloudnorm(pcm):
 def test_real_music_is_measured_rightly_and_passes_the_checks(music):
   assert measure(music).loudness_lufs == pytest.approx(pyloudnorm.Meter(RATE).integrated_loudness(music), abs=0.3)
   assert sounding_samples(measure(music[: 28 * RATE])) == 28 * RATE
-  drift = Drift()
+  drift = DriftDetector()
   assert [drift.hear(measure(music[start * RATE :][: 16 * RATE]), "verse") for start in (8, 24, 24)] == [None, None, "repetition"]
 
 
@@ -52,17 +52,20 @@ def test_a_section_is_kept_up_to_its_silence_or_fade(times_s, gains, may_fade, k
 
 
 def test_a_change_of_brightness_is_drift_and_steady_sound_is_no_repetition():
-  drift, dull = Drift(), 0.2 * np.sin(2 * np.pi * 500 * TIME_S) * [1, 1]
+  drift, dull = DriftDetector(), 0.2 * np.sin(2 * np.pi * 500 * TIME_S) * [1, 1]
   assert [drift.hear(measure(pcm), "verse") for pcm in (NOISE, NOISE[::-1], dull)] == [None, None, "brightness"]
 
 
 def test_each_role_is_judged_against_itself():
-  drift, played = Drift(), [("intro", 0.2), ("verse", 1), ("bridge", 0.3), ("verse", 1.1), ("bridge", 0.3), ("verse", 0.3)]
+  drift, played = (
+    DriftDetector(),
+    [("intro", 0.2), ("verse", 1), ("bridge", 0.3), ("verse", 1.1), ("bridge", 0.3), ("verse", 0.3)],
+  )
   assert [drift.hear(measure(NOISE[: 5 * RATE] * gain), role) for role, gain in played] == [None] * 5 + ["loudness"]
 
 
 def test_a_chorus_stays_louder_than_a_verse_and_drift_within_a_role_is_undone():
-  drift, levels = Drift(), []
+  drift, levels = DriftDetector(), []
   for role, gain_db in [("verse", 0), ("chorus", 2), ("verse", -5), ("chorus", 6)]:
     section = measure(pcm := NOISE * 10 ** (gain_db / 20))
     levels.append(pyloudnorm.Meter(RATE).integrated_loudness(pcm) + drift.gain_db(section, role))

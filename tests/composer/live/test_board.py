@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from ace_tiny.analysis.grid import Grid
-from composer.daemon import events
-from composer.live.board import Board
+from ace_tiny.analysis.grid import BeatGrid
+from composer import events
+from composer.live.page_state import PageState
 from composer.protocol.renderer import Sound
 from tests.composer.rig import RATE
 
@@ -16,10 +16,10 @@ def splice(board, start_s, grid):
 
 
 def test_each_sure_beat_is_told_once_and_ahead_and_a_cut_takes_the_later_ones():
-  board = Board()
-  splice(board, 0, Grid(120, tuple(np.arange(0.51, 10, 0.5)), confidence=1, beats_per_bar=3, first_downbeat=1))
-  splice(board, 2.2, Grid(60, tuple(np.arange(1.33, 10)), confidence=1))
-  splice(board, 4, Grid(90, tuple(np.arange(4.1, 10)), confidence=0.2))
+  board = PageState()
+  splice(board, 0, BeatGrid(120, tuple(np.arange(0.51, 10, 0.5)), confidence=1, beats_per_bar=3, first_downbeat=1))
+  splice(board, 2.2, BeatGrid(60, tuple(np.arange(1.33, 10)), confidence=1))
+  splice(board, 4, BeatGrid(90, tuple(np.arange(4.1, 10)), confidence=0.2))
   heads = range(len(BLOCK), 6 * RATE, len(BLOCK))
   told = [(head / RATE, beat) for head in heads for beat in board.hear(Sound(BLOCK, head))]
   assert [now_s + beat.in_s for now_s, beat in told] == pytest.approx([0.51, 1.01, 1.51, 2.01, 2.33, 3.33])

@@ -8,11 +8,11 @@ import pytest
 from pythonosc.osc_message import OscMessage
 from pythonosc.osc_message_builder import build_msg
 
-from ace_tiny.web.listen import Listen
+from ace_tiny.errors import BadInput
+from ace_tiny.web.address import ListenAddress
 from composer.live.osc import Osc, messages
-from composer.live.station import Station
+from composer.live.routes import LiveRoutes
 from composer.protocol.control import Steered
-from device.errors import BadInput
 from tests.web import connected
 
 
@@ -24,7 +24,7 @@ async def served():
     await answering.wait()
     return Steered(0.25)
 
-  async with connected(Station(None, SimpleNamespace(call=call), None).app(Listen(0))) as (url, session):
+  async with connected(LiveRoutes(None, SimpleNamespace(call=call), None).app(ListenAddress(0))) as (url, session):
     yield url, session, answering
 
 

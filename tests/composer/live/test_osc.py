@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from pythonosc.osc_message import OscMessage
 from pythonosc.osc_message_builder import build_msg
 
+from ace_tiny.errors import BadInput
 from composer.live.osc import Osc, command, messages
 from composer.protocol.control import Steer, Steered, Stop
-from device.errors import BadInput
 
 
 def bundle(*elements):

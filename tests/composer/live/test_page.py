@@ -4,7 +4,7 @@ import signal
 import numpy as np
 from playwright.sync_api import expect
 
-from composer.backends.scripted import pitch_hz
+from evidence.soak.tone_backend import pitch_hz
 from tests.browser import PHONE, assert_legible, confirm, double_tap, open_page, screenshot
 from tests.composer.live.rig import on_air
 from tests.composer.rig import RATE, until

@@ -7,10 +7,10 @@ import io
 import numpy as np
 import soundfile
 
+from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.guard import guarded_app
-from ace_tiny.web.listen import Listen
-from composer.live import audience
-from composer.live.streams import Streams
+from composer.live import broadcast
+from composer.live.broadcast import Streams
 from evidence.soak.crowd import stall
 from tests.composer.rig import RATE
 from tests.web import connected
@@ -18,7 +18,7 @@ from tests.web import connected
 
 @contextlib.asynccontextmanager
 async def served():
-  streams, app = Streams(), guarded_app(Listen(0), 1)
+  streams, app = Streams(), guarded_app(ListenAddress(0), 1)
   app.router.add_get("/wav", streams.wav)
   app.router.add_get("/mp3", streams.mp3)
   async with connected(app) as (url, session):
@@ -51,7 +51,7 @@ def test_a_stalled_listener_is_dropped_and_the_others_lose_nothing():
 
 
 def test_a_full_house_is_refused_until_a_listener_leaves(monkeypatch):
-  monkeypatch.setattr(audience, "MOST_LISTENERS", 1)
+  monkeypatch.setattr(broadcast, "MOST_LISTENERS", 1)
 
   async def listen():
     async with served() as (streams, url, session):

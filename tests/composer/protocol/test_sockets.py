@@ -5,12 +5,11 @@ from pathlib import Path
 import pytest
 import zmq
 
-from composer.protocol.addresses import checked, runtime_folder
+from ace_tiny.errors import BadInput, Failure
+from composer.protocol.addresses import checked, read_key, runtime_folder
 from composer.protocol.control import MAX_COMMAND_BYTES
-from composer.protocol.keys import read_key
 from composer.protocol.sockets import AddressInUse, Peer, Server, wait
 from composer.protocol.worker import FromWorker, Ping, ToWorker
-from device.errors import BadInput, Failure
 from tests.composer.rig import until
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from ace_tiny.audio.limiter import LATENCY_SAMPLES
-from composer.defences import Defences
+from ace_tiny.audio.levels import LATENCY_SAMPLES
 from composer.protocol.renderer import Controls, Cue, Duck, Splice, Start
 from composer.renderer.mixer import Mixer
 from tests.composer.rig import RATE, click, levels_db
@@ -17,7 +16,7 @@ def play(mixer, seconds):
 
 
 def playing(pcm, **options):
-  mixer = Mixer(Defences(), **options)
+  mixer = Mixer(**options)
   mixer.take(Splice(at_sample=0, pcm=pcm, revision=1, loop_samples=RATE))
   mixer.take(Start())
   return mixer
@@ -62,7 +61,7 @@ def test_cues_stack_up_to_a_limit():
 
 
 def test_warm_up_sound_loops_from_the_first_block_and_gives_way_to_the_music():
-  mixer, music = Mixer(Defences(), warm_up=tone(300, 1.5, level=0.05)), tone(500, 5)
+  mixer, music = Mixer(warm_up=tone(300, 1.5, level=0.05)), tone(500, 5)
   warm = play(mixer, 4)
   mixer.take(Splice(at_sample=0, pcm=music, revision=1, loop_samples=RATE))
   mixer.take(Start())

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from composer.renderer import pace, speaker
-from device.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure
+from composer.renderer import outputs, speaker
 
 BLOCK = np.zeros((960, 2), np.float32)
 
@@ -71,7 +71,7 @@ def clock(monkeypatch):
   clock = Clock()
   monkeypatch.setattr(speaker, "time", clock)
   monkeypatch.setattr(speaker, "awake_s", clock.monotonic)
-  monkeypatch.setattr(speaker, "Pace", lambda: pace.Pace(clock.monotonic, clock.sleep))
+  monkeypatch.setattr(speaker, "Pace", lambda: outputs.Pace(clock.monotonic, clock.sleep))
   return clock
 
 
@@ -125,7 +125,7 @@ def test_the_default_output_opens_though_another_has_its_name(card):
 
 def test_a_stall_counts_once_and_adds_no_lasting_delay():
   clock = Clock()
-  paced = pace.Pace(clock.monotonic, clock.sleep)
+  paced = outputs.Pace(clock.monotonic, clock.sleep)
   assert not any(paced.wait(960) for _ in range(50))
   clock.sleep(0.2)
   assert not any(paced.wait(960) for _ in range(50)) and clock.now_s == pytest.approx(102)

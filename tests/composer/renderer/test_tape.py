@@ -3,9 +3,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from composer.defences import Defences
 from composer.protocol.renderer import Splice
-from composer.renderer.tape import SEAM_SAMPLES, Tape
+from composer.renderer.playback_buffer import SEAM_SAMPLES, PlaybackBuffer
+from composer.worker.deadlines import Defences
 from tests.composer.rig import RATE, click
 
 
@@ -14,7 +14,7 @@ class Splicing(RuleBasedStateMachine):
 
   def __init__(self):
     super().__init__()
-    self.tape, self.timeline, self.revision, self.last = Tape(Defences()), np.zeros((0, 2), np.float32), 0, None
+    self.tape, self.timeline, self.revision, self.last = PlaybackBuffer(Defences()), np.zeros((0, 2), np.float32), 0, None
     self.seam_ends = 0
     self.heard = 0  # how much of the timeline has been played once
 
@@ -61,7 +61,7 @@ TestSplicing.settings = settings(max_examples=60, stateful_step_count=25)
 
 def dry_run(**defences):
   tone = np.sin(2 * np.pi * 440.3 * np.arange(4 * RATE) / RATE)[:, None].repeat(2, axis=1).astype(np.float32)
-  tape = Tape(Defences(**defences))
+  tape = PlaybackBuffer(Defences(**defences))
   tape.splice(Splice(at_sample=0, pcm=tone[: 2 * RATE], revision=1, loop_samples=RATE))
   dry = tape.read(round(3.5 * RATE))
   assert tape.committed == 2 * RATE
@@ -80,7 +80,7 @@ def test_it_clicks_without_its_crossfade_and_starves_without_its_loop():
 
 
 def test_what_was_played_is_forgotten():
-  tape, second = Tape(Defences()), np.ones((RATE, 2), np.float32)
+  tape, second = PlaybackBuffer(Defences()), np.ones((RATE, 2), np.float32)
   for index in range(100):
     tape.splice(Splice(at_sample=index * RATE, pcm=second, revision=index + 1, loop_samples=0))
     tape.read(RATE)

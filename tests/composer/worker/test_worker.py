@@ -1,13 +1,12 @@
 import numpy as np
 
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.child_process import ChildProcess
 from composer.backends.base import BackendSpec
-from composer.children import Child
-from composer.defences import Deadlines
 from composer.protocol.sockets import Peer
-from composer.protocol.worker import Compose, FromWorker, Hello, Ping, Pulse, Ready
-from composer.worker.spec import WorkerSpec
-from composer.worker.stopwatch import Stopwatch
+from composer.protocol.worker import Compose, FromWorker, Heartbeat, Hello, Ping, Ready
+from composer.worker.deadlines import Deadlines, Stopwatch
+from composer.worker.service import WorkerSpec
 from tests.composer.rig import SCRIPTED, until
 
 
@@ -30,7 +29,7 @@ def test_the_deadline_follows_the_speed_of_the_machine():
 
 def test_a_worker_refuses_bad_requests_and_answers_only_the_last_of_a_burst(runtime):
   spec = WorkerSpec(f"ipc://{runtime}/w", BackendSpec(SCRIPTED.module, options={"rtf": 0.03}), Deadlines())
-  worker = Child("composer.worker", spec)
+  worker = ChildProcess("composer.worker", spec)
 
   def answer(*messages):
     for message in messages:
@@ -43,7 +42,7 @@ def test_a_worker_refuses_bad_requests_and_answers_only_the_last_of_a_burst(runt
 
   try:
     with Peer(spec.address, FromWorker) as link:
-      assert answer(compose(1)) == Pulse(1, lost=True)
+      assert answer(compose(1)) == Heartbeat(1, lost=True)
       assert isinstance(answer(Hello(prompt=Prompt("x"))), Ready)
       assert "not one of" in answer(compose(2, 10**9)).message
       for prefix in (np.zeros((300, 4)), np.zeros((3, 3)), np.full((300, 3), np.nan)):

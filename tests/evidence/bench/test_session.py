@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evidence.bench import session
+from evidence.benchmarks.continuation import run
 
 BENCH = "bench", "--model", "miniature"
 
@@ -19,7 +19,7 @@ class Script:
 
   @contextlib.contextmanager
   def isolated(self, factory, checkpoint, choice, *_, env=None):
-    side = "ours" if factory == session.OURS else "peer"
+    side = "ours" if factory == run.OURS else "peer"
     if cache := (env or {}).get("ACE_TINY_CACHE"):
       self.caches.append((Path(cache) / "compiled").exists())
       (Path(cache) / "compiled").touch()
@@ -40,7 +40,7 @@ class Script:
 @pytest.fixture
 def script(monkeypatch):
   script = Script()
-  monkeypatch.setattr(session, "isolated", script.isolated)
+  monkeypatch.setattr(run, "isolated", script.isolated)
   monkeypatch.setattr("evidence.cli.bench.require_peer", lambda: None)
   return script
 

@@ -8,8 +8,7 @@ import soxr
 
 from ace_tiny.audio.files import read_audio
 from evidence.music.checks import CHECKS
-from evidence.music.features import FeatureExtractor
-from evidence.music.piece import Piece, Section
+from evidence.music.features import FeatureExtractor, Piece, PlayedSection
 from tests import band
 
 RATE = 48_000
@@ -37,7 +36,7 @@ def verdicts(pcm, sections, excused=()):
 
 def named(status, parts, captions=None):
   starts_s = np.cumsum([0, *map(len, parts[:-1])]) / RATE
-  sections = [Section(start_s, caption) for start_s, caption in zip(starts_s, captions or [""] * len(parts), strict=True)]
+  sections = [PlayedSection(start_s, caption) for start_s, caption in zip(starts_s, captions or [""] * len(parts), strict=True)]
   return {name for name, verdict in verdicts(np.concatenate(parts), sections).items() if verdict.status == status}
 
 
@@ -96,12 +95,14 @@ def test_a_new_caption_must_change_the_sound(song, name, other):
 def test_a_rest_is_no_dip_and_neither_is_silence_that_was_asked_for():
   times_s = np.arange(len(rock()))[:, None] / RATE
   resting, parked = (rock() * ((times_s < 30) | (times_s > 30 + length_s)) for length_s in (1.6, 5))
-  assert verdicts(resting, [Section(0)])["dips"].status == "passed"
-  assert verdicts(rock() * np.interp(times_s, [28, 30, 31, 31.01], [1, 0, 0, 1]), [Section(0)])["dips"].status == "failed"
-  assert verdicts(parked, [Section(0)])["dips"].detail["at_s"] == pytest.approx([30], abs=0.2)
-  assert verdicts(parked, [Section(0)], excused=((30, 35),))["dips"].status == "passed"
+  assert verdicts(resting, [PlayedSection(0)])["dips"].status == "passed"
+  assert verdicts(rock() * np.interp(times_s, [28, 30, 31, 31.01], [1, 0, 0, 1]), [PlayedSection(0)])["dips"].status == "failed"
+  assert verdicts(parked, [PlayedSection(0)])["dips"].detail["at_s"] == pytest.approx([30], abs=0.2)
+  assert verdicts(parked, [PlayedSection(0)], excused=((30, 35),))["dips"].status == "passed"
 
 
 def test_the_tempo_is_the_one_that_was_asked_for_or_its_half_or_double():
-  statuses = [verdicts(rock(), [Section(0, bpm=bpm), Section(30, bpm=bpm)])["tempo"].status for bpm in (112, 56, 224, 118)]
+  statuses = [
+    verdicts(rock(), [PlayedSection(0, bpm=bpm), PlayedSection(30, bpm=bpm)])["tempo"].status for bpm in (112, 56, 224, 118)
+  ]
   assert statuses == ["passed", "passed", "passed", "failed"]

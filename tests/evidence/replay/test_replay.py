@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import soundfile
 
-from composer.archive.history import History
+from composer import events
+from composer.archive.reader import RunHistory
 from composer.backends import base
-from composer.daemon import director, events
+from composer.daemon import drive_scoring
 from composer.drive.events import DriveEvent
 from composer.drive.feeds import RecordedFeed
 from composer.protocol.renderer import Position
-from evidence.replay import checks
+from evidence import replay
 from tests.composer.conftest import runtime  # noqa: F401
 from tests.composer.drive.roads import road, table
 from tests.composer.rig import SCRIPTED
@@ -63,8 +64,8 @@ def test_a_glance_at_the_future_is_caught_even_if_the_log_hides_it(command, tmp_
 
 
 def test_late_gestures_and_a_slow_worker_fail(command, tmp_path, monkeypatch):
-  plain = director.Cue
-  monkeypatch.setattr(director, "Cue", lambda pcm, at_sample: plain(pcm, at_sample - 9600))
+  plain = drive_scoring.Cue
+  monkeypatch.setattr(drive_scoring, "Cue", lambda pcm, at_sample: plain(pcm, at_sample - 9600))
   result = command("replay", drive(tmp_path, [*LEGS, (45, 12, 0)]), "--assume-rtf", 3, "--no-causality")
   statuses = {check["name"]: check["status"] for check in result.report["checks"]}
   assert result.code == 1 and [statuses[name] for name in ("loops", "gestures", "causality")] == ["failed", "failed", "not run"]
@@ -82,16 +83,16 @@ HEARD = events.Heard(Position(played=8 * 48_000))
 @pytest.mark.parametrize(
   ("check", "log"),
   [
-    (checks.underruns, [events.Heard(Position(underruns=1))]),
-    (checks.gestures, [events.Gestured("stop", None, 1.0, 1.2, True), HEARD]),
-    (checks.future, [events.Sensed(DriveEvent(5, "stop"), 4.9)]),
-    (checks.future, [events.Gestured("stop", None, 1.0, 0.9, True)]),
-    (checks.ending, [events.Rested("release", 1, 5), HEARD]),
-    (checks.ending, [END, events.Rested("release", 5, 9), HEARD]),
+    (replay.underruns, [events.Heard(Position(underruns=1))]),
+    (replay.gestures, [events.Gestured("stop", None, 1.0, 1.2, True), HEARD]),
+    (replay.future, [events.Sensed(DriveEvent(5, "stop"), 4.9)]),
+    (replay.future, [events.Gestured("stop", None, 1.0, 0.9, True)]),
+    (replay.ending, [events.Rested("release", 1, 5), HEARD]),
+    (replay.ending, [END, events.Rested("release", 5, 9), HEARD]),
   ],
 )
 def test_each_check_can_fail(check, log):
-  assert check(History(events=log)).status == "failed"
+  assert check(RunHistory(events=log)).status == "failed"
 
 
 @pytest.mark.parametrize(

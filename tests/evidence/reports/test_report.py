@@ -12,15 +12,15 @@ import soundfile
 from PIL import Image
 
 from ace_tiny.audio.files import round_to_24_bits
-from ace_tiny.training.folder import RunFolder, StepEntry
-from composer.archive import log
-from composer.archive.layout import Place
-from composer.archive.recorder import Recorder
-from composer.daemon import events
+from ace_tiny.training.run_folder import RunFolder, StepEntry
+from composer import events
+from composer.archive import schema
+from composer.archive.schema import TakePaths
+from composer.archive.writer import AudioRecorder
 from composer.drive.events import DriveEvent
 from composer.protocol.renderer import Position
 from composer.protocol.worker import Timing
-from evidence.reports import charts, sound
+from evidence.reports import charts, spectrogram
 from evidence.reports.sources import read_runs
 from tests import browser
 from tests.composer import rig
@@ -40,14 +40,14 @@ def section(serial, at_s, role, took_s):
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
   """20 s: 100 Hz, then 1 kHz from 11 s. That join is at 9 s on the timeline, after a loop of 2 s. The bridge is never heard."""
-  place = Place(str(folder := tmp_path_factory.mktemp("drive")), 1)
+  place = TakePaths(str(folder := tmp_path_factory.mktemp("drive")), 1)
   (folder / "audio").mkdir()
-  log.append(place.log, log.Opened(version=1, composer="ace", model="miniature", dit="turbo"))
+  schema.append(place.log, schema.Opened(version=1, composer="ace", model="miniature", dit="turbo"))
   t = np.arange(20 * RATE) / RATE
-  recorder = Recorder(place, paced=False)
+  recorder = AudioRecorder(place, paced=False)
   recorder.write(round_to_24_bits(np.tile(np.float32(np.sin(2 * np.pi * np.where(t < 11, 100, 1000) * t) / 4)[:, None], 2)))
   recorder.close()
-  *_, segment = log.read(place.log)
+  *_, segment = schema.read(place.log)
   looped = dict(queued=29 * RATE, fallback_loops=1)
   for event in (
     *(*section(1, 0, "intro", 2), *section(2, 12, "bridge", 9), *section(3, 9, "chorus", 4)),
@@ -59,7 +59,7 @@ def archive(tmp_path_factory):
     events.Ended(None),
     events.Judged(False, CHECKS),
   ):
-    log.append(place.log, event)
+    schema.append(place.log, event)
   return folder
 
 
@@ -124,7 +124,7 @@ def test_a_run_that_failed_says_why_whatever_verdict_was_stored(archive, tmp_pat
   path = shutil.copytree(archive, tmp_path / "failed") / "log.jsonl"
   path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
   for event in (events.ArchiveStopped("The disk is full."), *verdicts):
-    log.append(path, event)
+    schema.append(path, event)
   [run] = read_runs(path.parent)
   assert (run.outcome, run.figures["In loops"]) == ("failed", "2 s") and "The disk is full." in run.notices[0]
 
@@ -201,4 +201,4 @@ def test_bad_input_is_refused_and_nothing_is_written(command, tmp_path, text, ou
 def test_a_long_run_keeps_its_extremes_and_its_first_and_last_join():
   points = [(x, {777: 0, 54_321: 9}.get(x, 5)) for x in range(100_000)]
   assert len(kept := charts.thinned(points)) <= charts.MOST_POINTS and {(777, 0), (54_321, 9)} <= set(kept)
-  assert (len(set(chosen := sound.spread(range(1300)))), chosen[0], chosen[-1]) == (sound.MOST_EXCERPTS, 0, 1299)
+  assert (len(set(chosen := spectrogram.spread(range(1300)))), chosen[0], chosen[-1]) == (spectrogram.MOST_EXCERPTS, 0, 1299)

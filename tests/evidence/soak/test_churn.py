@@ -1,8 +1,8 @@
 import pytest
 
-from evidence.soak.churn import Reading, judged
+from evidence.soak.churn import ServerSample, judged
 
-LEVEL = Reading(server_bytes=80_000_000, model_bytes=300_000_000, handles=30, disk_bytes=60_000_000, model_pid=7)
+LEVEL = ServerSample(server_bytes=80_000_000, model_bytes=300_000_000, handles=30, disk_bytes=60_000_000, model_pid=7)
 
 
 def test_level_memory_passes_only_if_every_job_was_cancelled():

@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from composer.backends.faulty import WARM_UP, Fault
-from composer.daemon import events
-from composer.defences import Defences
-from device.errors import BadInput
-from evidence.soak.defences import LEAKS, TRIALS, scripted
-from evidence.soak.ear import Ear
+from ace_tiny.errors import BadInput
+from composer import events
+from composer.worker.deadlines import Defences
+from evidence.soak.checks import report
+from evidence.soak.failing_runs import LEAKS, TRIALS, scripted
+from evidence.soak.faulty_backend import WARM_UP, Fault
+from evidence.soak.monitors import AudioMeter
 from evidence.soak.plan import FATAL, seeded_faults, steady_faults
-from evidence.soak.report import report
 from evidence.soak.run import run
 from tests.composer.rig import RATE, command
 
@@ -112,7 +112,7 @@ def test_a_lost_worker_is_charged_its_time_on_the_virtual_clock(healthy):
 
 
 def test_the_ear_hears_a_peak_between_samples():
-  ear = Ear()
+  ear = AudioMeter()
   tone = np.sin(np.pi / 2 * np.arange(RATE) + np.pi / 4) * np.hanning(RATE) * 0.9  # Each sample is 3 dB under the wave's peak.
   ear.hear(np.repeat(tone[:, None], 2, axis=1).astype(np.float32))
   assert ear.peak == pytest.approx(0.9, abs=0.01)

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 
 from ace_tiny.prompt import Prompt
-from composer import Steered
-from composer.backends.geometry import GEOMETRY
-from composer.daemon import events
-from evidence.soak import hand
-from evidence.soak.checks import steering
-from evidence.soak.plan import Plan
-from evidence.soak.record import Record
+from composer import Steered, events
+from composer.backends.base import GEOMETRY
+from evidence.soak import checks, scripted_steering
+from evidence.soak.plan import SoakPlan
+from evidence.soak.record import SoakRecord
 from tests.composer.rig import RATE
 
 
@@ -25,14 +23,14 @@ class Obliging:
 
 
 def record(monkeypatch, mute_after_s, caption_after_s):
-  monkeypatch.setattr(hand, "Client", Obliging)
-  steerer = hand.Hand("", 30)
+  monkeypatch.setattr(scripted_steering, "Client", Obliging)
+  steerer = scripted_steering.ScriptedSteering("", 30)
   for second in range(1, 31):
     pcm = np.full((RATE, 2), 0.2, np.float32)
-    if second == hand.MUTE_AT_S + 1:
+    if second == scripted_steering.MUTE_AT_S + 1:
       pcm[round(mute_after_s * RATE) :] /= 1000
     steerer.hear(pcm, second * RATE)
-  (caption,), start_frame = steerer.captions, round((hand.CAPTION_AT_S + caption_after_s) * 25)
+  (caption,), start_frame = steerer.captions, round((scripted_steering.CAPTION_AT_S + caption_after_s) * 25)
   section = {"samples": 29 * RATE, "new_s": 29, "gain_db": 0, "trimmed": False, "final": False, "role": "verse", "state": None}
   request = {"prompt": Prompt(caption), "seed": 0, "prefix_frames": 75, "window_frames": 500, "final": False}
   log = [
@@ -41,9 +39,9 @@ def record(monkeypatch, mute_after_s, caption_after_s):
     events.Requested(t_s=4.0, serial=2, start_frame=start_frame, **request),
     events.Spliced(t_s=5.0, serial=2, at_sample=(start_frame - 24) * 1920, caption=caption, **section),
   ]
-  return Record(
+  return SoakRecord(
     events=log,
-    plan=Plan(backend=None, seconds=30),
+    plan=SoakPlan(backend=None, seconds=30),
     ear=None,
     features=None,
     hand=steerer,
@@ -58,6 +56,6 @@ def record(monkeypatch, mute_after_s, caption_after_s):
 @pytest.mark.parametrize(("mute_after_s", "caption_after_s", "status"), [(0.04, 2.6, "passed"), (0.06, 2.8, "failed")])
 def test_delays_are_held_to_their_limits(monkeypatch, mute_after_s, caption_after_s, status):
   run = record(monkeypatch, mute_after_s, caption_after_s)
-  gain, caption = steering.gain(run), steering.caption(run)
+  gain, caption = checks.gain(run), checks.caption(run)
   assert (gain.status, gain.value) == (status, pytest.approx(mute_after_s, abs=1e-3))
   assert (caption.status, caption.value, caption.limit) == (status, pytest.approx(caption_after_s), pytest.approx(2.7))

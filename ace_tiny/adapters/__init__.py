@@ -1,1 +1,0 @@
-"""LoRA, DoRA and LoKr adapters, merged into the DiT as it loads."""

@@ -1,0 +1,130 @@
+"""GGUF files as acestep.cpp's converter and quantizer write them, one tensor in memory at a time."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from ace_tiny.checkpoint import gguf_reader, seeded
+from ace_tiny.checkpoint.naming import DIT, PLANNER, TEXT, VAE, NetworkKind, file_name
+from ace_tiny.checkpoint.store import FLOAT_TYPES, TensorEntry
+from ace_tiny.checkpoint.tensors import WRAPPER, TensorFiles, squeezed
+from ace_tiny.checkpoint.vocabulary import FIRST_CODE, Vocabulary
+from ace_tiny.checkpoint.writing import new_folder, writing_bar
+from ace_tiny.errors import BadInput
+from ace_tiny.kernels.ggml_blocks import FORMATS, Blocks
+from ace_tiny.kernels.rounding import Array
+
+# Copies of the config's fields, for tools that read GGUF's usual keys.
+USUAL_KEYS = {
+  "num_hidden_layers": "block_count",
+  "hidden_size": "embedding_length",
+  "intermediate_size": "feed_forward_length",
+  "num_attention_heads": "attention.head_count",
+  "num_key_value_heads": "attention.head_count_kv",
+  "head_dim": "attention.key_length",
+  "vocab_size": "vocab_size",
+  "max_position_embeddings": "context_length",
+  "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+  "rope_theta": "rope.freq_base",
+}
+FRACTIONS = ("rms_norm_eps", "rope_theta")
+OWN_KEYS = {
+  PLANNER: ("tie_word_embeddings",),
+  DIT: (
+    *("in_channels", "audio_acoustic_hidden_dim", "patch_size", "sliding_window", "fsq_dim", "text_hidden_dim"),
+    "timbre_hidden_dim",
+    *(f"num_{stack}_hidden_layers" for stack in ("lyric_encoder", "timbre_encoder", "audio_decoder", "attention_pooler")),
+    *(f"encoder_{size}" for size in ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")),
+    *("is_turbo", "fsq_input_levels"),
+  ),
+}
+UNROUNDED = ("scale_shift_table", "null_condition_emb")
+
+
+def write_gguf(parts: Mapping[NetworkKind, TensorFiles], file_type: str, root: Path) -> list[str]:
+  """Make `root` with a file for each part, and give their names. `file_type` is BF16 or Q8_0, but the VAE is always BF16."""
+  vocabularies = {kind: _vocabulary(parts[kind], kind) for kind in (TEXT, PLANNER) if kind in parts}
+  names = []
+  with new_folder(root) as scratch:
+    for kind, part in parts.items():
+      own_type = "BF16" if kind == VAE else file_type
+      names.append(file_name(part.name, own_type))
+      writer = gguf.GGUFWriter(scratch / names[-1], kind.architecture)
+      try:
+        _describe(writer, part, kind, vocabularies.get(kind), own_type)
+        _write(writer, part, kind, own_type, names[-1])
+      finally:
+        writer.close()
+    if seeded.is_seeded(parts[DIT]):
+      (scratch / seeded.MARKER).touch()
+  return names
+
+
+def _vocabulary(part: TensorFiles, kind: NetworkKind) -> Vocabulary:
+  known = part.store.vocabulary()
+  implied = Vocabulary.implied(known.tokens, known.merges, codes=kind == PLANNER).added
+  if not implied.items() <= known.added.items() or (FIRST_CODE not in implied and len(known.added) > len(implied)):
+    raise BadInput(f"{part.store.path} has other added tokens than Qwen3, and GGUF cannot hold them. Keep it as a folder.")
+  return known
+
+
+def _describe(
+  writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind, vocabulary: Vocabulary | None, file_type: str
+) -> None:
+  config = json.loads(part.store.config_json)
+  writer.add_name(part.name)
+  for field, key in USUAL_KEYS.items():
+    if field in config:
+      (writer.add_float32 if field in FRACTIONS else writer.add_uint32)(f"{kind.architecture}.{key}", config[field])
+  for field in OWN_KEYS.get(kind, ()):
+    if (value := config.get(field)) is True:
+      writer.add_bool(f"acestep.{field}", True)
+    elif isinstance(value, list):
+      writer.add_array(f"acestep.{field}", value)
+    elif type(value) is int:
+      writer.add_uint32(f"acestep.{field}", value)
+  writer.add_string(gguf_reader.CONFIG, json.dumps(config, separators=(",", ":")))
+  if vocabulary:
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(vocabulary.tokens)
+    writer.add_token_merges(vocabulary.merges)
+  if file_type != "BF16":
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_string("general.file_type", file_type)
+
+
+def _tensor_type(kind: NetworkKind, name: str, shape: tuple[int, ...], file_type: str) -> str:
+  if name == gguf_reader.SILENCE or (file_type != "BF16" and len(shape) == 1):
+    return "F32"
+  kept = name.endswith(UNROUNDED) or (kind == TEXT and name == "embed_tokens.weight")
+  return "BF16" if file_type == "BF16" or kept or shape[-1] % FORMATS[file_type].values else file_type
+
+
+def _write(writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind, file_type: str, label: str) -> None:
+  extra = {gguf_reader.SILENCE: part.store.silence()} if kind == DIT else {}
+  shapes = dict(sorted(part.shapes.items())) | {name: array.shape for name, array in extra.items()}
+  types, total = {}, 0
+  for name, shape in shapes.items():
+    shape = shape if file_type == "BF16" else squeezed(shape) or (1,)
+    types[name] = _tensor_type(kind, name, shape, file_type)
+    dtype, stored = TensorEntry(Path(), 0, shape, types[name]).layout()
+    total += (size := dtype.itemsize * math.prod(stored))
+    writer.add_tensor_info(WRAPPER * (kind == PLANNER) + name, stored, dtype, size, gguf.GGMLQuantizationType[types[name]])
+  writer.write_header_to_file()
+  writer.write_kv_data_to_file()
+  writer.write_ti_data_to_file()
+  with writing_bar(label, total) as advance:
+    for name, tensor_type in types.items():
+      data = _converted(extra[name] if name in extra else part.read(name), tensor_type)
+      writer.write_tensor_data(data)
+      advance(data.nbytes)
+
+
+def _converted(values: Array, tensor_type: str) -> Array:
+  if tensor_type in FORMATS:
+    return Blocks.of(values).data
+  return np.ascontiguousarray(values, FLOAT_TYPES[tensor_type]).view(np.uint8)

@@ -1,0 +1,79 @@
+"""What downloading and seeding share: one writer at a time, room on the disk, and telling when a file is damaged."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+from safetensors import SafetensorError, safe_open
+
+from ace_tiny.errors import Failure
+from ace_tiny.system.cache import read_entry, write_entry
+
+log = logging.getLogger(__name__)
+
+CURE = "Free some space, or set ACE_TINY_CACHE to a folder on another disk."
+CHECKED_BYTES = 1 << 24  # All of a config or a tokenizer, and the header of any weights. Hashing 6 GB would delay each start.
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+  """Be the only process that writes `folder`. A disk fault inside the block becomes a one-line failure."""
+  lock = filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
+  try:
+    with contextlib.ExitStack() as held:
+      try:
+        held.enter_context(lock.acquire(blocking=False))
+      except filelock.Timeout:
+        log.info("waiting for another process to finish writing %s", folder)
+        held.enter_context(lock)
+      yield
+  except OSError as error:
+    raise Failure(f"Cannot write {folder}: {error.strerror}. {CURE}") from error
+
+
+def mark_intact(path: Path) -> None:
+  write_entry(_mark(path), _digest(path))
+
+
+def is_intact(path: Path) -> bool:
+  """Whether the file is there, and still has the size and the beginning that it had when it was marked."""
+  if not path.exists():
+    return False
+  digest = read_entry(_mark(path))
+  return _is_well_formed(path) if digest is None else digest == _digest(path)
+
+
+def _is_well_formed(path: Path) -> bool:
+  """All that can be known of a file with no mark. Each of these formats shows when it is cut off."""
+  try:
+    match path.suffix:
+      case ".safetensors":
+        with contextlib.suppress(MemoryError):  # That is no damage, and loading it tells the cure.
+          safe_open(path, "numpy")
+      case ".json":
+        json.loads(path.read_bytes())
+      case ".pt":
+        zipfile.ZipFile(path).close()
+  except (SafetensorError, ValueError, zipfile.BadZipFile):
+    return False
+  return True
+
+
+def _mark(path: Path) -> Path:
+  return path.with_name(f".{path.name}.digest")
+
+
+def _digest(path: Path) -> bytes:
+  with path.open("rb") as file:
+    return hashlib.sha256(b"%d %b" % (path.stat().st_size, file.read(CHECKED_BYTES))).digest()
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+  if (free_bytes := shutil.disk_usage(folder).free) < needed_bytes:
+    raise Failure(f"The weights need {needed_bytes / 1e9:.1f} GB in {folder}, which has {free_bytes / 1e9:.1f} GB free. {CURE}")

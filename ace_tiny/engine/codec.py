@@ -1,0 +1,77 @@
+"""The VAE on any length, in windows of a fixed size: memory is flat, and nothing is compiled after the first window."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from tinygrad import Tensor, UOp, Variable
+
+from ace_tiny.checkpoint.config import VaeConfig
+from ace_tiny.models.ace.vae import VaeDecoder, VaeEncoder
+from ace_tiny.models.weights import Weights
+from ace_tiny.units import CHANNELS, FRAME_SAMPLES, LATENT_CHANNELS, Floats
+
+DECODE_FRAMES = 194  # Less 9 of context a side, four of these cover a continuation's 700 frames.
+FINE_FRAMES = 46  # Less 1 a side, four of these cover what one of those keeps.
+ENCODE_FRAMES = 128
+
+
+def windows(length: int, start: int, stop: int, size: int, context: int) -> Iterator[tuple[int, int, int]]:
+  """Cover [start, stop) of [0, length) with windows of `size`, as (where the window begins, first kept, end of kept).
+
+  Kept frames have `context` frames on each side, or a true end. At an end the window slides inward rather than being padded,
+  because zero latents are not the convolutions' own zeros.
+  """
+  if size < length and size <= 2 * context:
+    raise ValueError(f"A window of {size} frames leaves nothing between {context} frames of context on each side.")
+  while start < stop:
+    begin = max(0, min(start - context, length - size))
+    end = min(stop, length if begin + size >= length else begin + size - context)
+    yield begin, start, end
+    start = end
+
+
+class Codec:
+  def __init__(self, w: Weights, config: VaeConfig):
+    self._w, self._config = w, config
+    self._coarse = w.ops.capture(lambda latents: self.decoder.coarse(latents))
+    self._fine = w.ops.capture(self._fine_window)
+
+  @functools.cached_property
+  def decoder(self) -> VaeDecoder:
+    return VaeDecoder(self._w / "decoder", self._config)
+
+  def _fine_window(self, coarse: Tensor, first_row: UOp, rows: int) -> Tensor:
+    return self.decoder.fine(coarse[first_row : first_row + rows].contiguous())
+
+  def decode(self, latents: Floats, start: int = 0, stop: int | None = None, window: int = DECODE_FRAMES) -> Iterator[Floats]:
+    """PCM for frames [start, stop), block by block. It equals the same part of one decode of all `latents`."""
+    decoder, window = self.decoder, min(window, len(latents))
+    rate, reach, fine = decoder.coarse_rate, decoder.fine_reach_frames, min(FINE_FRAMES, window)
+    first_row = Variable("first_row", 0, window * rate)
+    stop = len(latents) if stop is None else stop
+    for begin, first, end in windows(len(latents), start, stop, window, decoder.coarse_reach_frames + reach):
+      coarse = self._coarse(self._w.ops.floats(latents[begin : begin + window]))
+      for at, a, b in windows(window, first - begin, end - begin, fine, reach):
+        pcm = self._fine(coarse, first_row.bind(at * rate), fine * rate).numpy()
+        yield pcm[(a - at) * FRAME_SAMPLES : (b - at) * FRAME_SAMPLES]
+
+  def moments(self, pcm: Floats, on_window: Callable[[], None] | None = None) -> Floats:
+    """Means and scales of the whole frames in `pcm`."""
+    parts = [np.empty((0, 2 * LATENT_CHANNELS), np.float32)]
+    for part in self.stream_moments([pcm], len(pcm) // FRAME_SAMPLES):
+      parts.append(part)
+      if on_window:
+        on_window()
+    return np.concatenate(parts)
+
+  def stream_moments(self, blocks: Iterable[Floats], frames: int) -> Iterator[Floats]:
+    """The same for the first `frames` of a stream, of which only a window is held. The encoder is loaded for this call alone."""
+    encoder, ops = VaeEncoder(self._w / "encoder", self._config), self._w.ops
+    encode, blocks = ops.capture(encoder), iter(blocks)
+    held, held_from, size = np.empty((0, CHANNELS), np.float32), 0, min(ENCODE_FRAMES, frames) * FRAME_SAMPLES
+    for begin, first, end in windows(frames, 0, frames, ENCODE_FRAMES, encoder.reach_frames):
+      held, held_from = held[(begin - held_from) * FRAME_SAMPLES :], begin
+      while len(held) < size:
+        held = np.concatenate([held, next(blocks)]) if len(held) else next(blocks)
+      yield encode(ops.floats(held[:size])).numpy()[first - begin : end - begin]

@@ -1,0 +1,91 @@
+"""How loud each input of each of the DiT's matmuls is, which INT8 arithmetic must know before it rounds the weights.
+
+The DiT runs in FP32 on a few seconds of noise, one layer resident at a time. The result is cached for these weights.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from tinygrad import Tensor
+
+from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.kernels import memory
+from ace_tiny.kernels.cpu.kernels import CpuKernels
+from ace_tiny.kernels.matrix import Fusion, Matrix
+from ace_tiny.kernels.rounding import Array
+from ace_tiny.models.ace.dit import Dit, DitLayer
+from ace_tiny.models.layers import Positions
+from ace_tiny.models.weights import Weights
+from ace_tiny.prompt import Prompt
+from ace_tiny.sampling.noise import philox_noise
+from ace_tiny.system.cache import cached
+from ace_tiny.system.files import cache_folder
+from ace_tiny.units import Floats
+
+log = logging.getLogger(__name__)
+
+PROMPT = Prompt(
+  "a jazz trio with brushed drums, upright bass and a breathy singer", "[Verse]\nSlow rain on the old roof", "en", 96
+)
+FRAMES = 128
+TIMES = (1.0, 0.75, 0.3)  # the first, a middle and the last step of the turbo schedule
+SEED = 0xCA11B
+
+
+class _Listening(CpuKernels):
+  """Adds up the squares of each matmul's inputs, in the array that `sums` holds for its matrix."""
+
+  reads_blocks = False
+
+  def __init__(self) -> None:
+    super().__init__("fp32")
+    self.sums: dict[int, Array] = {}
+
+  def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
+    self.sums[id(matrix)] += np.square(x_TK.numpy()).mean(0)
+    return super().matmul(x_TK, matrix, fusion)
+
+
+@dataclass(frozen=True)
+class _Named(Weights):
+  squares: dict[str, Array] = field(default_factory=dict)
+
+  def _matrix(self, name: str, weight: Array, bias: Array | None, swiglu: bool) -> Matrix:
+    assert isinstance(self.ops, _Listening)
+    matrix = super()._matrix(name, weight, bias, swiglu)
+    self.squares[self.prefix + name] = self.ops.sums[id(matrix)] = np.zeros(matrix.inputs, np.float32)
+    return matrix
+
+
+def input_rms(checkpoint: Checkpoint, condition: Callable[[Prompt], Floats]) -> dict[str, Array]:
+  """In proportion within each matmul, which is all that matters."""
+
+  def measured() -> bytes:
+    log.info("Calibrating INT8 for these weights, once.")
+    levels = _measure(checkpoint, condition(PROMPT))
+    memory.release_spare()
+    return safetensors.numpy.save(levels)
+
+  return safetensors.numpy.load(cached(cache_folder("calibration") / f"{checkpoint.fingerprint}.v1", measured))
+
+
+def _measure(checkpoint: Checkpoint, condition: Floats) -> dict[str, Array]:
+  config, ops = checkpoint.dit.config, CpuKernels("fp32")
+  outside = Dit(Weights(checkpoint.dit, ops) / "decoder", msgspec.structs.replace(config, num_hidden_layers=0))
+  silence = np.resize(checkpoint.silence, (FRAMES, checkpoint.silence.shape[1]))
+  context = ops.floats(np.hstack([silence, np.ones_like(silence)]))
+  hidden = [outside.patches(ops.floats(philox_noise(SEED + i, FRAMES)), context).realize() for i in range(len(TIMES))]
+  times, positions = [outside.time(t, t) for t in TIMES], Positions.of(ops, config, len(hidden[0]), len(hidden[0]))
+  embedded = ops.linear(ops.floats(condition), outside.condition_embedder).realize()
+  rows = ops.tensor(np.array([len(condition)], np.int32))
+
+  layers = _Named(checkpoint.dit, _Listening()) / "decoder" / "layers"
+  for i in range(config.num_hidden_layers):
+    layer = DitLayer(layers / i, config, config.window(i))
+    remembered = layer.cross_attn.remember(embedded)
+    hidden = [layer(h, time, positions, remembered, rows).realize() for h, time in zip(hidden, times, strict=True)]
+  return {name: np.sqrt(squares) for name, squares in layers.squares.items()}

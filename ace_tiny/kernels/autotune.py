@@ -1,0 +1,117 @@
+"""Tuned kernels earn their place: on a device that they have not met, they must match the plain ones and be faster."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+import numpy as np
+from tinygrad import Device, Tensor
+
+from ace_tiny.kernels import internals
+from ace_tiny.kernels.convolution import Conv1d, Upsample
+from ace_tiny.kernels.matrix import Snake
+from ace_tiny.kernels.plain import Kernels
+from ace_tiny.system import machine
+from ace_tiny.system.cache import cached, write_entry
+from ace_tiny.system.files import cache_folder
+
+log = logging.getLogger(__name__)
+
+PASSED = "passed"
+KILLED = "they killed or hung the process that tried them"
+LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2, "int8-storage": 3e-3, "int8": 3e-2}  # relative RMSE against plain
+
+
+def verdict(tuned: Kernels) -> str:
+  """PASSED, or why not. It is kept for this device, precision and version of the kernels."""
+  path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}-{version()}"
+
+  def tried() -> bytes:
+    log.info("Checking the tuned kernels on this %s, once.", tuned.device)
+    with _blamed_if_killed(path):
+      return _try(tuned).encode()
+
+  with filelock.FileLock(path.with_suffix(".lock")):
+    return cached(path, tried).decode()
+
+
+@functools.cache
+def version() -> str:
+  """Changes with the device and with the source of the kernels."""
+  sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
+  digest = hashlib.sha256(f"{internals.target()} {machine.processor_key()}".encode())
+  for path in sources:
+    digest.update(path.read_bytes())
+  return digest.hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def _blamed_if_killed(path: Path) -> Iterator[None]:
+  """Leave KILLED behind only if Python never gets control again. Ctrl-C and a polite stop are not the kernels' fault."""
+
+  def stop(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+  with contextlib.ExitStack() as undo:
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+      undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+    undo.callback(path.unlink, missing_ok=True)
+    write_entry(path, KILLED.encode())
+    yield
+
+
+def _try(tuned: Kernels) -> str:
+  want, plain_s = _measure(Kernels(tuned.precision, tuned.graphs))
+  try:
+    got, tuned_s = _measure(tuned)
+  except Exception as error:  # Whatever a compiler or driver raises, the plain path still works.
+    return f"they failed to run ({error!r:.200})"
+  error_rms = float(np.linalg.norm(got - want) / np.linalg.norm(want))
+  if not error_rms <= LIMITS[tuned.precision]:
+    return f"they differ from the plain kernels by {error_rms:.1e}"
+  return PASSED if tuned_s < plain_s else f"they took {tuned_s / plain_s:.1f} times as long as the plain kernels"
+
+
+def _measure(ops: Kernels) -> tuple[np.ndarray, float]:
+  """The sample's result, and its best time in seconds."""
+  run, times = ops.capture(_sample(ops)), []
+  result = run().numpy()
+  for _ in range(3):
+    start = time.perf_counter()
+    run().realize()
+    Device.default.synchronize()
+    times.append(time.perf_counter() - start)
+  return result, min(times)
+
+
+def _sample(ops: Kernels) -> Callable[[], Tensor]:
+  """Every kernel once, at a ragged length. On a GPU it is larger, or launching would take longer than computing."""
+  rows, width, size = (250, 256, 128) if ops.device == "CPU" else (500, 2048, 128)
+  rng, heads = np.random.default_rng(0), width // size
+
+  def normal(*shape: int, fan_in: int = 1) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32) * np.float32(fan_in**-0.5)
+
+  x, rope, gain, head_gain = (ops.floats(normal(*shape)) for shape in [(rows, width), (rows, size), (width,), (size,)])
+  gated, joined = ops.matrix(normal(2 * width, width, fan_in=width), swiglu=True), ops.matrix(normal(width, width, fan_in=width))
+  conv = Conv1d(ops, normal(width, width, 3, fan_in=3 * width), normal(width), dilation=3)
+  upsample = Upsample(ops, normal(width, width // 2, 4, fan_in=2 * width), normal(width // 2))
+  narrow = Conv1d(ops, normal(size, width // 2, 7, fan_in=4 * width), None, dilation=9)  # A GPU fuses Snake only into these.
+  snake = Snake(ops.floats(normal(width, fan_in=16)), ops.floats(normal(width)))
+  length = ops.tensor(np.array([rows - 7], np.int32))
+
+  def run() -> Tensor:
+    h = ops.swiglu(ops.rms_norm(x, gain, 1e-6, gain), gated)
+    q, k = ops.heads(h, range(heads), size, head_gain, 1e-6, rope), ops.heads(x, range(heads // 2), size)
+    h = ops.linear(ops.attention(q, k, k, length, 128, 128), joined, gate=gain, residual=h)
+    h = upsample(conv(h, snake, residual=x), snake).contiguous()
+    return narrow(h, Snake(snake.frequency[: width // 2], snake.amplitude[: width // 2])).contiguous()
+
+  return run

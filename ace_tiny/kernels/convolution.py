@@ -1,0 +1,56 @@
+"""Convolutions along time, each recast as one matmul with taps over channels-last rows."""
+
+import numpy as np
+from tinygrad import Tensor
+
+from ace_tiny.kernels.matrix import Fusion, Matrix, Snake
+from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.rounding import Array
+
+
+class Conv1d:
+  """Keeps the length. `weight` is [out, in, size], with an odd size."""
+
+  def __init__(self, ops: Kernels, weight: Array, bias: Array | None, dilation: int = 1):
+    self.ops, self.matrix, self.dilation = ops, ops.matrix(weight.transpose(0, 2, 1), bias), dilation
+
+  def __call__(self, x: Tensor, snake: Snake | None = None, residual: Tensor | None = None) -> Tensor:
+    """residual + conv(snake(x))"""
+    return self.ops.matmul(x, *self._matmul(snake, residual))
+
+  def then(self, pointwise: "Conv1d", x: Tensor, snakes: tuple[Snake, Snake]) -> Tensor:
+    """x + pointwise(snake(conv(snake(x))))"""
+    return self.ops.two_matmuls(x, self._matmul(snakes[0], None), pointwise._matmul(snakes[1], x))
+
+  def _matmul(self, snake: Snake | None, residual: Tensor | None) -> tuple[Matrix, Fusion]:
+    return self.matrix, Fusion(snake, self.matrix.taps // 2 * self.dilation, self.dilation, residual=residual)
+
+
+class Downsample:
+  """Stride s, size 2s and padding s/2. With s samples laid in each row, that is a convolution of two taps."""
+
+  def __init__(self, ops: Kernels, weight: Array, bias: Array):
+    outputs, _, size = weight.shape
+    self.ops, self.matrix, self.stride = ops, ops.matrix(weight.transpose(0, 2, 1).reshape(outputs, 2, -1), bias), size // 2
+
+  def __call__(self, x: Tensor, snake: Snake) -> Tensor:
+    # Snake leaves zeros alone, so it may come after the padding.
+    rows = x.pad((0, 0, self.stride // 2, self.stride // 2)).reshape(-1, self.matrix.inputs)
+    tiled = Snake(snake.frequency.repeat(self.stride), snake.amplitude.repeat(self.stride))
+    return self.ops.matmul(rows, self.matrix, Fusion(tiled))
+
+
+class Upsample:
+  """A transposed convolution of stride s, size 2s and padding s/2. `weight` is [in, out, 2s].
+
+  Each output sample draws on two input samples, so this is two taps that write s samples a row. The textbook form inserts
+  zeros between the samples and multiplies those too: s times the work, or more.
+  """
+
+  def __init__(self, ops: Kernels, weight: Array, bias: Array):
+    inputs, self.channels, size = weight.shape
+    taps = weight.reshape(inputs, self.channels, 2, size // 2)[:, :, ::-1].transpose(3, 1, 2, 0).reshape(-1, 2, inputs)
+    self.ops, self.matrix = ops, ops.matrix(taps, np.tile(bias, size // 2))
+
+  def __call__(self, x: Tensor, snake: Snake) -> Tensor:
+    return self.ops.matmul(x, self.matrix, Fusion(snake, padding=1, crop=self.matrix.outputs // 2)).reshape(-1, self.channels)

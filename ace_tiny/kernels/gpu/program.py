@@ -1,0 +1,153 @@
+"""Arithmetic within one thread. 16-bit and 8-bit values travel packed in 32-bit words, which every back end loads in vectors.
+
+Writing a GPU kernel statement by statement. Arithmetic is on scalar UOps, and a Python loop is an unrolled one.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
+
+from ace_tiny.kernels import autotune, internals
+from ace_tiny.kernels.internals import Half
+
+THREADS = 128  # in a block
+VECTOR = 4  # 32-bit values in the widest load or store
+
+Values = list[UOp]
+
+_built: dict[str, UOp] = {}
+
+
+class Program:
+  """Loads, stores, barriers and tensor-core matmuls run in the order in which they are written."""
+
+  def __init__(self, blocks: int):
+    self._statements: Values = []
+    self._arguments = 0
+    self.block = self.run(UOp.special(blocks, "gidx0", dtypes.int))
+    self.thread = self.run(UOp.special(THREADS, "lidx0", dtypes.int))
+
+  def run(self, statement: UOp) -> UOp:
+    self._statements.append(statement)
+    return statement
+
+  def run_anew(self, statement: UOp) -> UOp:
+    """Equal UOps are one object, so a tag tells this load, store or barrier from the same one at another time."""
+    return self.run(statement.rtag(len(self._statements)))
+
+  def argument(self, dtype: DType, size: int) -> "DeviceMemory":
+    self._arguments += 1
+    return DeviceMemory(self, self.run(internals.buffer("GLOBAL", self._arguments - 1, dtype, size)))
+
+  def shared(self, dtype: DType, size: int) -> "DeviceMemory":
+    return DeviceMemory(self, self.run(internals.buffer("LOCAL", len(self._statements), dtype, size)))
+
+  def barrier(self) -> None:
+    self.run_anew(internals.barrier())
+
+  def fence(self) -> None:
+    """Loads written before it are to be started before it. It costs next to nothing, and orders nothing between warps."""
+    self.run_anew(internals.fence())
+
+  def loop(self, count: UOp | int, state: list[Values], body: Callable[[UOp, list[Values]], list[Values]]) -> list[Values]:
+    """`state = body(i, state)` for each i below `count`. The state lives in registers, and `body` must compute all of it anew."""
+    registers = [self._registers(part) for part in state]
+    index = self.run(UOp.range(count, len(self._statements), dtype=dtypes.int))
+    # Every new value is computed before any register is overwritten.
+    new = [[self.run(value) for value in part] for part in body(index, [memory.load_all() for memory in registers])]
+    for memory, part in zip(registers, new, strict=True):
+      memory.store(integer(0), part, width=1)
+    self.run(self._statements[-1].end(index))
+    return [memory.load_all() for memory in registers]
+
+  def zeros(self, count: int) -> Values:
+    """Sums to start from. They are not constants, since the renderer takes a matmul of nothing else for a pointer."""
+    return self._registers(floats(0, 1)).load_all() * count
+
+  def _registers(self, values: Values) -> "DeviceMemory":
+    memory = DeviceMemory(self, self.run(internals.buffer("REG", len(self._statements), values[0].dtype, len(values))))
+    memory.store(integer(0), values, width=1)
+    return memory
+
+  def finish(self, name: str, flop: int) -> UOp:
+    return internals.gpu_program(name, self._statements, flop)
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+  """Consecutive values move `width` at a time, or all at once if they are fewer. The index must be a multiple of that."""
+
+  program: Program
+  buffer: UOp
+
+  def load(self, index: UOp, count: int = VECTOR, width: int = VECTOR) -> Values:
+    width, values = min(width, count), []
+    for at in range(0, count, width):
+      loaded = self.program.run_anew(internals.address(self.buffer, index + at, width).load())
+      values += [loaded] if width == 1 else [loaded.index(i) for i in range(width)]
+    return values
+
+  def load_all(self) -> Values:
+    return self.load(integer(0), self.buffer.max_numel(), width=1)
+
+  def store(self, index: UOp, values: Sequence[UOp], width: int = VECTOR, only_if: UOp | None = None) -> None:
+    width, only_if = min(width, len(values)), None if only_if is None or only_if.vmin else only_if
+    for at in range(0, len(values), width):
+      self.program.run_anew(
+        internals.address(self.buffer, index + at, width).store(internals.vector(values[at : at + width]), only_if)
+      )
+
+
+def built(build: Callable[..., UOp], *arguments: object) -> UOp:
+  """`build(*arguments)`, which takes a second or two, once for each device and version of the source."""
+  key = f"{internals.target()} {autotune.version()} {build.__name__} {arguments}"
+  if key not in _built:
+    _built[key] = internals.remembered_gpu_program(key, lambda: build(*arguments))
+  return _built[key]
+
+
+def integer(value: int) -> UOp:
+  return cast(UOp, UOp.const(value, dtypes.int))
+
+
+def floats(value: float, count: int) -> Values:
+  return [UOp.const(value, dtypes.float)] * count
+
+
+def at_most(value: UOp, limit: UOp | int) -> UOp:
+  """No code where the limit cannot be passed, so that neighbouring addresses still share a register."""
+  within = value <= limit
+  return value if within.vmin else within.where(value, limit)
+
+
+def at_least(value: UOp, limit: int) -> UOp:
+  return value if value.vmin >= limit else value.maximum(limit)
+
+
+LOG2_E = math.log2(math.e)
+INT8_BIAS = 128
+INT8_ORDER = (0, 2, 1, 3)  # which of four levels each byte of a word holds
+
+
+def halves(words: Sequence[UOp]) -> list[Half]:
+  return [Half(word, shift) for word in words for shift in (0, 16)]
+
+
+def packed(values: Sequence[UOp]) -> Values:
+  """16-bit floats as words."""
+  bits = [x.bitcast(dtypes.uint16).cast(dtypes.uint32) for x in values]
+  return [low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)]
+
+
+def widened(words: Sequence[UOp]) -> Values:
+  """Biased INT8 levels as words of FP16. The bits 0x6400 | b mean 1024 + b, which spares the slow conversion from an integer."""
+  pairs = [pair & 0x00FF00FF | 0x64006400 for word in words for pair in (word, word >> 8)]
+  return packed([half.value(dtypes.half) + -(1024.0 + INT8_BIAS) for half in halves(pairs)])
+
+
+def silu(x: UOp) -> UOp:
+  return x * (1 + (x * -LOG2_E).exp2()).reciprocal()

@@ -1,0 +1,159 @@
+"""Kernels written in UOps: their statements, and lowering them to a GPU's source.
+
+How each renderer lays out and spells the operands of its tensor cores.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+from unittest import mock
+
+from tinygrad import Device, Tensor, UOp, codegen, dtypes, helpers
+from tinygrad.codegen.opt import Opt, OptOps
+from tinygrad.dtype import AddrSpace, DType
+from tinygrad.renderer import Estimates
+from tinygrad.renderer.cstyle import CUDARenderer, HIPRenderer
+from tinygrad.renderer.llvmir import AMDLLVMRenderer
+from tinygrad.renderer.ptx import PTXRenderer
+from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, ProgramInfo, UPat, graph_rewrite
+
+from ace_tiny.kernels.internals.graphs import in_a_buffer
+
+
+@dataclass(frozen=True)
+class TensorCoreLayout:
+  """For the operands A and B and the result of a warp's matmul: the meaning of each bit of a lane's number, and of each bit
+  of an element's place in that lane. ("m", 8) adds 8 to the row, "n" is the column and "k" the depth."""
+
+  lane_bits: tuple[tuple[tuple[str, int], ...], ...]
+  element_bits: tuple[tuple[tuple[str, int], ...], ...]
+  instruction: tuple[tuple[int, int, int], DType, str, int]
+
+  def multiply(self, a: UOp, b: UOp, sums: UOp) -> UOp:
+    return UOp(Ops.WMMA, src=(a, b, sums), arg=(*self.instruction, None))
+
+
+def tensor_core_layout(dtype: DType) -> TensorCoreLayout:
+  renderer = Device.default.renderer
+  core = next(core for core in renderer.tensor_cores if (core.dtype_in, core.dtype_out) == (dtype, dtypes.float))
+  axes = ["nm"[int(option[1])] for option in core.opts] + ["k"] * len(core.get_reduce_axes())
+  meanings = {name: (axes[i], 1 << axes[:i].count(axes[i])) for i, name in enumerate(core.base_shape_str())}
+  swizzles = [*core._remaps(), {name: name for name in meanings}]
+  lanes = [f"l{i}" for i in range(len(core.get_local_axes()))]
+  elements = [core.base_upcast_axes()[: count.bit_length() - 1][::-1] for count in core.elements_per_thread]
+  return TensorCoreLayout(
+    tuple(tuple(meanings[swizzle[name]] for name in lanes) for swizzle in swizzles),
+    tuple(tuple(meanings[swizzle[name]] for name in names) for swizzle, names in zip(swizzles, elements, strict=True)),
+    (core.dims, dtype, renderer.target.device, core.threads),
+  )
+
+
+class Half(NamedTuple):
+  """16 bits of a 32-bit word."""
+
+  word: UOp
+  shift: int
+
+  def value(self, dtype: DType) -> UOp:
+    return (self.word >> self.shift if self.shift else self.word).cast(dtypes.uint16).bitcast(dtype)
+
+
+def fragment(halves: Sequence[Half], dtype: DType) -> UOp:
+  """An operand of the tensor cores. NVIDIA's and AMD's are whole words, which their compilers would really split and rejoin."""
+  renderer, words = Device.default.renderer, [half.word for half in halves[::2]]
+  if isinstance(renderer, AMDLLVMRenderer | HIPRenderer):
+    return UOp(Ops.BITCAST, src=(vector(words),), arg=dtype)
+  if isinstance(renderer, PTXRenderer):
+    return UOp(Ops.STACK, src=tuple(words))
+  if not isinstance(renderer, CUDARenderer):
+    return vector([half.value(dtype) for half in halves])
+  places = ",".join(f"{{{i}}}" for i in range(len(words)))
+  text = f"tg_bitcast<{renderer.render_dtype(dtype)}{len(halves)}>(make_uint{len(words)}({places}))"
+  return UOp(Ops.CUSTOMI, dtype, (*words, UOp.const((0.0,) * len(halves), dtype)), text)  # The zeros give it its length.
+
+
+def buffer(space: str, slot: int, dtype: DType, size: int) -> UOp:
+  """`space` is GLOBAL (an argument), LOCAL (shared by a block) or REG."""
+  return cast(UOp, UOp.placeholder((size,), dtype, slot, AddrSpace[space]))
+
+
+def address(buffer: UOp, index: UOp, count: int) -> UOp:
+  return buffer.index(index) if count == 1 else UOp(Ops.SHRINK, src=(buffer, index, UOp.const(count)))
+
+
+def vector(values: Sequence[UOp]) -> UOp:
+  return values[0] if len(values) == 1 else UOp(Ops.STACK, src=tuple(values))
+
+
+def barrier() -> UOp:
+  return UOp(Ops.BARRIER)
+
+
+def fence() -> UOp:
+  """Compilers move a load down to its first use, which undoes a prefetch, but not past this."""
+  texts = {
+    CUDARenderer: "__syncwarp();",
+    HIPRenderer: "__builtin_amdgcn_sched_barrier(0);",
+    AMDLLVMRenderer: "call void @llvm.amdgcn.sched.barrier(i32 0)",
+  }
+  return next(
+    (UOp(Ops.CUSTOM, arg=text) for kind, text in texts.items() if isinstance(Device.default.renderer, kind)), UOp(Ops.NOOP)
+  )
+
+
+AMDLLVMRenderer.string_rewrite += PatternMatcher([(UPat(Ops.CUSTOM, name="x"), lambda x: x.arg)])
+
+
+def gpu_program(name: str, statements: Sequence[UOp], flop: int) -> UOp:
+  """A kernel for `call_gpu` that runs `statements` in their order.
+
+  Of tinygrad's lowering it takes only the last steps, which adapt scalar arithmetic to the renderer. The earlier ones would
+  move loads and choose their widths, and take seconds for each kernel at every start.
+  """
+  renderer = Device.default.renderer
+  native = tuple(renderer.code_for_op)
+  simple = codegen.symbolic_simple + codegen.pm_commit_weak + codegen.get_simplifying_rewrite_patterns(native)
+  late = simple + codegen.get_late_rewrite_patterns(native, True) + codegen.get_transcendental_patterns(native, False)
+  sink = UOp.sink(*statements, arg=KernelInfo(name, applied_opts=(Opt(OptOps.TC),), estimates=Estimates(ops=flop)))
+  sink = graph_rewrite(sink, codegen.pm_lower_index_dtype, ctx={})
+  sink = graph_rewrite(sink, late + codegen.pm_cast_weak + (renderer.extra_matcher or PatternMatcher([])), ctx=renderer)
+  sink = graph_rewrite(sink, codegen.pm_casted_consts, walk=True)
+  # The sink is one more user of each statement, which stops a C renderer from inlining it at a later place.
+  last = sink.replace(src=tuple(u for u in sink.src if u.op is not Ops.RANGE))
+  source = renderer.render(codegen.line_rewrite([*_in_order(sink.src), last], codegen.pm_linearize_cleanups))
+  # The scheduler is shown the arguments alone, or it would walk and check the whole kernel at each call.
+  outline = UOp.sink(*(u for u in statements if u.op is Ops.PARAM), arg=sink.arg)
+  parts = outline, UOp(Ops.LINEAR, src=(*outline.src, outline)), UOp(Ops.SOURCE, arg=source)
+  return UOp(Ops.PROGRAM, src=parts, arg=ProgramInfo.from_sink(sink, renderer.target))
+
+
+def _in_order(statements: Sequence[UOp]) -> list[UOp]:
+  """Each statement after the arithmetic that it needs. That goes outside every loop it can, to be in scope for later uses."""
+  scopes: list[list[UOp]] = [[]]
+  depths: dict[UOp, int] = {}
+  for statement in statements:
+    for u in statement.toposort(lambda u: u not in depths):
+      if u.op is Ops.RANGE:
+        scopes.append([])
+      depths[u] = len(scopes) - 1 if u is statement else max((depths[source] for source in u.src), default=0)
+      scopes[depths[u]].append(u)
+      if u.op is Ops.END:
+        body = scopes.pop()
+        scopes[-1] += body
+  return scopes[0]
+
+
+def remembered_gpu_program(key: str, build: Callable[[], UOp]) -> UOp:
+  """From tinygrad's cache on disk, or else built. To find the shape of a vector load tinygrad simplifies its address, which
+  takes half of the time and changes nothing, so here it simplifies only constants."""
+  if helpers.CCACHE and (program := helpers.diskcache_get("gpu_programs", key)) is not None:
+    return cast(UOp, program)
+  simplify: Callable[[UOp], UOp] = UOp.simplify
+  with mock.patch.object(UOp, "simplify", lambda u, tracked=False: simplify(u) if u.vmin == u.vmax else u):
+    program = build()
+  return cast(UOp, helpers.diskcache_put("gpu_programs", key, program))
+
+
+def call_gpu(program: UOp, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> Tensor:
+  """The program's first argument is the result. It sees each buffer as the type that it declared, whatever the tensor's."""
+  return Tensor.invalids(*shape, dtype=dtypes.float).custom_kernel(*map(in_a_buffer, inputs), fxn=lambda *_: program)[0]

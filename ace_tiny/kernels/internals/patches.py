@@ -1,0 +1,89 @@
+"""What is changed in tinygrad before any device opens.
+
+Lowered and compiled kernels on disk, a checked file for each.
+
+tinygrad's own cache is one SQLite file. A cut in it stops every kernel, and garbled machine code in it would be run.
+"""
+
+import hashlib
+import inspect
+import os
+import pickle
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from tinygrad import UOp, codegen, device, helpers
+from tinygrad.engine import jit, realize
+from tinygrad.engine.jit import graph_class
+from tinygrad.renderer import Renderer
+from tinygrad.runtime.ops_cpu import CPUAllocator
+from tinygrad.runtime.support.compiler_cuda import PTXCompiler
+from tinygrad.runtime.support.memory import TLSFAllocator
+from tinygrad.uop.ops import Ops
+
+from ace_tiny.kernels.internals.cpu import allocate_on_cpu
+from ace_tiny.system.cache import read_entry, write_entry
+
+Value = TypeVar("Value")
+
+
+def keep_kernels_in(folder: Path) -> None:
+  release = version("tinygrad")
+
+  def path(table: str, key: object) -> Path:
+    return folder / hashlib.sha256(repr((release, table, key)).encode()).hexdigest()[:32]
+
+  def get(table: str, key: object) -> Any:
+    return (entry := read_entry(path(table, key))) and pickle.loads(entry)
+
+  def put(table: str, key: object, value: Value) -> Value:
+    write_entry(path(table, key), pickle.dumps(value))
+    return value
+
+  for module in (helpers, device):
+    vars(module).update(diskcache_get=get, diskcache_put=put)
+
+
+def configure(compiler: str, kernel_cache: Path) -> None:
+  """Call before any device is opened."""
+  os.environ["CC"] = compiler
+  helpers.getenv.cache_clear()  # type: ignore[attr-defined]
+  keep_kernels_in(kernel_cache)
+  helpers.PARALLEL.value = 0  # Compile workers would outlive a killed worker, and each holds 90 MB.
+  helpers.TC_OPT.value = helpers.getenv("TC_OPT", 2)  # Pad ragged matmuls, or they miss the tensor cores.
+  realize.to_program = _remembered_program
+  CPUAllocator._alloc = allocate_on_cpu  # type: ignore[method-assign]
+  PTXCompiler.compile = _portable_ptx  # type: ignore[method-assign]
+  jit.graph_class = _Batching
+  for name in ("lv1", "lv2"):  # Their caches would keep the memory planner of every captured graph for ever.
+    setattr(TLSFAllocator, name, inspect.unwrap(getattr(TLSFAllocator, name)))
+
+
+def _remembered_program(ast: UOp, renderer: Renderer) -> UOp:
+  """tinygrad's cache on disk skips only the compiler. Lowering a kernel in Python takes far longer, so keep that too."""
+  if ast.op is Ops.PROGRAM or not helpers.CCACHE:
+    return codegen.to_program(ast, renderer)
+  key = repr(codegen.to_program_key(ast, renderer))
+  if (program := helpers.diskcache_get("lowered", key)) is None:
+    program = helpers.diskcache_put("lowered", key, codegen.to_program(ast, renderer))
+  return cast(UOp, program)
+
+
+_stamped_ptx = PTXCompiler.compile
+
+
+def _portable_ptx(self: PTXCompiler, src: str) -> bytes:
+  """For most cards after Hopper, tinygrad names a version of PTX that does not know them. They all run Hopper's."""
+  return _stamped_ptx(PTXCompiler("sm_90") if int(self.arch[3:]) > 90 else self, src)
+
+
+class _Batching:
+  """Which kernels may join a device's graph. Every graph swaps only whole inputs, and would go on reading a view of the first."""
+
+  def __init__(self, device: Any):
+    self._graph = graph_class(device)
+
+  def supports_uop(self, devices: list[Any], call: UOp) -> bool:
+    views = (u for u in realize.get_call_arg_uops(call) if u.op is Ops.SHRINK and u.src[0].op is Ops.PARAM)
+    return self._graph.supports_uop(devices, call) and next(views, None) is None

@@ -1,0 +1,43 @@
+"""How much memory is in use, and how much is left."""
+
+import resource
+import sys
+
+import psutil
+from tinygrad import Device
+
+from ace_tiny.errors import Failure
+from ace_tiny.kernels import internals
+
+SHARING_HOST_MEMORY = ("CPU", "METAL", "QCOM")
+
+
+def resident_bytes() -> int:
+  """Weights and scratch on the device."""
+  return internals.allocated_bytes()
+
+
+def host_bytes() -> int:
+  return psutil.Process().memory_info().rss
+
+
+def peak_host_bytes() -> int:
+  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def release_spare() -> None:
+  """Give back the buffers of work that is over."""
+  internals.release_spare_buffers()
+
+
+def free_bytes() -> int | None:
+  """What the device could still hold, or None where its driver does not say."""
+  return psutil.virtual_memory().available if Device.DEFAULT in SHARING_HOST_MEMORY else internals.free_device_bytes()
+
+
+def require(needed_bytes: int, what: str) -> None:
+  if (free := free_bytes()) is not None and needed_bytes > free:
+    raise Failure(
+      f"{what} needs {needed_bytes / 1e9:.1f} GB, and {Device.DEFAULT} has {free / 1e9:.1f} GB free. "
+      "Close other programs, or use --precision int8-storage, which needs the least."
+    )

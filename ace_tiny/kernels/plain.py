@@ -1,0 +1,274 @@
+"""The operations that a model is made of, in plain tinygrad.
+
+This path runs on any back end, and is what a tuned subclass is checked against. Activations are FP32 rows, channels last.
+On tensor cores only the operands of a matmul are narrow: sums, norms, softmax and the residual stream stay in FP32.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import groupby
+from typing import Self, TypeVar
+
+import numpy as np
+from tinygrad import Device, Tensor, UOp, dtypes
+from tinygrad.dtype import DType
+from tinygrad.llm.gguf import ggml_data_to_tensor
+
+from ace_tiny.kernels import internals
+from ace_tiny.kernels.ggml_blocks import FORMATS, Blocks
+from ace_tiny.kernels.graphs import Arguments, Captured, Result
+from ace_tiny.kernels.matrix import HALF_MAX, Fusion, Matrix
+from ace_tiny.kernels.precision import Precision
+from ace_tiny.kernels.rounding import Array, stored
+
+Real = TypeVar("Real", Tensor, UOp)  # whole tensors, or single values inside a GPU kernel
+
+UNLIMITED = 1 << 24  # a reach longer than any sequence
+MAX_SCORES = 1 << 27  # Attention goes in blocks of queries past this, or a 600 s song would hold 3.6 GB of scores at once.
+MASKED = -1e30  # Finite, since a row of minus infinities turns softmax into NaN.
+CACHE_ALIGNMENT = 64  # A sequence starts at a multiple of this in a KV cache, and its sums then do not depend on where.
+AWAITED_BYTES = 1 << 20  # CUDA keeps a pinned copy of each upload until the next wait, which would add up to the whole model.
+NO_SPAN = (0, -1)  # of a row that is padding, which neither writes to the cache nor reads it
+
+
+# T rows, S keys, K inputs, N outputs, H heads, G key heads, D head size
+class Kernels:
+  name = "plain"
+
+  def __init__(self, precision: Precision = "auto", graphs: bool = True):
+    self.device, self.graphs = Device.DEFAULT, graphs
+    self.precision = self._resolve(precision)
+
+  def _resolve(self, precision: Precision) -> Precision:
+    if precision == "auto":
+      return "fp16" if internals.has_tensor_cores(dtypes.half) else "fp32"
+    return "int8-storage" if precision == "int8" else precision
+
+  def at(self, precision: Precision) -> Self:
+    """The same kernels, for a part of the model that needs another precision."""
+    other = copy.copy(self)
+    other.precision = self._resolve(precision)
+    return other
+
+  def at_16_bits(self) -> Self:
+    """The 16-bit precision that is fastest here."""
+    return self.at("fp16" if self._resolve("auto") != "bf16" and internals.supports(dtypes.half) else "bf16")
+
+  @property
+  def operand(self) -> DType:
+    """The type in which the factors of a matmul are multiplied."""
+    narrow = dtypes.bfloat16 if self.precision == "bf16" else dtypes.half
+    return narrow if self.precision != "fp32" and internals.has_tensor_cores(narrow) else dtypes.float
+
+  def capture(self, function: Callable[Arguments, Result]) -> Captured[Arguments, Result]:
+    return Captured(function, batched=self.graphs)
+
+  def rehearsal(self) -> AbstractContextManager[object]:
+    """Work inside it is done only to compile and capture it, and its results may mean nothing.
+
+    A GPU runs it all the same, so that a hang comes now and not in the middle of the music. A CPU would take minutes.
+    """
+    return internals.watching(execute=False) if self.device == "CPU" else nullcontext()
+
+  def bucket(self, rows: int, step: int) -> int:
+    """The length to pad `rows` to, so that few shapes are compiled."""
+    return -(-rows // step) * step
+
+  # Loading
+
+  def tensor(self, array: Array) -> Tensor:
+    tensor = Tensor(np.require(array, requirements=["C", "W"])).realize()  # Some drivers copy only from writable memory.
+    if array.nbytes >= AWAITED_BYTES:
+      Device[self.device].synchronize()
+    return tensor
+
+  def floats(self, array: Array) -> Tensor:
+    return self.tensor(array.astype(np.float32, copy=False))
+
+  def matrix(self, weight: Array, bias: Array | None = None, *, swiglu: bool = False, input_rms: Array | None = None) -> Matrix:
+    """`weight` is [outputs, inputs], or [outputs, taps, inputs]. For `swiglu` it is the gate's rows and then the others.
+
+    `input_rms` is the usual size of each input. Only INT8 arithmetic, which rounds the inputs too, has a use for it.
+    """
+    weight = weight.reshape(len(weight), -1, weight.shape[-1])
+    data, storage, scales = stored(weight, self.precision)
+    return Matrix(self.tensor(data), storage, *weight.shape, bias=self._optional(bias), scales=self._optional(scales))
+
+  @property
+  def reads_blocks(self) -> bool:
+    """Whether `block_matrix` may be called. The INT8 precisions round all weights in their own way."""
+    return self.precision not in ("int8", "int8-storage")
+
+  def block_matrix(self, parts: Sequence[Blocks], bias: Array | None = None, *, swiglu: bool = False) -> Matrix:
+    """The rows of all the parts, kept in their own bytes. Parts of several formats go only into a bare `linear`."""
+    matrix = None
+    for kind, same in groupby(reversed(parts), lambda part: part.kind):
+      blocks = Blocks(kind, np.concatenate([part.data for part in reversed(list(same))]))
+      matrix = replace(self._block_matrix(blocks, bias, swiglu), beside=matrix)
+    assert matrix and not (matrix.beside and (swiglu or bias is not None))
+    return matrix
+
+  def _block_matrix(self, blocks: Blocks, bias: Array | None, swiglu: bool) -> Matrix:
+    outputs, inputs = blocks.shape
+    return Matrix(self.tensor(blocks.data.ravel()), "f32", outputs, 1, inputs, self._optional(bias), blocks=blocks.kind)
+
+  def _optional(self, array: Array | None) -> Tensor | None:
+    return None if array is None else self.floats(array)
+
+  # Products
+
+  def linear(self, x_TK: Tensor, matrix: Matrix, *, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    """residual + gate * (x W' + b)"""
+    y_TN = self.matmul(x_TK, matrix, Fusion(gate=gate, residual=residual))
+    return y_TN.cat(self.linear(x_TK, matrix.beside), dim=1).contiguous() if matrix.beside else y_TN
+
+  def swiglu(self, x_TK: Tensor, matrix: Matrix) -> Tensor:
+    return self.matmul(x_TK, matrix, Fusion(swiglu=True))
+
+  def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
+    if snake := fusion.snake:
+      x_TK = snaked(x_TK, snake.frequency, snake.amplitude)
+    # Each matmul is fenced by contiguous(), or tinygrad fuses it with a neighbour and it misses the tensor cores.
+    x_TK, weight = self.narrowed(x_TK.pad((0, 0, fusion.padding, fusion.padding))).contiguous(), self._weight(matrix)
+    if matrix.taps == 1:
+      y_TN = x_TK.matmul(weight[:, 0].T, dtype=dtypes.float)
+    else:
+      y_TN = x_TK.T[None].conv2d(weight.transpose(1, 2), dilation=fusion.dilation, dtype=dtypes.float)[0].T
+    y_TN = y_TN.contiguous()
+    if matrix.scales is not None:
+      y_TN = y_TN * matrix.scales
+    if matrix.bias is not None:
+      y_TN = y_TN + matrix.bias
+    if fusion.swiglu:
+      gate_TN, up_TN = y_TN.chunk(2, dim=1)
+      y_TN = gate_TN.silu() * up_TN
+    if fusion.gate is not None:
+      y_TN = y_TN * fusion.gate
+    if fusion.residual is not None:
+      y_TN = (y_TN + fusion.residual).contiguous()
+    return y_TN.flatten()[fusion.crop : -fusion.crop].reshape(-1, matrix.outputs) if fusion.crop else y_TN
+
+  def two_matmuls(self, x_TK: Tensor, first: tuple[Matrix, Fusion], second: tuple[Matrix, Fusion]) -> Tensor:
+    """One after the other. The second is pointwise, and neither is cropped or gated by SwiGLU."""
+    return self.matmul(self.matmul(x_TK, *first), *second)
+
+  def _weight(self, matrix: Matrix) -> Tensor:
+    """Widened as it is read, so memory holds only the stored form."""
+    if matrix.blocks:
+      widened = ggml_data_to_tensor(matrix.data, matrix.outputs * matrix.inputs, FORMATS[matrix.blocks].ggml_type)
+      return self.narrowed(widened.reshape(matrix.outputs, 1, matrix.inputs)).contiguous()
+    if matrix.storage != "bf16":
+      return matrix.data.cast(self.operand)
+    if self.operand == dtypes.bfloat16:
+      return matrix.data.bitcast(dtypes.bfloat16)
+    return (matrix.data.cast(dtypes.uint32) << 16).bitcast(dtypes.float).cast(self.operand)
+
+  def narrowed(self, x: Tensor) -> Tensor:
+    """As an operand. A device without tensor cores rounds it to FP16 as they do, so that any CPU can gate a GPU's arithmetic."""
+    if self.operand == dtypes.float and self.precision in ("fp16", "int8-storage") and internals.supports(dtypes.half):
+      return saturated(x, dtypes.half).contiguous().float()  # Within one kernel the two casts would cancel.
+    return saturated(x, self.operand)
+
+  # Norms and attention
+
+  def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, shift: Tensor | None = None) -> Tensor:
+    y = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
+    return y if shift is None else y + shift
+
+  def heads(
+    self, x: Tensor, which: range, size: int, gain: Tensor | None = None, epsilon: float = 0, rope: Tensor | None = None
+  ) -> Tensor:
+    """Some of the heads in each row, as [H, T, D] for `attention`: RMS-normed by `gain`, then turned by `rope`.
+
+    `rope` is [T, D], the cosines and then the sines. Value i of a head pairs with value i + D/2.
+    """
+    x_HTD = x[:, which.start * size : which.stop * size].reshape(-1, len(which), size).transpose(0, 1)
+    if gain is not None:
+      x_HTD = Kernels.rms_norm(self, x_HTD, gain, epsilon)
+    if rope is not None:
+      (a, b), (cos, sin) = x_HTD.chunk(2, dim=-1), rope.chunk(2, dim=-1)
+      x_HTD = (a * cos - b * sin).cat(b * cos + a * sin, dim=-1)
+    return self.narrowed(x_HTD).contiguous()
+
+  def attention(
+    self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, behind: int = UNLIMITED, ahead: int = UNLIMITED
+  ) -> Tensor:
+    """[T, H * D]. Query t sees keys t - behind to t + ahead, out of the first `length` (one int32, at least 1).
+
+    Consecutive query heads share a key head. A query that sees no key is padding: its row is finite, and means nothing.
+    """
+    (heads, queries, _), keys = sizes(q_HTD), sizes(k_GSD)[1]
+    rows, parts = max(64, MAX_SCORES // (heads * keys) // 64 * 64), []
+    for first in range(0, queries, rows):
+      key = Tensor.arange(keys)
+      seen = key < length
+      if min(behind, ahead) < UNLIMITED:
+        gap = key - Tensor.arange(first, min(first + rows, queries))[:, None]
+        seen = seen & (gap >= -behind) & (gap <= ahead)
+      if rows >= queries:
+        return self._attended(q_HTD, k_GSD, v_GSD, seen)
+      parts.append(self._attended(q_HTD[:, first : first + rows].contiguous(), k_GSD, v_GSD, seen).contiguous().realize())
+    return Tensor.cat(*parts).contiguous()
+
+  # Decoding
+
+  @property
+  def cached_bytes(self) -> int:
+    """Of one number in a KV cache."""
+    return self.operand.itemsize
+
+  def kv_cache(self, groups: int, cells: int, size: int) -> tuple[Tensor, ...]:
+    """Room for one layer's keys and values. All sequences share its cells, and each has a run of them."""
+    return tuple(Tensor.zeros(groups, cells, size, dtype=self.operand).contiguous().realize() for _ in "kv")
+
+  def cached_attention(self, q_HTD: Tensor, k_GTD: Tensor, v_GTD: Tensor, cache: tuple[Tensor, ...], spans_T2: Tensor) -> Tensor:
+    """[T, H * D]. A row's span is its sequence's first cell and its own. Its key and value go there, and it sees the span.
+
+    So one call may hold a token of each of several sequences, many tokens of one, or any mixture.
+    """
+    cell, (first_T1, own_T1), (k_GSD, v_GSD) = Tensor.arange(sizes(cache[0])[1]), spans_T2.chunk(2, dim=1), cache
+    written_ST1 = (cell == own_T1).T[..., None]
+    for kept_GSD, new_GTD in (k_GSD, k_GTD), (v_GSD, v_GTD):
+      placed_GSD = written_ST1.where(new_GTD[:, None], 0).sum(2).cast(kept_GSD.dtype)
+      kept_GSD.assign(written_ST1.any(1).where(placed_GSD, kept_GSD)).realize()
+    return self._attended(q_HTD, k_GSD, v_GSD, (cell >= first_T1) & (cell <= own_T1))
+
+  def _attended(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor) -> Tensor:
+    (heads, queries, size), (groups, keys, _) = map(sizes, (q_HTD, k_GSD))
+    scores = q_HTD.reshape(groups, -1, size).matmul(k_GSD.transpose(1, 2), dtype=dtypes.float).contiguous()
+    weights = seen_TS.where(scores.reshape(heads, queries, keys) * size**-0.5, MASKED).softmax(-1)
+    mixed = self.narrowed(weights).reshape(groups, -1, keys).contiguous().matmul(v_GSD, dtype=dtypes.float).contiguous()
+    return mixed.reshape(heads, queries, size).transpose(0, 1).reshape(queries, -1)
+
+
+def snaked(x: Real, frequency: Real, amplitude: Real) -> Real:
+  return x + amplitude * sin_squared(frequency * x)
+
+
+def saturated(x: Real, dtype: DType) -> Real:
+  """As `dtype`. FP16 saturates, since one infinity would turn a whole section into NaN."""
+  if dtype == dtypes.half:
+    x = (x > HALF_MAX).where(HALF_MAX, (x < -HALF_MAX).where(-HALF_MAX, x))
+  return x.cast(dtype)
+
+
+def sin_squared(x: Real) -> Real:
+  """To 1e-7, by a series on the nearest half turn. Tensor.sin is many times slower, both to compile and to run."""
+  turns = (x * (1 / math.pi)).abs()
+  r = turns - (turns + 0.5).cast(dtypes.int32).float()
+  z = r * r
+  return (
+    r * (3.14159265 + z * (-5.16771276 + z * (2.55016332 + z * (-0.59925219 + z * (0.08205038 - z * 0.00702836)))))
+  ).square()
+
+
+def unstack(x: Tensor) -> list[Tensor]:
+  return [x[i] for i in range(len(x))]
+
+
+def sizes(x: Tensor) -> tuple[int, ...]:
+  """The shape, which here is never symbolic."""
+  return tuple(int(size) for size in x.shape)

@@ -1,1 +1,0 @@
-"""The networks and the sampler, written as their equations."""

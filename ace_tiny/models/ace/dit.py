@@ -1,0 +1,115 @@
+"""The diffusion transformer: from noisy latents, their context and a condition to a velocity (noise minus clean)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tinygrad import Tensor
+
+from ace_tiny.checkpoint.config import DitConfig
+from ace_tiny.checkpoint.tensor_shapes import TIME_FEATURES
+from ace_tiny.kernels.plain import unstack
+from ace_tiny.models.layers import CrossAttention, Mlp, Positions, RmsNorm, SelfAttention
+from ace_tiny.models.weights import Weights
+from ace_tiny.units import LATENT_CHANNELS, Floats
+
+# F frames, C latent channels, X context channels, T tokens, S condition rows, W model width
+
+
+@dataclass(frozen=True)
+class TimeConditioning:
+  embedding_W: Tensor
+  modulation_6W: Tensor
+
+
+@dataclass(frozen=True)
+class CrossKV:
+  """The condition as each layer's keys and values. They do not change from step to step."""
+
+  layers: list[tuple[Tensor, Tensor]]
+  length: Tensor
+
+
+def sinusoid(t: float) -> Floats:
+  half = TIME_FEATURES // 2
+  frequencies = np.exp(np.float32(-math.log(10_000)) * np.arange(half, dtype=np.float32) / half, dtype=np.float64)
+  angles = np.float32(t) * np.float32(1000) * frequencies.astype(np.float32)
+  return np.concatenate([np.cos(angles), np.sin(angles)])
+
+
+class TimeEmbedding:
+  def __init__(self, w: Weights):
+    self.ops = w.ops
+    self.linear_1, self.linear_2, self.time_proj = w.linear("linear_1"), w.linear("linear_2"), w.linear("time_proj")
+
+  def __call__(self, t: float) -> TimeConditioning:
+    linear = self.ops.linear
+    embedding = linear(linear(self.ops.floats(sinusoid(t)[None]), self.linear_1).silu(), self.linear_2)
+    return TimeConditioning(embedding[0], linear(embedding.silu(), self.time_proj).reshape(6, -1))
+
+
+class DitLayer:
+  def __init__(self, w: Weights, config: DitConfig, window: int | None):
+    self.scale_shift_table = w.floats("scale_shift_table")
+    self.self_attn_norm = RmsNorm(w / "self_attn_norm", config)
+    self.self_attn = SelfAttention(w / "self_attn", config, window)
+    self.cross_attn_norm = RmsNorm(w / "cross_attn_norm", config)
+    self.cross_attn = CrossAttention(w / "cross_attn", config)
+    self.mlp_norm = RmsNorm(w / "mlp_norm", config)
+    self.mlp = Mlp(w / "mlp")
+
+  def __call__(
+    self, h_TW: Tensor, time: TimeConditioning, positions: Positions, memory: tuple[Tensor, Tensor], rows: Tensor
+  ) -> Tensor:
+    shift1, scale1, gate1, shift2, scale2, gate2 = unstack(self.scale_shift_table[0] + time.modulation_6W)
+    h_TW = self.self_attn(self.self_attn_norm.modulated(h_TW, scale1, shift1), positions, onto=h_TW, gate=gate1)
+    h_TW = self.cross_attn(self.cross_attn_norm(h_TW), memory, rows, onto=h_TW)
+    return self.mlp(self.mlp_norm.modulated(h_TW, scale2, shift2), onto=h_TW, gate=gate2)
+
+
+class Dit:
+  def __init__(self, w: Weights, config: DitConfig):
+    # Outside the layers there is little arithmetic, and every error in it reaches the whole output, so it is done in FP32.
+    exact = w.at("fp32")
+    self.ops, self.exact = w.ops, exact.ops
+    once = w if w.ops.precision == "int8-storage" else exact  # That precision is defined as rounding every matrix.
+    self.once = once.ops
+    self.time_embed, self.time_embed_r = TimeEmbedding(once / "time_embed"), TimeEmbedding(once / "time_embed_r")
+    self.condition_embedder = once.linear("condition_embedder")
+    # The two patch convolutions do not overlap, so each is a linear layer on the frames of a token laid side by side.
+    patch_in, patch_out = w.array("proj_in.1.weight").transpose(0, 2, 1), w.array("proj_out.1.weight").transpose(2, 1, 0)
+    self.proj_in = exact.ops.matrix(patch_in.reshape(config.hidden_size, -1), w.array("proj_in.1.bias"))
+    bias_out = np.tile(w.array("proj_out.1.bias"), config.patch_size)
+    self.proj_out = exact.ops.matrix(patch_out.reshape(-1, config.hidden_size), bias_out)
+    self.layers = [DitLayer(w / "layers" / i, config, config.window(i)) for i in range(config.num_hidden_layers)]
+    self.norm_out = RmsNorm(w / "norm_out", config)
+    self.scale_shift_table = w.floats("scale_shift_table")
+
+  def time(self, t: float, r: float) -> TimeConditioning:
+    """Sampling has r = t, and the second term is then a constant that is not zero."""
+    a, b = self.time_embed(t), self.time_embed_r(float(np.float32(t) - np.float32(r)))
+    embedding_W, modulation_6W = a.embedding_W + b.embedding_W, a.modulation_6W + b.modulation_6W
+    embedding_W.realize(modulation_6W)
+    return TimeConditioning(embedding_W, modulation_6W)
+
+  def remember(self, condition: Tensor) -> list[tuple[Tensor, Tensor]]:
+    condition_SW = self.once.linear(condition, self.condition_embedder).realize()
+    memory = []
+    for layer in self.layers:
+      keys, values = layer.cross_attn.remember(condition_SW)
+      memory.append((keys.realize(values), values))
+    return memory
+
+  def patches(self, x_FC: Tensor, context_FX: Tensor) -> Tensor:
+    return self.exact.linear(context_FX.cat(x_FC, dim=1).reshape(-1, self.proj_in.inputs), self.proj_in)
+
+  def __call__(self, x_FC: Tensor, context_FX: Tensor, time: TimeConditioning, positions: Positions, memory: CrossKV) -> Tensor:
+    h_TW = self.patches(x_FC, context_FX).realize()
+    for layer, remembered in zip(self.layers, memory.layers, strict=True):
+      # Realized layer by layer, so that tinygrad schedules one layer and finds the others in its cache.
+      h_TW = layer(h_TW, time, positions, remembered, memory.length).realize()
+    return self.output(h_TW, time)
+
+  def output(self, h_TW: Tensor, time: TimeConditioning) -> Tensor:
+    shift, scale = unstack(self.scale_shift_table[0] + time.embedding_W)
+    return self.exact.linear(self.norm_out.modulated(h_TW, scale, shift), self.proj_out).reshape(-1, LATENT_CHANNELS)

@@ -1,0 +1,111 @@
+"""Closing every choice that a request leaves open, and refusing what cannot be done, before any weight is read."""
+
+import logging
+import secrets
+
+from msgspec.structs import replace
+
+from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.errors import BadInput
+from ace_tiny.pipeline.source_audio import DURATION_STEP_S, SourceLayout, names_region, samples_in
+from ace_tiny.prompt import LANGUAGES
+from ace_tiny.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request
+from ace_tiny.sampling.sampler import MIN_FRAMES, published_sampling
+from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DURATION_S = 30.0
+COVERS = ("cover", "cover-nofsq")
+TRACKS = (
+  *("vocals", "backing_vocals", "drums", "bass", "guitar", "keyboard"),
+  *("percussion", "strings", "synth", "fx", "brass", "woodwinds"),
+)
+
+
+def resolve_without_model(request: Request, source: Floats | None) -> Request:
+  """What needs no model: the task, the seed, and the duration that a source gives. The planner starts from this."""
+  task = request.task_type or ("text2music" if source is None else "cover")
+  if source is not None and names_region(request) and request.task_type in ("", "text2music"):  # as a saved request has it
+    task = "repaint"
+  request = replace(request, task_type=task, seed=secrets.randbits(32) if request.seed < 0 else request.seed)
+  request.prompt()
+  if task == "text2music" or (task == "cover" and source is None and request.codes()):
+    return request
+  if source is None:
+    raise BadInput(f"The task {task} works on a recording, and none was given. Add one with --src-audio.")
+  canvas = SourceLayout.around(source, request)
+  if (duration_s := canvas.frames / FRAME_RATE) > MAX_DURATION_S:
+    raise BadInput(f"The source and the region make {duration_s:g} s, and the limit is {MAX_DURATION_S} s. Shorten one of them.")
+  lengths_s = duration_s, samples_in(source) / SAMPLE_RATE
+  if request.duration and all(abs(request.duration - length_s) >= DURATION_STEP_S for length_s in lengths_s):
+    cause = "The source and the region set the length" if canvas.region else "Only a repaint can lengthen a source"
+    log.warning("%s, so the track lasts %g s and not %g s.", cause, duration_s, request.duration)
+  # Normalising would change the audio outside the region.
+  return replace(request, duration=duration_s, peak_clip=None if canvas.region else request.peak_clip)
+
+
+def require_able(request: Request, model: str, is_turbo: bool) -> None:
+  if is_turbo and request.task_type in STEM_TASKS:
+    raise BadInput(f"The task {request.task_type} needs a base or sft model, and {model} is a turbo one. Add --dit base.")
+
+
+def resolve(request: Request, checkpoint: Checkpoint, source: Floats | None = None) -> Request:
+  """The request as it will be run. Resolving that again changes nothing."""
+  request, dit = resolve_without_model(request, source), checkpoint.dit
+  require_able(request, dit.name, dit.config.is_turbo)
+  prompt, sampling = request.prompt(), published_sampling(dit.config, dit.name, repaint=request.task_type == "repaint")
+  request = replace(
+    request,
+    lyrics=prompt.lyrics,
+    vocal_language=prompt.language,
+    duration=request.duration or len(request.codes()) / CODE_RATE or DEFAULT_DURATION_S,
+    inference_steps=len(request.timesteps()[1:]) or request.inference_steps or sampling.steps,
+    shift=request.shift or sampling.shift,
+    guidance_scale=request.guidance_scale or sampling.guidance,
+    solver=request.solver or sampling.solver,
+    synth_model=dit.store.path.name,
+  )
+  checkpoint.require_frames(max(layout_of(request, source).frames, MIN_FRAMES))
+  return request
+
+
+def uses_source(request: Request, source: Floats | None) -> bool:
+  return source is not None and request.task_type != "text2music"
+
+
+def layout_of(request: Request, source: Floats | None) -> SourceLayout:
+  """The length comes from the source, or else from the codes, or else from the duration."""
+  if source is not None and uses_source(request, source):
+    return SourceLayout.around(source, request)
+  return SourceLayout(len(request.codes()) * FRAME_RATE // CODE_RATE or frames_in(request.duration))
+
+
+def request_warnings(request: Request, source: Floats | None, is_turbo: bool) -> list[str]:
+  """What a resolved request allows, but is unlikely to mean."""
+  task, sourced = request.task_type, uses_source(request, source)
+  knows_language = request.vocal_language.lower() in LANGUAGES.split()
+  odd = [name for name in request.tracks() if name not in TRACKS]
+  codes_s = len(request.codes()) / CODE_RATE
+  other_length = codes_s and not sourced and abs(codes_s - request.duration) >= 1
+  source_s = samples_in(source) // FRAME_SAMPLES / FRAME_RATE if source is not None and sourced else 0
+  is_cut = 0 < request.duration < source_s
+  found = {
+    f"`duration` cuts the source from {source_s:g} s to {request.duration:g} s. Set it to 0 to keep all of it.": is_cut,
+    f"The audio codes set the length, so the track lasts {codes_s:g} s and not {request.duration:g} s.": other_length,
+    f"The model knows no language {request.vocal_language:.40}. Give a code such as en, fr or zh.": not knows_language,
+    "`guidance_scale` over 1 tends to oversaturate a turbo model.": is_turbo and request.guidance_scale > 1,
+    "`lm_batch_size` counts plans, and has no effect without --plan.": request.lm_batch_size > 1,
+    "The task text2music does not use the source.": source is not None and not sourced,
+    f"The task {task} does not use the region.": names_region(request) and task not in ("repaint", "lego"),
+    f"The task {task} does not use `track`.": request.track and task not in STEM_TASKS,
+    f"The model knows no track {', '.join(odd):.60}. It knows {', '.join(TRACKS)}.": odd and task in STEM_TASKS,
+    "Only a cover of a source uses `cover_noise_strength`.": request.cover_noise_strength and not (sourced and task in COVERS),
+    "Only a cover or audio codes use `audio_cover_strength`.": request.audio_cover_strength < 1 and not covers(request),
+  }
+  return [doubt for doubt, applies in found.items() if applies]
+
+
+def covers(request: Request) -> bool:
+  """Audio codes reach the model as a cover does."""
+  return request.task_type in COVERS or (request.task_type == "text2music" and bool(request.codes()))

@@ -1,0 +1,102 @@
+"""One result: its latents, the request that makes it again, and its sound."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ace_tiny.audio.files import AudioWriter, audio_bytes
+from ace_tiny.audio.formats import AudioFormat, name_for
+from ace_tiny.audio.levels import limited, normalized
+from ace_tiny.errors import Failure
+from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
+from ace_tiny.progress import Progress
+from ace_tiny.request import Request
+from ace_tiny.request_files import request_json
+from ace_tiny.sampling.sampler import faded
+from ace_tiny.system.files import require_writable, sidecar_path, writing
+from ace_tiny.units import FRAME_SAMPLES, SAMPLE_RATE, Floats
+
+if TYPE_CHECKING:
+  from ace_tiny.engine.engine import Engine
+
+CROSSFADE_S = 0.05  # at a repaint strength of 0
+
+
+def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | None = None) -> AudioFormat:
+  """A file's extension picks the format. The request then gives the depth of a WAV, or the bitrate of an MP3."""
+  name = name_for(path) if path else request.output_format
+  if name == "wav24" and request.output_format != "mp3":
+    name = request.output_format
+  return AudioFormat(name, bitrate_kbps or (request.mp3_bitrate if name == "mp3" else None))
+
+
+class Track:
+  """Each method decodes the latents afresh."""
+
+  request: Request  # resolved, with this track's own seed
+  latents: Floats  # [frames, 64]
+
+  def __init__(
+    self, request: Request, latents: Floats, engine: "Engine", canvas: SourceLayout, source: Floats | None, progress: Progress
+  ):
+    self.request, self.latents = request, latents
+    self._engine, self._canvas, self._progress = engine, canvas, progress
+    self._original = source if canvas.region and source is not None and is_pcm(source) else None
+
+  def pcm(self) -> Floats:
+    """48 kHz stereo, as [samples, 2]."""
+    return np.concatenate(list(self._blocks(raw=self.request.output_format == "wav32")))
+
+  def encoded(self) -> bytes:
+    """A file in the request's `output_format`."""
+    return audio_bytes(self._blocks(raw=self.request.output_format == "wav32"), file_format(self.request))
+
+  def save(self, path: str | os.PathLike[str], *, bitrate_kbps: int | None = None) -> None:
+    """Write the audio, and the request beside it with `.json` added to the name.
+
+    An earlier pair is moved aside, as `song.old-1.flac` and `song.old-1.flac.json`. A failure leaves it as it was.
+    """
+    path = Path(path)
+    writer = AudioWriter(path, form := file_format(self.request, path, bitrate_kbps), keep_earlier=True)
+    require_writable(sidecar_path(path))
+    with writing(sidecar_path(path)) as scratch:
+      scratch.write_bytes(request_json(self.request))
+      with writer:
+        for block in self._blocks(raw=form.name == "wav32"):
+          writer.write(block)
+
+  def _blocks(self, raw: bool) -> Iterator[Floats]:
+    """Floats cannot clip, so a file of them is `raw`."""
+    peak_clip = None if raw else self.request.peak_clip
+    limit = not raw and peak_clip is None
+    blocks = self._decoded(0, len(self.latents), limit) if self._original is None else self._spliced(self._original, limit)
+    return blocks if peak_clip is None else normalized(blocks, peak_clip)
+
+  def _decoded(self, start: int, stop: int, limit: bool) -> Iterator[Floats]:
+    def checked() -> Iterator[Floats]:
+      frames = 0
+      self._progress("decoding", 0, stop - start)
+      for block in self._engine.decode(self.latents, start, stop):
+        if not np.isfinite(block).all():
+          raise Failure(f"The model gave non-finite audio at --precision {self._engine.ops.precision}. Try --precision fp32.")
+        self._progress("decoding", frames := frames + len(block) // FRAME_SAMPLES, stop - start)
+        yield block
+
+    return limited(checked()) if limit else checked()
+
+  def _spliced(self, source: Floats, limit: bool) -> Iterator[Floats]:
+    """Only the region and its crossfades are decoded. All else is the source's own samples, which no limiter touches."""
+    assert self._canvas.region
+    original, (start, stop) = self._canvas.placed(source, self._engine.checkpoint.silence), self._canvas.region
+    fade = round(CROSSFADE_S * (1 - self.request.repaint_strength) * SAMPLE_RATE)
+    margin = -(-fade // FRAME_SAMPLES)
+    first, last = max(0, start - margin), min(len(self.latents), stop + margin)
+    yield original[: (at := first * FRAME_SAMPLES)]
+    for block in self._decoded(first, last, limit):
+      old = original[at : at + len(block)]
+      yield faded(block, old, start * FRAME_SAMPLES, stop * FRAME_SAMPLES, fade, at, len(self.latents) * FRAME_SAMPLES)
+      at += len(block)
+    yield original[at:]

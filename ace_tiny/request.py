@@ -1,0 +1,193 @@
+"""One request, with the fields of acestep.cpp's JSON. As there, 0, "" and a seed of -1 leave a choice open."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Literal, get_args, get_origin
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, MPEG_1_KBPS
+from ace_tiny.checkpoint.config import MAX_STEPS, SolverName
+from ace_tiny.errors import BadInput
+from ace_tiny.lyric_files import without_timing
+from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt, StemPrompt, require_key, require_text, require_time_signature
+from ace_tiny.sampling.guidance import DcwMode
+from ace_tiny.units import frames_in
+
+TaskType = Literal["", "text2music", "cover", "cover-nofsq", "repaint", "lego", "extract", "complete"]
+
+STEM_TASKS = ("lego", "extract", "complete")
+MAX_DURATION_S = 600
+MAX_BATCH = 64
+MAX_SEED = 2**63 - 1
+CODE_RATE = 5
+CODEBOOK_SIZE = 64_000
+
+# The least and the most that a field may be, when it is not at its default.
+RANGES: dict[str, tuple[float, float]] = {
+  "bpm": BPM_RANGE,
+  "duration": (0, MAX_DURATION_S),
+  "seed": (0, MAX_SEED),
+  "synth_batch_size": (1, MAX_BATCH),
+  "audio_cover_strength": (0, 1),
+  "cover_noise_strength": (0, 1),
+  "repainting_start": (-MAX_DURATION_S, MAX_DURATION_S),
+  "repainting_end": (-MAX_DURATION_S, MAX_DURATION_S),
+  "repaint_strength": (0, 1),
+  "inference_steps": (1, MAX_STEPS),
+  "guidance_scale": (0, 100),
+  "shift": (0.01, 100),
+  "stork_substeps": (1, 1000),
+  "dcw_scaler": (0, 1),
+  "dcw_high_scaler": (0, 1),
+  "latent_shift": (-10, 10),
+  "latent_rescale": (0, 10),
+  "lm_seed": (0, MAX_SEED),
+  "lm_batch_size": (1, MAX_BATCH),
+  "lm_temperature": (0, 10),
+  "lm_cfg_scale": (0, 100),
+  "lm_top_p": (0, 1),
+  "lm_top_k": (0, 1_000_000),
+  "adapter_scale": (-100, 100),
+  "peak_clip": (0, 999),
+}
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+  """What to make. A value out of range raises BadInput."""
+
+  caption: str = ""
+  lyrics: str = ""  # Empty is an instrumental, except to the planner, which then writes some.
+  bpm: int = 0
+  duration: float = 0
+  keyscale: str = ""
+  timesignature: str = ""
+  vocal_language: str = ""
+  seed: int = -1
+  synth_batch_size: int = 1
+
+  task_type: TaskType = ""  # Left open, it is text2music; or with a source, repaint if there is a region and else cover.
+  track: str = ""
+  audio_codes: str = ""
+  audio_cover_strength: float = 1
+  cover_noise_strength: float = 0
+  repainting_start: float = 0
+  repainting_end: float = -1
+  repaint_strength: float = 0.5
+
+  inference_steps: int = 0
+  guidance_scale: float = 0
+  shift: float = 0
+  custom_timesteps: str = ""
+  solver: Literal["", SolverName] = ""
+  stork_substeps: int = 10
+  dcw_mode: DcwMode = "low"
+  dcw_scaler: float = 0
+  dcw_high_scaler: float = 0
+  latent_shift: float = 0
+  latent_rescale: float = 1
+
+  lm_mode: Literal["generate", "inspire", "format"] = "generate"
+  lm_seed: int = -1
+  lm_batch_size: int = 1
+  lm_temperature: float = 0.85
+  lm_cfg_scale: float = 2
+  lm_top_p: float = 0.9
+  lm_top_k: int = 0
+  lm_negative_prompt: str = ""
+  use_cot_caption: bool = True
+
+  synth_model: str = ""
+  lm_model: str = ""
+  vae: str = ""
+  adapter: str = ""
+  adapter_scale: float | None = None  # None is 1 for the request's own adapter, and else the model's scale.
+
+  output_format: Literal["mp3", "wav16", "wav24", "wav32"] = "mp3"
+  mp3_bitrate: int = MP3_DEFAULT_KBPS
+  peak_clip: int | None = None  # None leaves the level as it was decoded.
+
+  def __post_init__(self) -> None:
+    for field in FIELDS.values():
+      if (value := getattr(self, field.name)) != field.default or isinstance(value, bool):
+        _require_valid(field, value)
+    if self.duration and not frames_in(self.duration):
+      raise BadInput(f"`duration` is {self.duration:g}, which rounds to nothing. Ask for at least 0.1 s.")
+    if self.mp3_bitrate not in MPEG_1_KBPS:
+      close = min(MPEG_1_KBPS, key=lambda rate: abs(rate - self.mp3_bitrate))
+      raise BadInput(f"`mp3_bitrate` is {self.mp3_bitrate}, which MP3 does not have. The nearest is {close}.")
+    require_key(self.keyscale)
+    require_time_signature(self.timesignature)
+    self.codes()
+    self.timesteps()
+    force_setattr(self, "lyrics", without_timing(self.lyrics))
+
+  def prompt(self) -> Prompt:
+    kind = StemPrompt if self.task_type in STEM_TASKS else Prompt
+    lyrics, language = self.lyrics if self.lyrics.strip() else INSTRUMENTAL, self.vocal_language or "unknown"
+    return kind(self.caption, lyrics, language, self.bpm or None, self.keyscale or None, self.timesignature or None)
+
+  def tracks(self) -> list[str]:
+    return [name.strip().lower().replace(" ", "_") for name in re.split("[|,;]", self.track) if name.strip()]
+
+  def codes(self) -> list[int]:
+    """From a list of numbers, or from the planner's own tokens."""
+    words = _words(re.sub(r"<\|audio_code_(\d+)\|>", r"\1,", self.audio_codes))
+    if wrong := [word for word in words if not re.fullmatch("[0-9]{1,5}", word) or int(word) >= CODEBOOK_SIZE]:
+      raise BadInput(f"`audio_codes` holds {wrong[0]!r:.40}. Give whole numbers from 0 to {CODEBOOK_SIZE - 1}, between commas.")
+    if len(words) > MAX_DURATION_S * CODE_RATE:
+      raise BadInput(f"`audio_codes` lasts {len(words) / CODE_RATE:g} s, and the limit is {MAX_DURATION_S} s. Cut it shorter.")
+    return [int(word) for word in words]
+
+  def timesteps(self) -> list[float]:
+    """The time at which each custom step starts, and then 0, which takes the place of the last entry."""
+    if not (words := _words(self.custom_timesteps)):
+      return []
+    try:
+      times = [float(word) for word in words]
+    except ValueError:
+      times = []
+    if not 2 <= len(times) <= MAX_STEPS + 1 or not all(1 >= t > after >= 0 for t, after in pairwise(times)):
+      raise BadInput(
+        f"`custom_timesteps` is {self.custom_timesteps!r:.60}. Give 2 to {MAX_STEPS + 1} times that fall within 1 to 0, "
+        'such as "1,0.75,0.4,0".'
+      )
+    return [*times[:-1], 0.0]
+
+
+FIELDS = {field.name: field for field in msgspec.structs.fields(Request)}
+
+
+def nearest(word: str, right: Iterable[str]) -> str:
+  return difflib.get_close_matches(word[:100], list(right), n=1, cutoff=0)[0]
+
+
+def _words(text: str) -> list[str]:
+  return re.findall(r"[^\s,;]+", text)
+
+
+def _require_valid(field: msgspec.structs.FieldInfo, value: object) -> None:
+  name = field.name
+  if get_origin(field.type) is Literal:
+    if value not in (choices := [choice for choice in get_args(field.type) if choice]):
+      raise BadInput(f"`{name}` is {value!r:.40}. The nearest is {nearest(str(value), choices)}, out of {', '.join(choices)}.")
+    return
+  kind = float if field.type == float | None else field.type
+  kinds = (int, float) if kind is float else kind
+  if not isinstance(value, kinds) or isinstance(value, bool) != (kind is bool):
+    wanted = {str: "text", bool: "true or false", float: "a number"}.get(kind, "a whole number")
+    raise BadInput(f"`{name}` is {value!r:.40}. It must be {wanted}.")
+  if isinstance(value, str):
+    require_text(name, value)
+  elif name in RANGES and isinstance(value, int | float) and not RANGES[name][0] <= value <= RANGES[name][1]:
+    least, most = RANGES[name]
+    span = f"above 0, up to {most} s" if name == "duration" else f"{least} to {most}"
+    close = most if value > most else 0.1 if name == "duration" else least
+    cure = "Give a finite number." if isinstance(value, float) and math.isnan(value) else f"The nearest is {close}."
+    if value == -1:  # Other programs, and early versions of acestep.cpp, mean "not set" by it.
+      cure += " To leave it open, leave the field out."
+    raise BadInput(f"`{name}` is {value!r:.40}, and its range is {span}. {cure}")

@@ -1,0 +1,198 @@
+"""The folder of a training run: its record, its log, its checkpoints and its previews. Once it has ended, it is a PEFT folder."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from ace_tiny.checkpoint.adapters import PEFT_WEIGHTS
+from ace_tiny.checkpoint.tensor_shapes import Shapes
+from ace_tiny.checkpoint.writing import new_folder
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.files import replacing
+from ace_tiny.training.lora import Factors, Lora, write_floats
+
+FORMAT, VERSION = "ace-tiny training", 1
+RECORD, LOG, LOCK, OPTIMIZER = "run.json", "log.jsonl", ".lock", "optimizer.safetensors"
+RESUMABLE = 2  # The older checkpoints lose their optimiser's state, which is two thirds of their size.
+
+
+class Hyperparameters(msgspec.Struct, frozen=True):
+  rank: int
+  alpha: int
+  steps: int
+  learning_rate: float
+  seed: int
+  crop_s: float
+  batch: int
+  accumulation: int
+
+  @property
+  def examples(self) -> int:
+    """In a step."""
+    return self.batch * self.accumulation
+
+
+class _Header(msgspec.Struct, frozen=True, kw_only=True):
+  format: str
+  version: int
+
+
+class RunRecord(_Header, frozen=True, kw_only=True):
+  format: str = FORMAT
+  version: int = VERSION
+  settings: Hyperparameters
+  weights: str  # the checkpoint's fingerprint
+  dataset: str  # a hash of every clip's audio and text
+  clips: list[str]
+  preview_caption: str
+  provenance: dict[str, str]  # of the latest sitting
+
+
+class StepEntry(msgspec.Struct, frozen=True, tag="step", tag_field="kind"):
+  """A value that was not finite is None."""
+
+  step: int
+  loss: float | None
+  grad_norm: float | None
+  learning_rate: float
+  skipped: bool
+  seconds: float
+  clips: list[str]
+
+
+class CheckpointEntry(msgspec.Struct, frozen=True, tag="checkpoint", tag_field="kind"):
+  step: int
+  fixed_loss: float | None
+
+
+Entry = StepEntry | CheckpointEntry
+
+
+@dataclass(frozen=True)
+class TrainingState:
+  """All that the next step depends on."""
+
+  step: int
+  updates: int  # the steps that were not skipped
+  lora: Lora
+  means: Factors
+  squares: Factors
+
+
+class RunFolder:
+  def __init__(self, path: Path):
+    self.path = path
+
+  def is_run(self) -> bool:
+    try:
+      return msgspec.json.decode((self.path / RECORD).read_bytes(), type=_Header).format == FORMAT
+    except (OSError, msgspec.DecodeError):
+      return False
+
+  def record(self) -> RunRecord:
+    with _reading(self.path / RECORD):
+      data = (self.path / RECORD).read_bytes()
+      if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
+        raise BadInput(f"{self.path} is a run of version {version}, and this release reads {VERSION}. Upgrade ace-tiny.")
+      return msgspec.json.decode(data, type=RunRecord)
+
+  def entries(self) -> list[Entry]:
+    """Without a last line that a kill has torn."""
+    with _reading(self.path / LOG):
+      data = (self.path / LOG).read_bytes() if (self.path / LOG).exists() else b""
+      entries: list[Entry] = msgspec.json.Decoder(Entry).decode_lines(data[: data.rfind(b"\n") + 1])
+      return entries
+
+  def checkpoint(self, step: int) -> Path:
+    return self.path / "checkpoints" / f"step-{step:06}"
+
+  def preview(self, step: int) -> Path:
+    return self.path / "previews" / f"step-{step:06}.flac"
+
+  def checkpoints(self) -> list[int]:
+    names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoint(0).parent.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+  def load(self, step: int, settings: Hyperparameters, shapes: Shapes) -> TrainingState:
+    """`shapes` are those that the factors must have."""
+    with _reading(folder := self.checkpoint(step), "Delete that folder to resume from the checkpoint before it."):
+      factors, moments = (safetensors.numpy.load_file(folder / name) for name in (PEFT_WEIGHTS, OPTIMIZER))
+      means, squares = ({key: moments[f"{key}.{kind}"] for key in shapes} for kind in ("mean", "square"))
+      if any({key: x.shape for key, x in part.items()} != shapes for part in (factors, means, squares)):
+        raise ValueError("its tensors are not this run's")
+      return TrainingState(step, int(moments["updates"].item()), Lora(factors, settings.rank, settings.alpha), means, squares)
+
+  # Writing
+
+  @contextlib.contextmanager
+  def claimed(self) -> Iterator[None]:
+    """Be the only run in the folder, which is made if need be. A disk fault inside the block becomes a one-line failure."""
+    made = not self.path.exists()
+    try:
+      self.path.mkdir(parents=True, exist_ok=True)
+      if not self.is_run() and any(not path.name.startswith(".") for path in self.path.iterdir()):
+        raise BadInput(f"{self.path} holds other files, and no training run. Name a new or empty folder.")
+      held = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
+    except filelock.Timeout as error:
+      raise Failure(f"Another run is training in {self.path}. Stop it first, or name another folder.") from error
+    except OSError as error:
+      raise BadInput(f"Cannot use the folder {self.path}: {error.strerror}. Name another place.") from error
+    try:
+      with held:
+        yield
+    except OSError as error:
+      raise Failure(f"Cannot write {error.filename or self.path}: {error.strerror}. Make room, and run this again.") from error
+    finally:
+      if made and {path.name for path in self.path.glob("*")} <= {LOCK}:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+  def begin(self, record: RunRecord, entries: Sequence[Entry]) -> None:
+    """Or begin again, with the log as it was at the checkpoint."""
+    log = msgspec.json.Encoder().encode_lines(entries)
+    for name, data in {RECORD: msgspec.json.format(msgspec.json.encode(record)) + b"\n", LOG: log}.items():
+      with replacing(self.path / name) as scratch:
+        scratch.write_bytes(data)
+        _sync(scratch)
+    for place in (self.checkpoint(0), self.preview(0)):
+      place.parent.mkdir(exist_ok=True)
+
+  def append(self, entry: Entry) -> None:
+    with (self.path / LOG).open("ab") as file:
+      file.write(msgspec.json.encode(entry) + b"\n")
+
+  def save(self, state: TrainingState) -> None:
+    """The checkpoint comes to exist whole, and only once the log up to it is on the disk too."""
+    moments = {f"{key}.mean": x for key, x in state.means.items()} | {f"{key}.square": x for key, x in state.squares.items()}
+    with new_folder(self.checkpoint(state.step)) as scratch:
+      state.lora.write(scratch)
+      write_floats(
+        scratch / OPTIMIZER,
+        moments | {"updates": np.array(state.updates, np.float32)},
+        {"format": FORMAT, "version": str(VERSION)},
+      )
+      for path in (self.path / LOG, *scratch.iterdir()):
+        _sync(path)
+    for step in self.checkpoints()[:-RESUMABLE]:
+      (self.checkpoint(step) / OPTIMIZER).unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+  with path.open("rb") as file:
+    os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _reading(path: Path, cure: str = "Restore it, or train into another folder.") -> Iterator[None]:
+  try:
+    yield
+  except (OSError, ValueError, KeyError, msgspec.DecodeError, safetensors.SafetensorError) as error:
+    raise BadInput(f"Cannot read {path}: {error}. {cure}") from error

@@ -1,0 +1,145 @@
+"""An archive read back. It holds what its log vouches for: a file that was still being written does not count.
+
+The events of a run that is over.
+"""
+
+import bisect
+import functools
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ace_tiny.audio.files import read_audio
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.units import SAMPLE_RATE, Floats
+from composer.archive import schema
+from composer.archive.schema import LOG, TakePaths
+from composer.events import Event, Heard, Judged
+from composer.protocol.control import Status
+from composer.protocol.renderer import Position
+from composer.status import StatusTracker
+
+Kind = TypeVar("Kind", bound=Event)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunHistory:
+  events: list[Event]
+
+  def of(self, kind: type[Kind]) -> list[Kind]:
+    return [event for event in self.events if isinstance(event, kind)]
+
+  @functools.cached_property
+  def status(self) -> Status:
+    """As `play` reported it, or would have when it was cut off."""
+    return StatusTracker.of(self.events).status()
+
+  @property
+  def failed(self) -> list[str]:
+    """The checks that a soak or a replay failed, and what the run itself found wrong that none of them has judged."""
+    checks = {str(check.get("name")): check.get("status") for judged in self.of(Judged)[-1:] for check in judged.checks}
+    return [name for name, status in (dict.fromkeys(self.status.failed, "failed") | checks).items() if status == "failed"]
+
+  @functools.cached_property
+  def positions(self) -> list[Position]:
+    return [Position(), *(heard.position for heard in self.of(Heard))]
+
+  def output_sample(self, timeline_sample: int) -> int:
+    """When it was first played. Each fallback loop puts the output further ahead of the timeline."""
+    before = self.positions[bisect.bisect_right(self.positions, timeline_sample, key=lambda position: position.committed) - 1]
+    return timeline_sample + before.played - before.head
+
+
+COUNTS = (
+  "sections",
+  "underruns",
+  "fallback_loops",
+  "loop_s",
+  "worker_restarts",
+  "rejected_sections",
+  "trimmed_sections",
+  "late_splices",
+  "reanchors",
+  "gestures",
+  "late_gestures",
+)
+
+
+class DamagedArchive(Failure):
+  def __init__(self, cause: str):
+    super().__init__(f"The archive is damaged: {cause}. Restore it from a copy.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Take(RunHistory):
+  place: TakePaths
+  opened: schema.Opened
+
+  @property
+  def segments(self) -> list[schema.Segment]:
+    return self.of(schema.Segment)
+
+  @property
+  def samples(self) -> int:
+    return max((segment.until_sample for segment in self.segments), default=0)
+
+  @property
+  def whole(self) -> bool:
+    """The run ended, and all that it played is here."""
+    return self.status.phase == "ended" and self.status.seconds == self.samples / SAMPLE_RATE
+
+  def sound(self) -> Iterator[Floats]:
+    """A segment at a time, each checked before it is given out."""
+    digest = hashlib.sha256()
+    for number, segment in enumerate(self.segments, 1):
+      try:
+        pcm = read_audio(path := self.place.segment(number))
+      except BadInput as error:
+        raise DamagedArchive(f"{path} is missing, or cannot be read") from error
+      digest.update(pcm.data)
+      if digest.hexdigest() != segment.pcm_sha256:
+        raise DamagedArchive(f"{path} does not match its digest in the log")
+      yield pcm
+    if self.segments and self.whole and digest.hexdigest() != self.status.pcm_sha256:
+      raise DamagedArchive(f"take {self.place.take} does not match the digest of what was played")
+
+
+def read_takes(folder: Path) -> list[Take]:
+  takes: list[Take] = []
+  try:
+    for event in schema.read(folder / LOG):
+      if isinstance(event, schema.Opened):
+        takes.append(Take(place=TakePaths(str(folder), len(takes) + 1), opened=event, events=[]))
+      elif not takes:
+        raise DamagedArchive(f"{folder / LOG} has lost its first line")
+      else:
+        takes[-1].events.append(event)
+  except OSError as error:
+    raise BadInput(f"Cannot read {folder / LOG}: {error.strerror}. Name a folder that `play --archive` made.") from error
+  return takes
+
+
+def sounding_takes(folder: Path) -> list[Take]:
+  if not (takes := [take for take in read_takes(folder) if take.segments]):
+    raise BadInput(f"The archive {folder} holds no sound: its run ended before the first segment. Play again.")
+  return takes
+
+
+def joined_status(takes: list[Take]) -> Status:
+  """The last take's, with the counts and the failures of them all, and the seconds that are stored."""
+  each = [take.status for take in takes]
+  failed = tuple(dict.fromkeys(name for take in takes for name in (*take.failed, *([] if take.whole else ["archive"]))))
+  return msgspec.structs.replace(
+    each[-1],
+    passed=not failed,
+    failed=failed,
+    error=next((status.error for status in reversed(each) if status.error), None),
+    seconds=sum(take.samples for take in takes) / SAMPLE_RATE,
+    min_buffer_s=min(status.min_buffer_s for status in each),
+    worker_pid=None,
+    **{name: sum(getattr(status, name) for status in each) for name in COUNTS},
+  )

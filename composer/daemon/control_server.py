@@ -1,0 +1,56 @@
+"""The thread that keeps the control socket, so that `status` is answered however busy the daemon is."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+from composer.protocol.control import Ask, Command, Reply, Status
+from composer.protocol.sockets import BATCH_MESSAGES, Server, Wakeup, wait
+
+
+class ControlThread:
+  """It answers `Ask` with the `status` that was last published, and hands all other commands to the daemon's loop."""
+
+  def __init__(self, server: Server):
+    self.status = Status()
+    self.arrival = Wakeup()  # rings when there are commands
+    self._server, self._bell, self._closing = server, Wakeup(), False
+    self._commands: deque[Command] = deque()
+    self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
+    self._thread = threading.Thread(target=self._serve, daemon=True)
+    self._thread.start()
+
+  def commands(self) -> Iterator[Command]:
+    """Those that are waiting now. Each needs its `reply`, in order."""
+    return (self._commands.popleft() for _ in range(len(self._commands)))
+
+  def reply(self, reply: Reply) -> None:
+    self._replies.put(reply)
+    self._bell.ring()
+
+  def close(self) -> None:
+    self._closing = True
+    self._bell.ring()
+    self._thread.join()
+    self._bell.close()
+    self.arrival.close()
+
+  def _serve(self) -> None:
+    waiting: deque[bytes] = deque()  # the sender of each command that has no reply yet
+    closing = False
+    while not closing:
+      sockets = [self._server.socket] if len(waiting) < BATCH_MESSAGES else []
+      woken = wait([self._bell.descriptor, *sockets], 1.0)
+      if self._bell.descriptor in woken:
+        self._bell.hush()
+      closing = self._closing
+      while not self._replies.empty():
+        self._server.send(waiting.popleft(), self._replies.get())
+      for peer, command in self._server.receive() if self._server.socket in woken else ():
+        if isinstance(command, Ask) and peer not in waiting:  # One peer's replies keep the order of its commands.
+          self._server.send(peer, self.status)
+        else:
+          waiting.append(peer)
+          self._commands.append(command)
+          self.arrival.ring()

@@ -1,1 +1,0 @@
-"""Sounds that play over the music at once, while new music takes seconds to compose."""

@@ -1,1 +1,0 @@
-"""Measures of a section, and what they say about it before anyone hears it."""

@@ -1,0 +1,302 @@
+"""What to compose next. Everything here is pure: time comes in as the position on the timeline.
+
+T is the time from a request to its PCM, and its lead is 1.2 T + 0.25 s: how far ahead of the listener it must aim.
+The 0.25 s is for handing the section over, and grows if that is seen to take longer.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+from msgspec import structs
+
+from composer.music.timeline import BeatMap
+from composer.protocol.worker import Geometry, Timing
+
+PREBUFFER_S = 58.0
+REFILL_S = 30.0
+MOST_BUFFER_S = 120.0  # for a worker that barely keeps up
+MARGIN_S = 4.0
+BURST_S = 2.0  # Commands that cancel each other for longer would let nothing land.
+KEEPS_UP_RTF = 0.95
+OUTRO_WITHIN_S = 15.0  # Nobody waits longer for a `stop` to begin.
+FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
+MOST_HANDOVER_S = 4.0
+SEAM_S = 0.1  # A loop begins this long before the music runs out.
+REMEMBERED = 4  # sections, for the speed
+REMEMBERED_LOSSES, LEAST_LOSSES = 64, 8  # Sections that have not come yet count as whole, so that one early loss is no trend.
+BACK_UP_LAGS = 2  # for each rejection in a row
+
+
+@dataclass(frozen=True)
+class WindowPlan:
+  start_frame: int  # the first new one
+  prefix_frames: int
+  window_frames: int
+  guard_frames: int = 0
+  final: bool = False
+
+  @property
+  def new_frames(self) -> int:
+    return self.window_frames - self.prefix_frames - self.guard_frames
+
+  @property
+  def end_frame(self) -> int:
+    return self.start_frame + self.new_frames
+
+
+@dataclass(frozen=True)
+class SpeedEstimate:
+  recent: tuple[tuple[WindowPlan, Timing], ...] = ()
+  prepare_s: float = 0.0  # for the last caption that was not ready
+  handover_s: float = 0.0  # from a result's coming to the renderer's answer
+  losses: tuple[float, ...] = ()  # of each section's new frames, the share that was trimmed or rejected
+  delays_s: tuple[float, ...] = ()  # by which each request took longer than its work, as it does when the worker is replaced
+
+  def after(self, plan: WindowPlan, timing: Timing) -> "SpeedEstimate":
+    """What every section spends on preparing is its lyrics, and says nothing of what a new caption takes."""
+    recent = (*self.recent, (plan, timing))[-REMEMBERED:]
+    had_new_caption = timing.prepare_s > 2 * min(each.prepare_s for _, each in recent)
+    return replace(self, recent=recent, prepare_s=timing.prepare_s if had_new_caption else max(timing.prepare_s, self.prepare_s))
+
+  def expecting(self, plan: WindowPlan) -> "SpeedEstimate":
+    """As it is likely to be once this has been measured. A promise made on the cautious guess would rule out cuts that come."""
+    if any((each.window_frames, each.new_frames) == (plan.window_frames, plan.new_frames) for each, _ in self.recent):
+      return self
+    last, timing = self.recent[-1]
+    ratio = max(plan.window_frames / last.window_frames, plan.new_frames / last.new_frames)
+    return replace(self, recent=(*self.recent, (plan, structs.replace(timing, compose_s=timing.compose_s * ratio)))[-REMEMBERED:])
+
+  def reviewed(self, lost_share: float) -> "SpeedEstimate":
+    return replace(self, losses=(*self.losses, lost_share)[-REMEMBERED_LOSSES:])
+
+  def delayed(self, delay_s: float) -> "SpeedEstimate":
+    return replace(self, delays_s=(*self.delays_s, max(0.0, delay_s))[-REMEMBERED_LOSSES:])
+
+  @property
+  def kept_share(self) -> float:
+    return 1 - sum(self.losses) / max(len(self.losses), LEAST_LOSSES)
+
+  @property
+  def worst_loss(self) -> float:
+    """The most sections' worth of music that has been lost in a row."""
+    return max((sum(run) for _, run in itertools.groupby(self.losses, bool)), default=0.0)
+
+  @property
+  def usual_prepare_s(self) -> float:
+    """What every section has needed of late, as it does when each has new lyrics."""
+    return min(timing.prepare_s for _, timing in self.recent) if len(self.recent) == REMEMBERED else 0.0
+
+  def handed_over(self, took_s: float, late: bool) -> "SpeedEstimate":
+    """It doubles with each miss, or a delay that nothing measures would make every cut miss."""
+    return replace(self, handover_s=min(max(took_s, self.handover_s * (2 if late else 0.5)), MOST_HANDOVER_S))
+
+  def compose_s(self, window_frames: int, new_frames: int) -> float:
+    """As measured, or else a cautious guess: some of the cost follows the window, some the new frames, and some neither."""
+    if same := [timing for plan, timing in self.recent if (plan.window_frames, plan.new_frames) == (window_frames, new_frames)]:
+      return max(timing.compose_s for timing in same)
+    plan, timing = self.recent[-1]
+    ratio = max(window_frames / plan.window_frames, new_frames / plan.new_frames)
+    return timing.compose_s * max(ratio, (1 + ratio) / 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyInput:
+  geometry: Geometry
+  speed: SpeedEstimate = SpeedEstimate()
+  end_frame: int = 0  # of the timeline
+  closed: bool = False  # Its last section is final.
+  playing: bool = False
+  head_s: float = 0.0
+  committed_s: float = 0.0
+  finish_s: float | None = None  # where on the timeline a run of fixed length ends
+  busy: bool = False
+  cutting: bool = False  # The work in hand is a cut.
+  cancelling_s: float = 0.0  # for how long one cut has been cancelling another, with no result
+  changed: bool = False  # The newest wish is neither on the timeline nor in the worker's hands.
+  bars: BeatMap | None = None  # A cut starts on one of them if it can afford to.
+  urgent: bool = False  # What is queued is an outro that is no longer wanted, so a cut need not survive a miss.
+  loose: bool = False  # The next section should follow its caption more than its prefix.
+  rejections: int = 0  # in a row
+  outro_failed: bool = False  # Then the next one goes over nothing that is already good.
+  source_frames: int = 0  # of the user's audio, for the opening to go on from
+
+  @property
+  def buffer_s(self) -> float:
+    return (self.end_frame - (0 if self.closed else self.geometry.lag_frames)) * self.geometry.frame_s - self.head_s
+
+  @property
+  def longest(self) -> int:
+    return self.geometry.window_frames[-1]
+
+  @property
+  def prefix_frames(self) -> int:
+    return self.geometry.loose_prefix_frames if self.loose else self.geometry.prefix_frames
+
+  def new_frames(self, window_frames: int) -> int:
+    return window_frames - self.prefix_frames - self.geometry.guard_frames
+
+  def new_s(self, window_frames: int) -> float:
+    return self.new_frames(window_frames) * self.geometry.frame_s
+
+  @property
+  def usual_section(self) -> tuple[float, float]:
+    """The seconds of work that a long section takes, and the seconds of music that are kept of it."""
+    return self.compose_s(self.longest) + self.speed.usual_prepare_s, self.new_s(self.longest) * self.speed.kept_share
+
+  def compose_s(self, window_frames: int) -> float:
+    return self.speed.compose_s(window_frames, self.new_frames(window_frames))
+
+  def lead_s(self, window_frames: int) -> float:
+    cancel_s = self.speed.recent[-1][1].step_s if self.busy else 0.0
+    return 1.2 * (cancel_s + self.speed.prepare_s + self.compose_s(window_frames)) + max(0.25, 1.2 * self.speed.handover_s)
+
+
+def decide(state: PolicyInput) -> WindowPlan | None:
+  """A plan made while the worker is busy takes the place of its work."""
+  if not state.end_frame:
+    return _opening(state) if state.changed or not state.busy else None
+  if state.changed and state.cancelling_s <= BURST_S and (cut := _cut_ahead(state)):
+    return cut
+  if state.busy or state.closed:
+    return None
+  plan = _append(state)
+  return plan if plan.final or not state.playing or state.buffer_s <= refill_s(state) else None
+
+
+def may_start(state: PolicyInput) -> bool:
+  """A fast worker needs less than the whole prebuffer."""
+  enough_s = min(PREBUFFER_S, 2 * state.lead_s(state.longest) + MARGIN_S)
+  return state.closed or state.end_frame * state.geometry.frame_s >= enough_s
+
+
+def refill_s(state: PolicyInput) -> float:
+  """The buffer at which the next section is begun. It has room for the most retries in a row, and the longest delay, of late."""
+  work_s, kept_s = state.usual_section
+  if work_s > KEEPS_UP_RTF * kept_s:
+    return MOST_BUFFER_S
+  attempts = 1 + math.ceil(state.speed.worst_loss)
+  needed_s = attempts * (state.lead_s(state.longest) + max(state.speed.delays_s, default=0.0)) + MARGIN_S
+  return max(REFILL_S, min(needed_s, MOST_BUFFER_S))
+
+
+def plan_after(state: PolicyInput, plan: WindowPlan, wait_s: float) -> WindowPlan:
+  """The section that takes a change which has to wait for the work in hand."""
+  head_s = state.head_s + wait_s
+  state = replace(state, end_frame=plan.end_frame, closed=plan.final, busy=False, cutting=False, head_s=head_s)
+  state = replace(state, committed_s=max(state.committed_s, head_s))
+  return _cut_ahead(state) or _plan(state, state.end_frame, state.longest)
+
+
+def dry_in_s(state: PolicyInput, plan: WindowPlan | None = None) -> float | None:
+  """When the buffer first runs dry if the worker composes nonstop from now, or None if it does not. It starts with `plan`.
+
+  Section k arrives at k T, when B + (k - 1) N seconds have been queued. Music comes in lumps, so this is
+  sooner than B / (1 - 1/r).
+  """
+  work_s, kept_s = state.usual_section
+  first_s, first_kept_s = work_s, kept_s
+  if plan:
+    first_s = state.speed.compose_s(plan.window_frames, plan.new_frames) + state.speed.usual_prepare_s
+    lost_frames = plan.new_frames * (1 - state.speed.kept_share)
+    first_kept_s = (plan.end_frame - lost_frames - state.end_frame) * state.geometry.frame_s
+  left_s = state.buffer_s + first_kept_s - first_s - SEAM_S  # when the first has come
+  if state.closed:
+    return None
+  if first_s > state.buffer_s - SEAM_S:
+    dry_s = state.buffer_s
+  elif (plan and plan.final) or work_s <= min(kept_s, left_s):
+    return None
+  else:
+    in_time = math.floor((left_s - kept_s) / (work_s - kept_s)) if work_s <= left_s else 0
+    dry_s = state.buffer_s + first_kept_s + in_time * kept_s
+  return None if state.finish_s is not None and state.head_s + dry_s >= state.finish_s else dry_s
+
+
+def would_drain(state: PolicyInput, end_frame: int) -> bool:
+  """Whether a section that ends here takes music away and leaves too little for a refill."""
+  shortened = replace(state, end_frame=end_frame, closed=False)
+  return end_frame < state.end_frame and shortened.buffer_s < state.lead_s(state.longest)
+
+
+def outro(state: PolicyInput) -> WindowPlan | None:
+  """An ending as soon as it can be heard, or None if there is no time for one."""
+  window = state.geometry.window_frames[0]
+  if not state.playing or state.lead_s(window) > OUTRO_WITHIN_S:
+    return None
+  start = _earliest_frame(state, window)
+  return _final(state, _plan(state, start, window)) if start <= state.end_frame else None
+
+
+def may_start_again(state: PolicyInput) -> bool:
+  """Whether the work in hand can be thrown away, and the section that replaces it still come with time to spare."""
+  in_time = [window for window in state.geometry.window_frames if _comes_in_time(state, window)]
+  return bool(in_time) and state.lead_s(in_time[-1]) < state.buffer_s
+
+
+def _opening(state: PolicyInput) -> WindowPlan:
+  window = state.longest if state.source_frames else state.geometry.opening_frames
+  return _with_ending(state, WindowPlan(state.source_frames, state.source_frames, window, state.geometry.guard_frames))
+
+
+def _cut_ahead(state: PolicyInput) -> WindowPlan | None:
+  """The shortest section that leaves time for a refill and the margin, whether it lands or comes too late."""
+  refill_lead_s = state.lead_s(state.longest)
+  for window, bars in itertools.product(state.geometry.window_frames, (state.bars, None) if state.bars else (None,)):
+    start_frame, frame_s = _earliest_frame(state, window), state.geometry.frame_s
+    plan = _plan(state, round(bars.next_bar(start_frame * frame_s) / frame_s) if bars else start_frame, window)
+    if_late_s = state.buffer_s - state.lead_s(window) - (0.0 if state.cutting else MARGIN_S)  # or a withdrawn wish lands
+    if_landed_s = plan.new_frames * frame_s - (0.0 if window == state.longest else MARGIN_S)  # No refill brings more.
+    survives_a_miss = state.closed or state.urgent or not state.playing or if_late_s >= refill_lead_s
+    in_the_run = state.finish_s is None or plan.start_frame * state.geometry.frame_s < state.finish_s
+    if plan.start_frame < state.end_frame and in_the_run and survives_a_miss and (plan.final or if_landed_s >= refill_lead_s):
+      return plan
+  return None
+
+
+def _append(state: PolicyInput) -> WindowPlan:
+  def backed_up(plan: WindowPlan, start_frame: int) -> WindowPlan:
+    start_frame = min(max(start_frame, _earliest_frame(state, plan.window_frames)), state.end_frame)
+    return earlier if (earlier := _plan(state, start_frame, plan.window_frames)).final == plan.final else plan
+
+  plans = [_plan(state, state.end_frame, window) for window in state.geometry.window_frames]
+  if (last := next((plan for plan in plans if plan.final), None)) and not state.outro_failed:
+    # Start it early enough that the model's own ending falls on the last second.
+    return backed_up(last, last.start_frame - (last.end_frame - _finish_frame(state)))
+  plan = last or next((plan for plan in reversed(plans) if _comes_in_time(state, plan.window_frames)), plans[-1])
+  # What spoilt the last attempt may be its prefix, whose last frames were never decoded and so not checked.
+  return backed_up(plan, state.end_frame - BACK_UP_LAGS * state.rejections * state.geometry.lag_frames)
+
+
+def _comes_in_time(state: PolicyInput, window_frames: int) -> bool:
+  """A short section costs more for each second, so it helps only if it still gains time."""
+  compose_s = state.compose_s(window_frames)
+  return not state.playing or compose_s + state.speed.prepare_s < min(state.buffer_s, state.new_s(window_frames))
+
+
+def _earliest_frame(state: PolicyInput, window_frames: int) -> int:
+  geometry = state.geometry
+  lead_s = state.lead_s(window_frames) if state.playing else 0.0
+  start_frame = math.ceil((state.committed_s + lead_s) / geometry.frame_s) + geometry.lag_frames
+  return max(start_frame, round(FIRST_CUT_S / geometry.frame_s), geometry.lag_frames + 1)
+
+
+def _plan(state: PolicyInput, start_frame: int, window_frames: int) -> WindowPlan:
+  return _with_ending(
+    state, WindowPlan(start_frame, min(state.prefix_frames, start_frame), window_frames, state.geometry.guard_frames)
+  )
+
+
+def _with_ending(state: PolicyInput, plan: WindowPlan) -> WindowPlan:
+  final = _final(state, plan)
+  return final if state.finish_s is not None and final.end_frame >= _finish_frame(state) else plan
+
+
+def _final(state: PolicyInput, plan: WindowPlan) -> WindowPlan:
+  """Once an outro has failed, the next takes no chance on the model's own ending."""
+  return replace(plan, guard_frames=plan.guard_frames if state.outro_failed else state.geometry.final_guard_frames, final=True)
+
+
+def _finish_frame(state: PolicyInput) -> int:
+  assert state.finish_s is not None
+  return math.ceil(state.finish_s / state.geometry.frame_s - 1e-6)  # Less than a sample, against rounding.

@@ -1,0 +1,133 @@
+"""A score file: named states of the music, the words of its roles, and its stingers."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ace_tiny.audio.files import read_audio
+from ace_tiny.errors import BadInput
+from ace_tiny.prompt import Prompt, require_key
+from ace_tiny.system.text_files import decode_text
+from ace_tiny.units import Floats
+from composer.music.gesture_sounds import VOICES, synthesise
+from composer.music.roles import AUTO, ROLES, folded, known_name
+
+SHIPPED = Path(__file__).with_name("scores")
+VERSION = 1
+MAX_BYTES = 1 << 20
+MAX_STINGERS, MAX_STINGER_S = 64, 10
+MAX_KEY_PARTS = 16  # tomllib takes memory that grows with the square of a dotted key's parts.
+DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
+
+
+class ScoreSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+  caption: str | None = None
+  bpm: int | None = None
+  key: str | None = None
+
+  def over(self, prompt: Prompt | None) -> Prompt:
+    require_key(self.key)
+    given: dict[str, Any] = {"caption": self.caption, "bpm": self.bpm, "keyscale": self.key}
+    fields = (msgspec.structs.asdict(prompt) if prompt else {}) | {name: v for name, v in given.items() if v is not None}
+    if "caption" not in fields:
+      raise BadInput("There is no caption. Give one in the score, or on the command line.")
+    return Prompt(**fields)
+
+
+class ScoreState(ScoreSettings, frozen=True):
+  role: str = AUTO
+  stinger: str | None = None
+
+
+class ScoreFile(ScoreSettings, frozen=True):
+  version: int = VERSION
+  title: str = ""
+  start: str | None = None
+  roles: dict[str, str] = {}
+  stingers: dict[str, str] = {}  # a voice's name, or an audio file
+  states: dict[str, ScoreState] = {}
+
+
+@dataclass(frozen=True)
+class MusicTarget:
+  """What the listener has asked for."""
+
+  prompt: Prompt
+  role: str = AUTO
+  state: str | None = None
+  arrangement: tuple[str, ...] | None = None  # the roles that take turns under AUTO, if a drive has chosen them
+
+
+@dataclass(frozen=True)
+class Score:
+  opening: MusicTarget
+  roles: dict[str, str] = field(default_factory=ROLES.copy)
+  states: dict[str, tuple[MusicTarget, str | None]] = field(default_factory=dict)  # each with its stinger
+  stingers: dict[str, Floats] = field(default_factory=dict)
+
+  def role(self, name: str) -> str:
+    return known_name("role", name, [AUTO, *self.roles])
+
+  def state(self, name: str) -> tuple[MusicTarget, str | None]:
+    return self.states[known_name("state", name, self.states)]
+
+  @property
+  def event_names(self) -> list[str]:
+    return list(self.stingers | VOICES)
+
+  def stinger(self, name: str) -> Floats:
+    name = known_name("stinger", name, self.event_names)
+    return self.stingers[name] if name in self.stingers else synthesise(VOICES[name])
+
+
+def shipped_scores() -> list[str]:
+  return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score:
+  """`name` is a file, or a shipped score. `prompt` and `roles` give what it leaves out."""
+  path = SHIPPED / f"{name.lower()}.toml" if name.lower() in shipped_scores() and not Path(name).is_file() else Path(name)
+  try:
+    with path.open("rb") as file:
+      if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise BadInput(f"It is over {MAX_BYTES >> 20} MB. Name a score file.")
+    if not (text := decode_text(content)).strip():
+      raise BadInput("It is empty. The fields are in docs/steering.md.")
+    if DEEP_KEY.search(text):
+      raise BadInput(f"It has a dotted name of more than {MAX_KEY_PARTS} parts. The fields are in docs/steering.md.")
+    return _resolved(msgspec.toml.decode(text, type=ScoreFile, strict=False), path.parent, prompt, roles)
+  except OSError as error:
+    raise BadInput(f"Cannot read the score {name}: {error.strerror}. Name a file, or {', '.join(shipped_scores())}.") from error
+  except UnicodeError as error:
+    raise BadInput(f"The score {path} is not text. Check that it is the right file, and save it as UTF-8.") from error
+  except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    raise BadInput(f"The score {path} is not valid: {error}. The fields are in docs/steering.md.") from error
+  except BadInput as error:
+    raise BadInput(f"In the score {path}: {error}") from error
+
+
+def _resolved(file: ScoreFile, folder: Path, prompt: Prompt | None, roles: dict[str, str]) -> Score:
+  """Every name is looked up and every sound read now, so that nothing can fail in mid-play."""
+  if file.version != VERSION:
+    raise BadInput(f"Its version is {file.version}, and this reads {VERSION}. Upgrade ace-tiny.")
+  if len(file.stingers) > MAX_STINGERS:
+    raise BadInput(f"It has {len(file.stingers)} stingers. Keep at most {MAX_STINGERS}.")
+  for kind, names in (("roles", [AUTO, *file.roles]), ("stingers", file.stingers), ("states", file.states)):
+    if len({folded(name) for name in names}) < len(names):
+      raise BadInput(f"Two of the {kind} {', '.join(names)} differ only in case or spacing. Rename one.")
+  roles = roles | {folded(name): words for name, words in file.roles.items()}
+  stingers = {
+    name: synthesise(VOICES[folded(sound)]) if folded(sound) in VOICES else read_audio(folder / sound, max_s=MAX_STINGER_S)
+    for name, sound in file.stingers.items()
+  }
+  states = {}
+  for name, state in file.states.items():
+    shared = ScoreSettings(caption=state.caption or file.caption, bpm=file.bpm, key=file.key).over(prompt)
+    wish = MusicTarget(state.over(shared), known_name("role", state.role, [AUTO, *roles]), name)
+    states[name] = wish, state.stinger and known_name("stinger", state.stinger, list(stingers | VOICES))
+  start = file.start or next(iter(states), None)
+  opening = states[known_name("state", start, states)][0] if start else MusicTarget(file.over(prompt))
+  return Score(opening, roles, states, stingers)

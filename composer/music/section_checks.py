@@ -1,0 +1,160 @@
+"""The check that each section gets before it is played or used as a prefix.
+
+The model likes to end its song inside a window, and a faded prefix breeds more silence. This finds where that starts.
+"""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ace_tiny.analysis.beats import track_beats
+from ace_tiny.analysis.grid import BeatGrid
+from ace_tiny.analysis.key import Key, estimate_key
+from ace_tiny.audio.files import MAX_LEVEL
+from ace_tiny.prompt import Prompt
+from ace_tiny.units import CHANNELS, SAMPLE_RATE
+from composer.music.loudness import HOP_S, HOP_SAMPLES, BandPowers, Doubles, lufs, moving_mean
+from composer.protocol.worker import Compose, Geometry, Section
+
+FLOOR_LUFS = -55.0
+SILENT_BELOW_DB = 35.0  # under the loud parts of the same section
+DIP_BELOW_DB = 15.0  # under its median
+DIP_SMOOTHING_HOPS = 5
+GAP_HOPS = round(1.8 / HOP_S)  # Rests of 1.6 s are part of the music, and gaps of 2 s are not.
+LEADING_HOPS = round(0.5 / HOP_S)
+TAIL_HOPS = round(1.0 / HOP_S)
+LAST_HOPS = round(0.3 / HOP_S)
+FADED_BELOW_DB, FALLING_BELOW_DB = 12.0, 10.0
+FADE_STARTS_BELOW_DB = 4.0
+
+
+def sounding_samples(
+  measure: BandPowers, *, may_fade: bool = False, may_dip: bool = False, floor_lufs: float = FLOOR_LUFS
+) -> int:
+  """How much comes before the first long silence or dip and, unless `may_fade`, before any fade at the end of that."""
+  power = measure.power
+  silent = _silent(power, floor_lufs)
+  if not (may_dip or may_fade):
+    silent |= lufs(power) < np.median(lufs(moving_mean(power, DIP_SMOOTHING_HOPS))) - DIP_BELOW_DB
+  gaps = np.flatnonzero(moving_mean(silent.astype(np.float64), GAP_HOPS) > 1 - 0.5 / GAP_HOPS)
+  hops = int(gaps[0]) if len(gaps) else len(power)
+  below_db = FADE_STARTS_BELOW_DB if len(gaps) else FADED_BELOW_DB  # Any fall that leads into a gap is its fade.
+  return HOP_SAMPLES * (hops if may_fade else _unfaded_hops(power[:hops], below_db))
+
+
+def leading_silence_samples(measure: BandPowers) -> int:
+  """How much comes before the first sound. A breath is left alone, and so is a section with no sound."""
+  hops = int(np.argmin(_silent(measure.power, FLOOR_LUFS)))
+  return HOP_SAMPLES * (hops - 1) if hops > LEADING_HOPS else 0
+
+
+def unfaded_samples(measure: BandPowers) -> int:
+  """How much comes before the closing fade and silence. Silence further back does not matter."""
+  sounding = np.flatnonzero(~_silent(measure.power, FLOOR_LUFS))
+  return HOP_SAMPLES * _unfaded_hops(measure.power[: sounding[-1] + 1]) if len(sounding) else 0
+
+
+def _silent(power: Doubles, floor_lufs: float) -> NDArray[np.bool_]:
+  silent: NDArray[np.bool_] = lufs(power) < max(floor_lufs, np.percentile(lufs(power), 90) - SILENT_BELOW_DB)
+  return silent
+
+
+def _unfaded_hops(power: Doubles, faded_below_db: float = FADED_BELOW_DB) -> int:
+  if len(power) > TAIL_HOPS:
+    levels = lufs(moving_mean(power, TAIL_HOPS))
+    usual = np.percentile(levels, 75)
+    # The second that follows has not been decoded. A fade that has only begun here would be deep by then.
+    falling = levels[-1] < usual - FADE_STARTS_BELOW_DB and lufs(power[-LAST_HOPS:].mean()) < usual - FALLING_BELOW_DB
+    if falling or levels[-1] < usual - faded_below_db:
+      return int(np.flatnonzero(levels > usual - FADE_STARTS_BELOW_DB)[-1]) + TAIL_HOPS // 2
+  return len(power)
+
+
+LEAST_SAMPLES = 5 * SAMPLE_RATE  # of new sound, for a trimmed section to be worth keeping
+START_HOPS, END_HOPS = slice(25, 100), slice(-50, None)  # its first three new seconds, and its last two
+FADED_START_DB = 10.0
+NO_GRID, NO_KEY = BeatGrid(), Key()
+
+
+class SectionRejected(Exception):
+  pass
+
+
+@dataclass(frozen=True)
+class CheckedSection:
+  section: Section  # as trimmed
+  measure: BandPowers
+  final: bool
+  trimmed: bool = False
+  grid: BeatGrid = NO_GRID
+  key: Key = NO_KEY
+
+
+def as_it_came(section: Section, request: Compose, geometry: Geometry) -> CheckedSection:
+  start, stop = request.span(geometry)
+  shapes = (request.kept_frames - start, geometry.state_width), ((stop - start) * geometry.frame_samples, CHANNELS)
+  if (section.state.shape, section.pcm.shape) != shapes:
+    raise SectionRejected("it has the wrong length")
+  with np.errstate(all="ignore"):
+    return CheckedSection(section, BandPowers.of(section.pcm), request.final)
+
+
+def require_unfaded_start(fit: CheckedSection, last: BandPowers) -> None:
+  """A fade can begin in a section's last second, which is decoded only with the next section. That one then carries it on."""
+  before_lufs = min(last.loudness_lufs, BandPowers(last.bands[END_HOPS]).loudness_lufs)
+  if len(start := fit.measure.bands[START_HOPS]) and BandPowers(start).loudness_lufs < before_lufs - FADED_START_DB:
+    raise SectionRejected("it goes on from a fade")
+
+
+def without_leading_silence(fit: CheckedSection, geometry: Geometry) -> CheckedSection:
+  """For an opening, which joins nothing and so may start anywhere."""
+  frames = leading_silence_samples(fit.measure) // geometry.frame_samples
+  if not frames:
+    return fit
+  samples = frames * geometry.frame_samples
+  if len(fit.section.pcm) - samples < LEAST_SAMPLES:
+    raise SectionRejected("it is silent nearly to its end")
+  section = msgspec.structs.replace(fit.section, state=fit.section.state[frames:], pcm=fit.section.pcm[samples:])
+  return CheckedSection(section, BandPowers(fit.measure.bands[samples // HOP_SAMPLES :]), fit.final, trimmed=True)
+
+
+def checked(
+  fit: CheckedSection, geometry: Geometry, *, given_samples: int, needed_samples: int | None, floor_lufs: float, may_dip: bool
+) -> CheckedSection:
+  """Cut a section off where it falls silent or fades.
+
+  Its first `given_samples` are the user's own, and not judged. A final section may fade, and may end early unless
+  `needed_samples` says how long it must last.
+  """
+  section = fit.section
+  if not (np.isfinite(section.state).all() and (np.abs(section.pcm) < MAX_LEVEL).all()):
+    raise SectionRejected("it is not finite")
+  given_hops = given_samples // HOP_SAMPLES
+  new = BandPowers(fit.measure.bands[given_hops:])
+  sounding = sounding_samples(new, may_fade=fit.final, may_dip=may_dip, floor_lufs=floor_lufs)
+  too_short = fit.final and len(section.pcm) < (needed_samples or 0)  # An opening has lost its leading silence.
+  if sounding == len(new.bands) * HOP_SAMPLES and not too_short:
+    return fit
+  final = fit.final and (needed_samples is None or given_hops * HOP_SAMPLES + sounding >= needed_samples)
+  if fit.final and not final:
+    sounding = sounding_samples(new, may_dip=may_dip, floor_lufs=floor_lufs)
+  if sounding < (needed_samples - given_samples if final and needed_samples else LEAST_SAMPLES) or not sounding:
+    raise SectionRejected("it is silent, or soon falls silent")
+  frames = (given_hops * HOP_SAMPLES + sounding) // geometry.frame_samples
+  samples = (frames - (0 if final else geometry.lag_frames)) * geometry.frame_samples
+  section = msgspec.structs.replace(section, state=section.state[:frames], pcm=section.pcm[:samples])
+  return CheckedSection(section, BandPowers(fit.measure.bands[: samples // HOP_SAMPLES]), final, trimmed=True)
+
+
+def analysed(fit: CheckedSection, prompt: Prompt, start_s: float, previous: BeatGrid) -> CheckedSection:
+  if not np.isfinite(fit.measure.bands).all():  # Only with the checks off.
+    return fit
+  grid = track_beats(fit.section.pcm, start_s=start_s, bpm=prompt.bpm, beats_per_bar=beats_per_bar(prompt), previous=previous)
+  return replace(fit, grid=grid, key=estimate_key(fit.section.pcm))
+
+
+def beats_per_bar(prompt: Prompt) -> int | None:
+  beats = (prompt.timesignature or "").partition("/")[0].strip()
+  return int(beats) if beats in ("2", "3", "4", "5", "6", "7") else None

@@ -1,0 +1,140 @@
+"""diffusers' side of the benchmark, in whichever setting proves fastest on this machine."""
+
+import functools
+import logging
+import math
+import time
+import timeit
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.errors import Failure
+from ace_tiny.kernels.memory import peak_host_bytes
+from ace_tiny.units import FRAME_SAMPLES, Floats
+from evidence.benchmarks.continuation import workload
+from evidence.benchmarks.continuation.workload import DECODED, TIME
+from evidence.reference.diffusers_model import DiffusersModel
+from evidence.reference.settings import CPU_SETTINGS, GPU_SETTINGS
+from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES
+
+log = logging.getLogger(__name__)
+
+TRIAL_FRAMES, TRIAL_REPEATS = 20, 3  # frames for the VAE's trial
+
+
+class Tuned(DiffusersModel):
+  def __init__(self, checkpoint: Checkpoint, device: str, setting: str, layers: int | None = None):
+    dtype, _, self._trick = setting.partition("-")
+    super().__init__(checkpoint, torch.bfloat16 if dtype == "bf16" else torch.float32, device)
+    self.config["num_hidden_layers"] = layers or self.config["num_hidden_layers"]
+
+  @functools.cached_property
+  def dit(self) -> Any:
+    dit = super().dit
+    for module in dit.layers.modules() if self._trick == "packed" else ():
+      if isinstance(module, torch.nn.Linear):
+        module.forward = functools.partial(
+          _packed_linear, torch.ops.mkldnn._reorder_linear_weight(module.weight, workload.FRAMES // 2)
+        )
+        module.weight = None
+    return torch.compile(dit, mode="reduce-overhead", dynamic=False) if self._trick == "compiled" else dit
+
+  @functools.cached_property
+  def vae(self) -> Any:
+    vae = super().vae
+    del vae.encoder
+    if self._trick == "compiled":
+      vae.decoder.compile(dynamic=False)
+    return vae
+
+
+def _packed_linear(weight: Any, x: Any) -> Any:
+  """The call that TorchInductor makes for frozen weights. The layers' matrices have no biases."""
+  return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+class DiffusersBaseline:
+  """The DiT and the VAE each get their own best setting, unless one is named."""
+
+  def __init__(self, checkpoint: Checkpoint, device: str, threads: int, setting: str | None):
+    if device != "cpu" and getattr(torch.accelerator.current_accelerator(check_available=True), "type", None) != device:
+      raise Failure(f"This PyTorch has no {device} device, so it would be no fair rival. Install a build for it, or set DEV=CPU.")
+    torch.set_num_threads(threads)
+    self._work, self._tuned = workload.Work(checkpoint), functools.partial(Tuned, checkpoint, device)
+    self._on_cpu, self._layers = device == "cpu", workload.block_config(checkpoint.dit.config).num_hidden_layers
+    settings = [setting] if setting else CPU_SETTINGS if self._on_cpu else GPU_SETTINGS
+    self._trials = {
+      "dit": _trial(settings, lambda name: self._forward(self._tuned(name, self._layers))),
+      "vae": _trial(
+        dict.fromkeys(name.removesuffix("-packed") for name in settings),
+        lambda name: functools.partial(self._tuned(name).decode, self._work.window[: TRIAL_FRAMES if self._on_cpu else None]),
+      ),
+    }
+    self._best = {network: min(times, key=times.__getitem__) for network, times in self._trials.items()}
+    self._dit, self._vae = self._tuned(self._best["dit"]), self._tuned(self._best["vae"])
+    self._block = functools.lru_cache(1)(lambda name: self._tuned(name, self._layers))
+    self._rehearsed: set[str] = set()
+
+  def describe(self) -> dict[str, Any]:
+    versions = {name: version(name) for name in ("diffusers", "torch")}
+    versions["cpu_instructions"] = torch.backends.cpu.get_cpu_capability()
+    return versions | {"threads": torch.get_num_threads(), "trial_seconds": self._trials, "peak_host_bytes": peak_host_bytes()}
+
+  def setting(self, row: str, precision: str) -> str:
+    """On the block, FP32 meets the fastest FP32."""
+    trials = self._trials["dit"]
+    if row == "block" and (alike := [name for name in trials if name.startswith("fp32") and precision == "fp32"]):
+      return min(alike, key=trials.__getitem__)
+    if row == "continuation":
+      return f"DiT {self._best['dit']}, VAE {self._best['vae']}"
+    return self._best["vae" if row == "vae" else "dit"]
+
+  def rehearse(self, row: str, precision: str) -> None:
+    """First calls load, choose kernels and fault memory in. On a CPU a continuation's parts stand in for it."""
+    for part in ("dit", "vae") if row == "continuation" and self._on_cpu else (row,):
+      if part == "block" or part not in self._rehearsed:
+        self._rehearsed.add(part)
+        for _ in range(1 if self._on_cpu else 3):  # CUDA graphs are recorded only after a first run.
+          self.run(part, precision)
+
+  def run(self, row: str, precision: str) -> tuple[float, Floats]:
+    w, start = self._work, time.perf_counter()
+    if row == "vae":
+      output = self._decode(w.window, np.arange(CONTEXT_FRAMES, WINDOW_FRAMES - CONTEXT_FRAMES))
+    elif row == "continuation":
+      latents = self._dit.sample(w.noise, w.context, w.condition, w.source)
+      # Only the new frames: at once on a GPU, and on a CPU in windows as long as ours, or it would need 3 GB more.
+      output = np.concatenate([self._decode(latents, part) for part in np.array_split(DECODED, 4 if self._on_cpu else 1)])
+    else:
+      output = self._forward(self._dit if row == "dit" else self._block(self.setting(row, precision)))()
+    return time.perf_counter() - start, output
+
+  def _forward(self, networks: DiffusersModel) -> Callable[[], Floats]:
+    return lambda: networks.velocity(self._work.noise, self._work.context, self._work.condition, TIME, TIME)
+
+  def _decode(self, latents: Floats, frames: Any) -> Floats:
+    margin = CONTEXT_FRAMES * FRAME_SAMPLES
+    return self._vae.decode(latents[frames[0] - CONTEXT_FRAMES : frames[-1] + 1 + CONTEXT_FRAMES])[margin:-margin]
+
+
+def _trial(settings: Iterable[str], build: Callable[[str], Callable[[], object]]) -> dict[str, float]:
+  """The best time of each setting that works here. One that is already far behind is not repeated."""
+  times: dict[str, float] = {}
+  for setting in sorted(settings, reverse=True):  # FP32 first, since BF16 can be slower by tens where it is emulated.
+    try:
+      run = build(setting)
+      run()
+      for _ in range(TRIAL_REPEATS):
+        times[setting] = min(timeit.timeit(run, number=1), times.get(setting, math.inf))
+        if times[setting] > 2 * min(times.values()):
+          break
+    except (RuntimeError, AttributeError) as error:  # This build or processor lacks the operator.
+      log.info("diffusers cannot run as %s here: %.120s", setting, " ".join(str(error).split()))
+  if not times:
+    raise Failure("diffusers runs in none of the settings that were tried. Leave out --peer-setting, or name another.")
+  return times

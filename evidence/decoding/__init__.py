@@ -1,1 +1,0 @@
-"""The planner's speed beside transformers', in one run: `python -m evidence.decoding`."""

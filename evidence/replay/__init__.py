@@ -1,1 +1,0 @@
-"""A recorded drive through the live code, and the verdict on it."""

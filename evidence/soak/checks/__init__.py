@@ -1,1 +1,0 @@
-"""Each check takes the record of a run, and gives a verdict."""

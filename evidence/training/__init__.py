@@ -1,1 +1,0 @@
-"""Proof of the trainer: its gate case, and its benchmark beside PyTorch with PEFT."""

@@ -1,0 +1,61 @@
+"""The traps of TinyJit that `Captured` closes."""
+
+import gc
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from tinygrad import Tensor
+
+from ace_tiny.kernels import internals
+from ace_tiny.kernels.devices import open_kernels
+
+
+@dataclass
+class Holder:
+  nested: dict[str, list[Tensor]]
+
+
+@pytest.fixture
+def ops():
+  return open_kernels("fp32", "tuned")
+
+
+def test_nested_tensors_and_numbers_are_not_frozen(ops):
+  scaled = ops.capture(lambda holder, factor: holder.nested["x"][0] * factor)
+  for value, factor in [(1, 2.0), (3, 2.0), (5, 2.0), (5, 4.0), (7, 2.0)]:
+    assert scaled(Holder({"x": [ops.floats(np.array([value]))]}), factor).tolist() == [value * factor]
+
+
+def test_a_dropped_graph_leaves_no_memory_planner(ops):
+  def planners():
+    gc.collect()
+    return sum(type(each).__name__ == "TLSFAllocator" for each in gc.get_objects())
+
+  before, twice = planners(), ops.capture(lambda x: (x + 1).contiguous().flip(0) + 1)
+  assert [twice(ops.floats(np.zeros(2))).tolist() for _ in range(3)] == [[2, 2]] * 3
+  del twice
+  assert planners() <= before
+
+
+def test_a_result_can_be_fed_back(ops):
+  reverse_and_add = ops.capture(lambda x: x.flip(0) + 1)
+  x = ops.floats(np.arange(64))
+  for _ in range(4):
+    x = reverse_and_add(x)
+  assert x.tolist() == list(range(4, 68))
+
+
+def test_a_slice_is_refused(ops):
+  with pytest.raises(TypeError, match="whole, realized"):
+    ops.capture(lambda x: x + 1)(ops.floats(np.arange(4))[1:3])
+
+
+def test_a_rehearsal_leaves_a_graph_that_works(ops):
+  calls = []
+  double = ops.capture(lambda x: calls.append(1) or x * 2)
+  with ops.rehearsal():
+    double(ops.floats(np.array([1, 2])))
+  with internals.watching() as submissions:
+    assert double(ops.floats(np.array([3, 4]))).tolist() == [6, 8]
+  assert len(calls) == len(submissions) == 1

@@ -1,0 +1,64 @@
+"""Tuned kernels are used only if they are right, faster, and have not killed a process."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ace_tiny.errors import Failure
+from ace_tiny.kernels import autotune, devices
+from ace_tiny.kernels.cpu.kernels import CpuKernels
+from ace_tiny.kernels.devices import open_device, open_kernels
+from ace_tiny.system.cache import read_entry
+
+
+@pytest.fixture(autouse=True)
+def no_verdicts(tmp_path, monkeypatch):
+  open_device()
+  monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path))
+
+
+def test_a_wrong_kernel_is_refused_once_and_for_all(monkeypatch, caplog):
+  right = CpuKernels.attention
+  monkeypatch.setattr(CpuKernels, "attention", lambda self, q, k, v, length, *reach: right(self, q, k, v, length, 127, 127))
+  assert open_kernels("fp32").name == "plain"
+  assert "differ from the plain kernels" in caplog.text
+  monkeypatch.setattr(autotune, "_try", lambda _: pytest.fail("the verdict was not kept"))
+  assert open_kernels("fp32").name == "plain"
+  assert open_kernels("fp32", "tuned").name == "tuned"
+
+
+@pytest.mark.parametrize(("tuned_s", "chosen"), [(0.5, "tuned"), (2.0, "plain")])
+def test_a_right_kernel_must_also_be_faster(monkeypatch, tuned_s, chosen):
+  measure = autotune._measure
+  monkeypatch.setattr(autotune, "_measure", lambda ops: (measure(ops)[0], tuned_s if ops.name == "tuned" else 1.0))
+  assert open_kernels("fp32").name == chosen
+
+
+@pytest.mark.parametrize(("stop", "blamed"), [(signal.SIGKILL, True), (signal.SIGTERM, False)])
+def test_only_a_violent_end_is_blamed_on_the_kernels(tmp_path, stop, blamed):
+  verdict = tmp_path / "verdict.txt"
+  script = f"""
+import os, pathlib, sys, time
+from device import trial
+with trial._blamed_if_killed(pathlib.Path(sys.argv[1])):
+  os.kill(os.getpid(), {int(stop)})
+  time.sleep(60)
+"""
+  assert subprocess.run([sys.executable, "-c", script, verdict], check=False).returncode != 0
+  assert read_entry(verdict) == (autotune.KILLED.encode() if blamed else None)
+
+
+def test_an_owned_gpu_is_refused_by_name_until_its_owner_dies(tmp_path):
+  script = "from device import lock; import time; held = lock.claim('CUDA'); time.sleep(120)"
+  with subprocess.Popen([sys.executable, "-c", script]) as owner:
+    try:
+      while not (tmp_path / "owners" / "CUDA.txt").exists() and owner.poll() is None:
+        time.sleep(0.05)
+      with pytest.raises(Failure, match=f"owned by process {owner.pid} "):
+        devices.claim("CUDA")
+    finally:
+      owner.kill()
+  assert devices.claim("CUDA").is_locked

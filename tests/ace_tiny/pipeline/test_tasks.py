@@ -1,0 +1,170 @@
+import importlib.util
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from safetensors.numpy import load_file
+
+from ace_tiny import BadInput, Cancelled, Request
+from ace_tiny.audio.levels import normalized
+from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.pipeline.pipeline import choose
+from ace_tiny.pipeline.resolve import request_warnings, resolve_without_model
+from ace_tiny.pipeline.source_audio import SourceLayout
+from ace_tiny.request_files import parse_requests, request_json
+from tests.ace_tiny.pipeline import oracle
+from tests.material import rel_rmse
+
+SECOND = 48_000
+
+
+@pytest.mark.parametrize("name", oracle.TASKS)
+def test_a_task_agrees_with_diffusers(turbo, guided, name):
+  request = Request(**{"caption": oracle.CAPTION, "seed": oracle.SEED} | oracle.TASKS[name][0])
+  [track] = (guided if name in oracle.GUIDED else turbo).generate(request, source=oracle.source(name))
+  assert rel_rmse(track.latents[:, oracle.KEPT_CHANNELS], load_file(oracle.SAMPLE)[name]) < 1e-4
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="needs the reference extra")
+def test_the_stored_results_are_those_of_diffusers():
+  stored = load_file(oracle.SAMPLE)
+  assert max(rel_rmse(stored[name], live) for name, live in oracle.results().items()) < 1e-5
+
+
+def test_a_repaint_gives_back_the_original_samples(turbo):
+  loud = np.random.default_rng(0).uniform(-1, 1, (30 * 1920 + 77, 2)).astype(np.float32)  # over the limiter's ceiling
+  [track] = turbo.generate(Request("x", repainting_start=0.4, repainting_end=0.8), source=loud)
+  [whole] = turbo.generate(track.request, source=track.latents)
+  whole.latents = track.latents  # A source of latents has no samples to splice, so this is one plain decode.
+  pcm, decoded, start, stop, fade = track.pcm(), whole.pcm(), 19_200, 38_400, 1200
+  assert np.array_equal(pcm[: start - fade], loud[: start - fade]) and np.array_equal(pcm[stop + fade :], loud[stop + fade :])
+  weight = np.concatenate([np.linspace(0, 1, fade + 2)[1:-1], np.ones(stop - start), np.linspace(1, 0, fade + 2)[1:-1]])[:, None]
+  near = slice(start - fade, stop + fade)
+  np.testing.assert_allclose(pcm[near], weight * decoded[near] + (1 - weight) * loud[near], atol=1e-5)
+
+
+def test_a_repaint_changes_nothing_outside_its_region_whatever_else_is_saved_with_it(turbo):
+  quiet = np.random.default_rng(0).uniform(-0.1, 0.1, (SECOND, 2)).astype(np.float32)
+  saved = Request("x", seed=1, task_type="text2music", peak_clip=10, latent_shift=1, repainting_start=0.6, inference_steps=1)
+  [track] = turbo.generate(saved, source=quiet)
+  assert track.request.task_type == "repaint" and np.array_equal(track.pcm()[: SECOND // 2], quiet[: SECOND // 2])
+  [plain] = turbo.generate(replace(saved, latent_shift=0), source=quiet)
+  np.testing.assert_allclose((track.latents - plain.latents).mean(axis=1), [0] * 15 + [1] * 10, atol=1e-5)
+
+
+def test_a_duration_cuts_the_source_of_a_cover(turbo):
+  longer = np.concatenate([oracle.source("short_cover"), np.ones((100, 64), np.float32)])
+  request = Request("x", seed=1, inference_steps=1)
+  [cut], [whole] = turbo.generate(replace(request, duration=2), source=longer), turbo.generate(request, source=longer[:50])
+  assert np.array_equal(cut.latents, whole.latents) and cut.request == whole.request
+
+
+@pytest.mark.parametrize(
+  ("fields", "want_s", "told"),
+  [
+    ({"duration": 4.5}, 4.48, False),
+    ({"duration": 10}, 10.04, False),
+    ({"duration": 20}, 10.04, True),
+    ({"duration": 10.04, "repainting_start": 8, "repainting_end": 15}, 15, False),
+    ({"duration": 5, "repainting_start": 1, "repainting_end": 2}, 10.04, True),
+  ],
+)
+def test_a_duration_that_cannot_be_kept_to_is_told_once(caplog, fields, want_s, told):
+  source = np.zeros((251, 64), np.float32)
+  settled = resolve_without_model(Request("x", **fields), source)
+  assert (settled.duration, resolve_without_model(settled, source), len(caplog.messages)) == (want_s, settled, told)
+
+
+@pytest.mark.parametrize(
+  ("fields", "doubt"), [({"audio_codes": "1,2", "duration": 9}, "0.4 s and not 9 s"), ({"vocal_language": "banana"}, "banana")]
+)
+def test_a_field_without_effect_is_told(fields, doubt):
+  [told] = request_warnings(Request("x", **{"task_type": "text2music", "vocal_language": "en"} | fields), None, is_turbo=True)
+  assert doubt in told
+
+
+@pytest.mark.parametrize(("fields", "scale"), [({"adapter_scale": 1}, 1), ({}, 0.5), ({"adapter": "."}, 1)])
+def test_an_adapter_scale_of_one_wins_like_any_other(fields, scale):
+  [request] = parse_requests(request_json(Request("x", **fields)))
+  assert choose(request, ModelChoice(adapter="lora", adapter_scale=0.5)).adapter_scale == scale
+
+
+@pytest.mark.parametrize(
+  ("start_s", "end_s", "want"),
+  [
+    (0, -1, SourceLayout(250, 0, (0, 250))),
+    (4.6, 9.2, SourceLayout(250, 0, (115, 230))),
+    (-5, -1, SourceLayout(375, 125, (0, 125))),
+    (-2, 14, SourceLayout(400, 50, (0, 400))),
+    (10, 30, SourceLayout(750, 0, (250, 750))),
+    (15, 30, SourceLayout(750, 0, (250, 750))),
+    (3, 3.01, SourceLayout(250, 0, (75, 76))),
+  ],
+)
+def test_the_region_on_ten_seconds(start_s, end_s, want):
+  request = Request("x", task_type="repaint", repainting_start=start_s, repainting_end=end_s)
+  assert SourceLayout.around(np.zeros((10 * SECOND, 2), np.float32), request) == want
+
+
+@pytest.mark.parametrize(
+  ("fields", "source", "cause"),
+  [
+    ({"task_type": "lego"}, (150, 64), "needs a base or sft model"),
+    ({"task_type": "cover"}, None, "none was given"),
+    ({"task_type": "repaint", "repainting_start": 7}, (150, 64), "from 7 s to 6 s is empty"),
+    ({"repainting_start": -595}, (150, 64), "601 s, and the limit is 600"),
+    ({}, (15_001, 64), "lasts 600.04 s"),
+    ({}, (2, SECOND), r"as \[samples, 2\]"),
+    ({"synth_model": "acestep-v15-sft-Q8_0.gguf"}, None, "`synth_model` cannot be used"),
+    ({"adapter": "nobody"}, None, "`adapter` is nobody"),
+  ],
+)
+def test_what_cannot_be_done_is_refused_before_loading(turbo, monkeypatch, fields, source, cause):
+  monkeypatch.setattr("ace_tiny.pipeline.pipeline.Pipeline.engine", lambda *_: pytest.fail("it began to load"))
+  with pytest.raises(BadInput, match=cause):
+    turbo.generate(Request("x", **fields), source=source and np.zeros(source, np.float32))
+
+
+def test_a_variant_of_the_same_kind_stands_in(guided, caplog):
+  [track] = guided.generate(Request("x", duration=6, inference_steps=1, synth_model="acestep-v15-sft-Q8_0.gguf"))
+  assert track.request.synth_model == "acestep-v15-turbo" and "Using acestep-v15-turbo" in caplog.text
+
+
+@pytest.mark.parametrize("stage", ["tokenizing", "preparing", "composing"])
+def test_cancelling_stops_at_once_and_leaves_the_model_fit(turbo, stage):
+  request, source, seen = Request(oracle.CAPTION, seed=oracle.SEED), oracle.source("short_cover"), []
+  with pytest.raises(Cancelled):
+    turbo.generate(request, source=source, progress=lambda *at: seen.append(at[:2]), cancelled=lambda: seen[-1] == (stage, 1))
+  assert seen[-1] == (stage, 1)
+  [track] = turbo.generate(request, source=source)
+  assert rel_rmse(track.latents[:, oracle.KEPT_CHANNELS], load_file(oracle.SAMPLE)["short_cover"]) < 1e-4
+
+
+def test_cancelling_a_save_writes_nothing(turbo, tmp_path):
+  seen = []
+  [track] = turbo.generate(Request("x", duration=6), progress=lambda *at: seen.append(at), cancelled=lambda: seen[-1][1] > 8)
+  with pytest.raises(Cancelled, match="decoding"):
+    track.save(tmp_path / "x.flac")
+  assert not list(tmp_path.iterdir())
+
+
+def test_latents_are_rescaled_and_then_shifted(turbo):
+  fields = oracle.TASKS["custom_timesteps"][0] | {"seed": oracle.SEED, "latent_rescale": 0.5, "latent_shift": 0.25}
+  [track] = turbo.generate(Request(oracle.CAPTION, **fields))
+  assert rel_rmse(track.latents[:, oracle.KEPT_CHANNELS], 0.5 * load_file(oracle.SAMPLE)["custom_timesteps"] + 0.25) < 1e-4
+
+
+@pytest.mark.parametrize("per_million", [0, 10, 999])
+def test_peak_clip_puts_a_percentile_at_full_scale(per_million):
+  pcm = np.random.default_rng(1).normal(0, 0.1, (3 * SECOND + 5, 2)).astype(np.float32)
+  want = np.clip(pcm / np.quantile(np.abs(pcm).astype(np.float64), 1 - per_million / 1e6, method="lower"), -1, 1)
+  np.testing.assert_allclose(np.concatenate(list(normalized(np.split(pcm, [0, 7, 100_000]), per_million))), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("duration", "is_cut"), [(30, True), (0, False), (90, False), (120, False)])
+def test_a_source_that_is_cut_is_told_of(duration, is_cut):
+  source = np.zeros((90 * 25, 64), np.float32)
+  told = request_warnings(
+    resolve_without_model(Request("x", vocal_language="en", duration=duration), source), source, is_turbo=True
+  )
+  assert told == ["`duration` cuts the source from 90 s to 30 s. Set it to 0 to keep all of it."] * is_cut
