@@ -7,7 +7,8 @@ import pytest
 
 from ace_tiny.prompt import Prompt
 from composer import events
-from composer.worker.deadlines import Defences
+from composer.music import section_checks
+from composer.music.drift import DriftDetector
 from evidence.soak.tone_backend import Scripted
 from tests.composer.rig import CALM, RATE, Bench, brief, click, faulty, levels_db
 
@@ -70,8 +71,11 @@ def test_an_unfit_section_is_neither_played_nor_used_and_is_tried_with_another_s
 
 
 @pytest.mark.parametrize("checks", [True, False])
-def test_a_faded_tail_is_cut_off(tmp_path, checks):
-  bench = Bench(brief(100, defences=Defences(checks=checks)), faulty({2: ["fade"]}, tmp_path).load(), rtf=0.2).run()
+def test_a_faded_tail_is_cut_off(tmp_path, monkeypatch, checks):
+  if not checks:
+    monkeypatch.setattr(section_checks, "checked", lambda section, *_, **__: section)
+    monkeypatch.setattr(section_checks, "require_unfaded_start", lambda *_: None)
+  bench = Bench(brief(100), faulty({2: ["fade"]}, tmp_path).load(), rtf=0.2).run()
   assert bench.status.trimmed_sections == checks
   assert (levels_db(bench.pcm[: -2 * RATE]).min() > -25) == checks
 
@@ -106,8 +110,10 @@ def test_drift_re_anchors_and_the_loudness_stays_on_target():
   assert loudness_by_section(bench) == pytest.approx([-14] * 4, abs=1)
 
 
-def test_without_its_defences_the_same_music_dwindles():
-  bench = Bench(brief(defences=Defences(anchoring=False, levelling=False)), Wandering(), rtf=0.2).run(140)
+def test_without_re_anchoring_and_levelling_the_same_music_dwindles(monkeypatch):
+  monkeypatch.setattr(DriftDetector, "hear", lambda *_: None)
+  monkeypatch.setattr(DriftDetector, "gain_db", lambda *_: 0.0)
+  bench = Bench(brief(), Wandering(), rtf=0.2).run(140)
   assert not bench.status.reanchors and np.ptp(loudness_by_section(bench)) > 10
 
 
