@@ -1,13 +1,13 @@
 """The table of commands. Each is imported only when it is run, so the light ones never load tinygrad."""
 
-import logging
 import pkgutil
 import sys
 
 import click
 
 from ace_tiny import __version__
-from ace_tiny.errors import Failure
+from ace_tiny.errors import Failure, as_flag
+from ace_tiny.system.logs import log_to_stderr
 
 COMMANDS = {
   "play": "composer.cli.play:play",
@@ -52,12 +52,6 @@ def commands() -> None:
   """ACE-Step 1.5 in tinygrad: an endless soundtrack from a caption."""
 
 
-def log_to_stderr() -> None:
-  logging.basicConfig(format="ace-tiny: %(message)s")
-  for package in ("ace_tiny", "composer", "evidence"):
-    logging.getLogger(package).setLevel(logging.INFO)
-
-
 def run(arguments: list[str] | None = None) -> int:
   """Run one command and return its exit code. A command reports a failed run with `ctx.exit(1)`, or by raising."""
   try:
@@ -68,7 +62,7 @@ def run(arguments: list[str] | None = None) -> int:
   except click.UsageError as error:
     return _refuse(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'ace-tiny'} --help`.", 2)
   except Failure as error:
-    return _refuse(str(error), error.exit_code)
+    return _refuse(error.worded(as_flag), error.exit_code)
   except click.Abort:
     return INTERRUPTED
 

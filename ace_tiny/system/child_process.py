@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ace_tiny.cli.main import log_to_stderr
+from ace_tiny.system.logs import log_to_stderr
 
 LIFELINE = 0
 STDERR = 2

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from ace_tiny.checkpoint import tokenizer
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import CHANNELS
 from composer.backends.base import Backend, BackendSpec, Stage, prepared
@@ -98,7 +98,7 @@ class WorkerService:
       return
     except Failure as error:
       self._stopwatch.stop(whole=False)
-      reply = Refused(str(error), isinstance(error, BadInput))
+      reply = Refused(error.worded(as_flag), isinstance(error, BadInput))
     self._replies.put((job, reply))
     self._bell.ring()
 
