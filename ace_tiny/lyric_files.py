@@ -1,4 +1,7 @@
-"""Lyrics as players and subtitle editors store them, reduced to words and section tags. The model reads any bracket as a tag."""
+"""Reads lyrics from plain text, LRC and subtitle files, and reduces them to words and section tags.
+
+The model reads any bracket as a tag, so timestamps and metadata have to go.
+"""
 
 import io
 import re
@@ -25,8 +28,13 @@ LRC = re.compile(rf"^[ \t]*\[(?:{TIME}\]|(?:ti|ar|al):)", re.MULTILINE)
 
 
 def read_lyrics(path: Path) -> str:
-  """From plain text, LRC or subtitles, whatever the file's name."""
-  if (text := read_text(path, MAX_BYTES)).lstrip().lower().startswith(MARKUP):
+  """Reads plain text, LRC or subtitles, whatever the file's name."""
+  return parse_lyrics(read_text(path, MAX_BYTES), path)
+
+
+def parse_lyrics(text: str, path: Path) -> str:
+  """The lyrics in a file's text. `path` is for messages."""
+  if text.lstrip().lower().startswith(MARKUP):
     raise BadInput(f"{path} is rich text or XML. Save the lyrics as plain text, LRC or SRT.")
   try:
     lyrics = without_timing(_subtitle_words(text) if CUE.search(text) else text).strip()
@@ -41,6 +49,7 @@ def without_timing(text: str) -> str:
   """LRC becomes its lines in the order of their times, each once for every stamp that it has. Other text stays as it is."""
   if not LRC.search(text):
     return text
+
   timed: list[tuple[float, str]] = []
   lines: list[str] = []  # Those with no stamp, such as section tags, go with the next that has one.
   for line in map(str.strip, text.splitlines()):
@@ -51,6 +60,7 @@ def without_timing(text: str) -> str:
     if stamps := LINE_STAMP.findall(line.removesuffix(words)):
       passage, lines = "\n".join(lines), []
       timed += [(_seconds(*stamp), passage) for stamp in stamps]
+
   passages = [passage for _, passage in sorted(timed, key=lambda pair: pair[0])] + lines
   if sum(map(len, passages)) > MAX_CHARACTERS:
     raise BadInput(f"With their repeats the lyrics are longer than the limit of {MAX_CHARACTERS:,} characters. Shorten them.")

@@ -1,13 +1,11 @@
-"""Steer a running `ace-tiny play` from Python."""
+"""Clients of a running `ace-tiny play`: `Client` for Python programs, and `AsyncClient` for the live servers."""
 
+import asyncio
 from typing import Any
-
-import msgspec
 
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.clock import awake_s
-from composer.drive.reading import Reading
-from composer.protocol.addresses import control_address, is_served, socket_file
+from composer.drive.schema import Reading
 from composer.protocol.control import (
   MAX_COMMAND_BYTES,
   Answer,
@@ -23,15 +21,20 @@ from composer.protocol.control import (
   Timed,
   answer_among,
 )
-from composer.protocol.sockets import Peer, wait
+from composer.protocol.sockets import Peer, control_address, is_served, socket_file, wait
 from composer.protocol.wire import encode
 
 PATIENCE_S = 30.0  # for a daemon that is there
-LOOK_EVERY_S = 5.0  # whether it still is
+PROBE_EVERY_S = 5.0  # to see whether it still is
+
+ASYNC_TIMEOUT_S = 5.0
+ASYNC_POLL_EVERY_S = 0.002
 
 
 class Client:
-  """Each call stands alone, so a client may be shared between threads, and outlives a restart of the daemon.
+  """A client of the daemon's control socket.
+
+  Each call stands alone, so a client may be shared between threads, and outlives a restart of the daemon.
 
   A command that is refused raises BadInput, and a daemon that is not there raises Failure.
   """
@@ -53,11 +56,23 @@ class Client:
     duck_s: float | None = None,
     at: Timed | None = None,
   ) -> Steered:
-    music = Steer(caption=caption, role=role, bpm=bpm, key=key, state=state, event=event, at=at)
-    return self._call(msgspec.structs.replace(music, gain_db=gain_db, lowpass_hz=lowpass_hz, duck_s=duck_s), Steered)
+    """Changes the music or the mix. What is left out stays as it is: see docs/steering.md."""
+    steer = Steer(
+      caption=caption,
+      role=role,
+      bpm=bpm,
+      key=key,
+      state=state,
+      event=event,
+      gain_db=gain_db,
+      lowpass_hz=lowpass_hz,
+      duck_s=duck_s,
+      at=at,
+    )
+    return self._call(steer, Steered)
 
   def drive(self, **fields: Any) -> None:
-    """Send one reading of a live drive, with the fields in docs/drives.md."""
+    """Sends one reading of a live drive, with the fields in docs/drives.md."""
     try:
       reading = Reading(**fields)
     except TypeError as error:
@@ -74,6 +89,7 @@ class Client:
     return self._call(Ask(), Status)
 
   def stop(self, *, outro: bool = True) -> Stopping:
+    """Ends the run, with an outro unless `outro` is False."""
     return self._call(Stop(outro), Stopping)
 
   def _call(self, command: Command, kind: type[Answer]) -> Answer:
@@ -81,27 +97,57 @@ class Client:
 
 
 def call(address: str, command: Command, kind: type[Answer], timeout_s: float = PATIENCE_S) -> Answer:
+  """Sends one command on a link of its own, and waits for the reply."""
   try:
     if len(encode(command)[1]) > MAX_COMMAND_BYTES:
       raise BadInput(f"The command is over {MAX_COMMAND_BYTES >> 20} MB. Shorten it.")
   except UnicodeEncodeError as error:
     raise BadInput("The command is not valid UTF-8. Set the terminal's encoding to UTF-8.") from error
-  absent = Failure(f"No daemon answers at {address}. Start `ace-tiny play`, or give the same --control as it has.")
+
+  no_daemon = Failure(f"No daemon answers at {address}. Start `ace-tiny play`, or give the same --control as it has.")
   if socket_file(address) and not is_served(address):
-    raise absent
-  link, give_up_s = Peer(address, Reply), awake_s() + timeout_s
+    raise no_daemon
+
+  link = Peer(address, Reply)
+  deadline_s = awake_s() + timeout_s
   try:
     link.send(command)
     while True:
-      woken = wait([link.socket], min(LOOK_EVERY_S, max(0.0, give_up_s - awake_s())))
+      readable = wait([link.socket], min(PROBE_EVERY_S, max(0.0, deadline_s - awake_s())))
       if (answer := answer_among(link.receive(), kind)) is not None:
         return answer
-      if not woken and not is_served(address):
-        raise absent
-      if awake_s() >= give_up_s:
+      if not readable and not is_served(address):
+        raise no_daemon
+      if awake_s() >= deadline_s:
         raise Failure(
           f"The daemon at {address} is there, but has not replied in {timeout_s:g} s, and may yet obey. "
           "Resume it if it is suspended, or close programs that load the machine."
         )
   finally:
     link.close(0)
+
+
+class AsyncClient:
+  """An asyncio client, which sends one command at a time, in the order in which they came."""
+
+  def __init__(self) -> None:
+    self.address: str | None = None  # until the daemon listens
+    self._lock = asyncio.Lock()
+
+  async def call(self, command: Command, kind: type[Answer]) -> Answer:
+    """Returns the daemon's reply. Raises BadInput if it refuses, and Failure if it does not answer."""
+    no_answer = Failure("The daemon does not answer: it is starting or ending. Try again.")
+    if self.address is None:
+      raise no_answer
+    async with self._lock:
+      link = Peer(self.address, Reply)  # A new link gets no earlier command's reply.
+      deadline_s = awake_s() + ASYNC_TIMEOUT_S
+      try:
+        link.send(command)
+        while awake_s() < deadline_s:
+          await asyncio.sleep(ASYNC_POLL_EVERY_S)
+          if (answer := answer_among(link.receive(), kind)) is not None:
+            return answer
+        raise no_answer
+      finally:
+        link.close(0)

@@ -1,1 +1,1 @@
-"""What a piece of sound is in musical terms: its beats, bars and key. NumPy alone, and cheap enough for every section."""
+"""Music analysis: beat tracking, downbeats and key estimation. NumPy alone, and cheap enough for every section."""

@@ -1,4 +1,4 @@
-"""Where the beats and bars of some music fall."""
+"""The beat grid: where the beats and bars of some music fall."""
 
 import bisect
 import math
@@ -12,7 +12,10 @@ SLACK_BEATS = 1e-3  # A time that was rounded to a sample is still on its beat.
 
 
 class BeatGrid(msgspec.Struct, frozen=True):
-  """A *position* counts beats from the first. Past either end the grid runs on at its tempo. The methods need a tempo."""
+  """The tempo, beat times and bars that beat tracking has found.
+
+  A *position* counts beats from the first. Past either end the grid runs on at its tempo. The methods need a tempo.
+  """
 
   bpm: Annotated[float, Meta(ge=1, le=1000)] | None = None
   beats_s: tuple[Annotated[float, Meta(ge=-1e9, le=1e9)], ...] = ()
@@ -41,6 +44,7 @@ class BeatGrid(msgspec.Struct, frozen=True):
     return self.beats_s[self.first_downbeat :: self.beats_per_bar]
 
   def position(self, t_s: float) -> float:
+    """The position of a time."""
     beat_s, after = self.beat_s, bisect.bisect_right(self.beats_s, t_s)
     index = max(after - 1, 0)
     if 0 < after < len(self.beats_s):
@@ -48,6 +52,7 @@ class BeatGrid(msgspec.Struct, frozen=True):
     return index + (t_s - self.beats_s[index]) / beat_s
 
   def time_at(self, position: float) -> float:
+    """The time of a position."""
     beat_s, last = self.beat_s, len(self.beats_s) - 1
     index = min(max(math.floor(position), 0), last)
     if 0 <= position < last:
@@ -59,6 +64,7 @@ class BeatGrid(msgspec.Struct, frozen=True):
     return self._next(t_s, 0, 1 / division)
 
   def next_bar(self, t_s: float) -> float:
+    """The first downbeat at or after `t_s`."""
     return self._next(t_s, self.first_downbeat, self.beats_per_bar)
 
   def _next(self, t_s: float, origin: int, step: float) -> float:

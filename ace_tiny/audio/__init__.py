@@ -1,1 +1,1 @@
-"""Audio files and levels."""
+"""Reading and writing audio and latent files, resampling, and levels. `files` is the way in."""

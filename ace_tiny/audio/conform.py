@@ -1,4 +1,7 @@
-"""A stream of PCM at another rate or channel count. Channels are in WAV's order: left, right, centre, LFE, then the rest."""
+"""Reshapes PCM: resampling, remixing of channels, and the excerpt that a timbre is taken from.
+
+Channels are in WAV's order: left, right, centre, LFE, then the rest.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,14 +9,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import soxr
 
-from ace_tiny.units import Floats
+from ace_tiny.units import SAMPLE_RATE, Floats
 
 # For each channel count whose order differs, the WAV channel that Vorbis and Opus put in each place.
 OGG_ORDER = {3: [0, 2, 1], 5: [0, 2, 1, 3, 4], 6: [0, 2, 1, 4, 5, 3], 7: [0, 2, 1, 5, 6, 4, 3], 8: [0, 2, 1, 6, 7, 4, 5, 3]}
 
+EXCERPT_PART_S = 10
+
 
 def conformed(blocks: Iterable[Floats], from_rate: int, to_rate: int, channels: int) -> Iterator[Floats]:
-  mixed = (block if block.shape[1] == channels else block @ _mix(block.shape[1], channels) for block in blocks)
+  """Yields the stream at another sample rate and channel count."""
+  mixed = (block if block.shape[1] == channels else block @ _mix_matrix(block.shape[1], channels) for block in blocks)
   if from_rate == to_rate:
     yield from mixed
     return
@@ -35,10 +41,17 @@ def in_blocks(pieces: Iterable[Floats], samples: int) -> Iterator[Floats]:
     yield np.concatenate(waiting)
 
 
-def _mix(sources: int, channels: int) -> Floats:
+def _mix_matrix(sources: int, channels: int) -> Floats:
   """[sources, channels]. The front pair keeps its sides, and every other channel goes to both."""
   mix = np.full((sources, 2), math.sqrt(0.5), np.float32)
   if sources > 1:
     mix[:2] = np.eye(2)
   mix /= mix[:, 0].sum()
   return mix.mean(axis=1, keepdims=True) if channels == 1 else np.pad(mix, ((0, 0), (0, channels - 2)))
+
+
+def timbre_excerpt(sound: Floats, rate: int = SAMPLE_RATE) -> Floats:
+  """30 s: the middle 10 s of each third of the clip, which is repeated if it is short. An excerpt is its own excerpt."""
+  part = EXCERPT_PART_S * rate
+  thirds = np.array_split(np.tile(sound, (math.ceil(3 * part / len(sound)), 1)), 3)
+  return np.concatenate([third[(len(third) - part) // 2 :][:part] for third in thirds])

@@ -1,8 +1,7 @@
-"""The sound of one open file, decoded by FFmpeg. It is given a descriptor and no name, and can open nothing else.
+"""Decodes an open audio file with FFmpeg, which is given a descriptor and no name, and can open nothing else.
 
-Where the files begin and end that were joined into one, and whether a WAV's header tells its length.
-
-Read as one stream, a joined MP3 has a gap at each join, and a chained Ogg ends where its rate, channels or codec change.
+A file that was joined from several is decoded part by part. Read as one stream, a joined MP3 has a gap at each join, and a
+chained Ogg ends where its rate, channels or codec change.
 """
 
 import contextlib
@@ -30,15 +29,30 @@ WAV_PADDING = re.compile(rb"\0*+(?:TAG.{125})?", re.DOTALL)
 WAV_CHUNK = re.compile(rb"\0?(?:ID3|TAG|[\w ]{4})")
 MAX_WAV_SLACK_BYTES = 1024  # Some writers leave the header out of the size.
 
+# FFmpeg's demuxers for files that hold their own sound. Playlists and scripts, such as hls, dash and concat, are not here.
+FORMATS = (
+  "aac,ac3,aiff,amr,ape,asf,au,avi,avr,caf,dsf,eac3,epaf,flac,flv,iff,ircam,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,nistsphere,ogg,"
+  "pvf,sds,tak,tta,voc,w64,wav,wv,wve"
+)
+EXACT_LENGTH = ("aiff", "caf", "flac", "mov", "w64", "wav")  # The length that another format states may be a guess.
+INDEXED = ("flac", "mov")  # Their header still tells the whole length when the file is cut off.
+# The stated length ends these, since FFmpeg leaves AAC's padding in, and trims too much off ALAC in CAF and a short Vorbis file.
+TRIMMED_HERE = (("mov", "aac"), ("caf", "alac"), ("ogg", "vorbis"))
+
+NO_AUDIO = "It has no audio stream of a known kind."
+
+Options = dict[str, str]
+Frame = tuple[int, Floats]  # a rate, and [samples, channels] in WAV's order
+
 
 def container_start(data: mmap.mmap) -> int:
-  """Some taggers put an ID3v2 tag in front of a container that has no place for one."""
+  """The offset of the container. Some taggers put an ID3v2 tag in front of one that has no place for it."""
   start = _tag_end(tag) if (tag := ID3_TAG.match(data)) else 0
   return start if data[start : start + 4] in CONTAINERS else 0
 
 
 def ogg_links(data: mmap.mmap) -> Iterator[Span]:
-  """A link opens with one first page for each of its streams."""
+  """Yields the byte range of each link of a chained Ogg. A link opens with one first page for each of its streams."""
   start = container_start(data)
   while (later := OGG_LATER_PAGE.search(data, start)) and (first := OGG_FIRST_PAGE.search(data, later.end())):
     yield start, first.start()
@@ -48,7 +62,10 @@ def ogg_links(data: mmap.mmap) -> Iterator[Span]:
 
 
 def mp3_files(data: mmap.mmap) -> Iterator[Span]:
-  """Each opens with an ID3v2 tag, which is left out, or with the frame that says how much of it is padding."""
+  """Yields the byte range of each MP3 in a joined one.
+
+  Each opens with an ID3v2 tag, which is left out, or with the frame that says how much of it is padding.
+  """
   start = searched = 0
   while found := MP3_START.search(data, searched):
     if start < found.start():
@@ -61,7 +78,7 @@ def mp3_files(data: mmap.mmap) -> Iterator[Span]:
 
 
 def is_unfinished_wav(data: mmap.mmap) -> bool:
-  """Sound goes on past the end that the header states, because the recorder never came back to correct it."""
+  """Whether sound goes on past the end that the header states, because the recorder never came back to correct it."""
   start = container_start(data)
   head = data[start : start + 28]
   is_rf64 = head[:4] == b"RF64"
@@ -76,42 +93,32 @@ def _tag_end(tag: re.Match[bytes]) -> int:
   return tag.end() + sum(byte << 7 * place for place, byte in enumerate(reversed(tag["tag_size"])))
 
 
-# FFmpeg's demuxers for files that hold their own sound. Playlists and scripts, such as hls, dash and concat, are not here.
-FORMATS = (
-  "aac,ac3,aiff,amr,ape,asf,au,avi,avr,caf,dsf,eac3,epaf,flac,flv,iff,ircam,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,nistsphere,ogg,"
-  "pvf,sds,tak,tta,voc,w64,wav,wv,wve"
-)
-EXACT_LENGTH = ("aiff", "caf", "flac", "mov", "w64", "wav")  # The length that another format states may be a guess.
-INDEXED = ("flac", "mov")  # Their header still tells the whole length when the file is cut off.
-# The stated length ends these, since FFmpeg leaves AAC's padding in, and trims too much off ALAC in CAF and a short Vorbis file.
-TRIMMED_HERE = (("mov", "aac"), ("caf", "alac"), ("ogg", "vorbis"))
 SPLITTERS = {"mp3": mp3_files, "ogg": ogg_links}
-NO_AUDIO = "It has no audio stream of a known kind."
-
-Options = dict[str, str]
-Frame = tuple[int, Floats]  # a rate, and [samples, channels] in WAV's order
 
 
 class AudioDecoder:
-  """`rate` and `channels` are those at the start. A file that was joined from several may change them.
+  """Decodes a file or a pipe into frames of PCM.
+
+  `rate` and `channels` are those at the start. A file that was joined from several may change them.
 
   What cannot be decoded raises a ValueError, whose message is a sentence.
   """
 
   def __init__(self, descriptor: int, last_s: float = math.inf):
     """With `last_s`, what a file's header puts before that much of the end is skipped, so more or less may be left."""
-    self._descriptor, self._last_s, self.stated_s = descriptor, math.inf, None
-    with _explained():
+    self._descriptor, self._last_s = descriptor, math.inf
+    self.stated_s = None
+    with _as_value_error():
       if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
         if not status.st_size:
           raise ValueError("It is empty.")
         with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
-          with contextlib.closing(_Part(descriptor, {"start": str(container_start(data))})) as whole:
+          with contextlib.closing(_StreamPart(descriptor, {"start": str(container_start(data))})) as whole:
             self._format, self._last_s, self.stated_s = whole.format, last_s, whole.stated_s
-          self._later = self._opened(self._split(data)[0 if last_s == math.inf else -1 :])
+          self._later_parts = self._open_parts(self._split(data)[0 if last_s == math.inf else -1 :])
       else:
-        self._format, self._later = "", iter([_Part(descriptor, {})])
-      if not (first := next(self._later, None)):
+        self._format, self._later_parts = "", iter([_StreamPart(descriptor, {})])
+      if not (first := next(self._later_parts, None)):
         raise ValueError(NO_AUDIO)
     self._part, self.rate, self.channels = first, first.rate, first.channels
     self.is_length_exact = self._format in EXACT_LENGTH
@@ -120,34 +127,35 @@ class AudioDecoder:
     self._part.close()
 
   def frames(self) -> Iterator[Frame]:
-    with _explained():
+    with _as_value_error():
       yield from self._part.frames(self._last_s)
-      for part in self._later:
+      for part in self._later_parts:
         self._part.close()
         self._part = part
         yield from part.frames(self._last_s)
 
   def _split(self, data: mmap.mmap) -> list[Options]:
+    """FFmpeg's options for each part of the file."""
     if not (split := SPLITTERS.get(self._format)):
       return [{"start": str(container_start(data)), "ignore_length": str(int(self._format == "wav" and is_unfinished_wav(data)))}]
     parts = [{"start": str(start), "end": str(end)} for start, end in split(data)]
     if len(parts) > 1:
       try:
-        _Part(self._descriptor, parts[-1], self._format).close()
+        _StreamPart(self._descriptor, parts[-1], self._format).close()
       except (av.FFmpegError, ValueError):  # The file is cut off before the last part's sound begins.
         parts.pop()
     return parts
 
-  def _opened(self, parts: list[Options]) -> Iterator["_Part"]:
+  def _open_parts(self, parts: list[Options]) -> Iterator["_StreamPart"]:
     for options in parts:
       try:
-        yield _Part(self._descriptor, options, self._format)
+        yield _StreamPart(self._descriptor, options, self._format)
       except av.InvalidDataError:
         if self._format != "mp3":  # There, it is padding or a tag between two files.
           raise
 
 
-class _Part:
+class _StreamPart:
   """The main audio stream in a range of the file's bytes, or in a pipe."""
 
   def __init__(self, descriptor: int, options: Options, format: str | None = None):
@@ -163,6 +171,7 @@ class _Part:
     if not (isinstance(stream, av.AudioStream) and stream.codec_context and stream.rate and stream.channels):
       self.close()
       raise ValueError(NO_AUDIO)
+
     self._stream, self.rate, self.channels = stream, stream.rate, stream.channels
     self.format = self._container.format.name.partition(",")[0]
     self._length = self._samples(stream.duration or 0)
@@ -174,6 +183,7 @@ class _Part:
     self._container.close()
 
   def frames(self, last_s: float) -> Iterator[Frame]:
+    """Yields the frames of the last `last_s`. Each is held back until the next, so that the last one can be trimmed."""
     start_s = int(max(0, (self.stated_s or 0) - last_s))  # From a whole second, a resampler is in step with the whole file's.
     origin, position, held = self._stream.start_time or 0, 0, None
     if start_s:
@@ -185,8 +195,9 @@ class _Part:
         self._damaged |= self.format == "flac" and stamp != position  # Its parser drops a bad frame with no error.
       elif start_s:
         position = stamp
-      held = frame.sample_rate, _floats(frame)[max(0, start_s * self.rate - position) :]
+      held = frame.sample_rate, _to_pcm(frame)[max(0, start_s * self.rate - position) :]
       position += frame.samples
+
     if self._damaged and self.format in INDEXED and position < self._length:
       raise ValueError("It is cut off or damaged.")
     if held:
@@ -212,14 +223,14 @@ class _Part:
 
 
 def _without_side_data(packet: "av.Packet[Any]") -> "av.Packet[Any]":
-  """That is where FFmpeg notes how much to trim."""
+  """Copies a packet without the side data in which FFmpeg notes how much to trim."""
   bare = av.Packet(bytes(packet))
   bare.pts = packet.pts
   return bare
 
 
 @np.errstate(over="ignore")  # The reader refuses what is not finite.
-def _floats(frame: av.AudioFrame) -> Floats:
+def _to_pcm(frame: av.AudioFrame) -> Floats:
   stored = frame.to_ndarray()
   pcm: Floats = (stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)).astype(np.float32, order="C")
   if stored.dtype.kind != "f":
@@ -228,7 +239,7 @@ def _floats(frame: av.AudioFrame) -> Floats:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_value_error() -> Iterator[None]:
   try:
     yield
   except av.FFmpegError as error:

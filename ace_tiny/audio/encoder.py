@@ -1,4 +1,4 @@
-"""PCM into one file, by libsndfile. soundfile has no public call for libsndfile's commands, or for the cause of an error."""
+"""Encodes PCM with libsndfile. soundfile has no public call for libsndfile's commands, or for the cause of an error."""
 
 import contextlib
 import errno
@@ -20,20 +20,22 @@ SFC_UPDATE_HEADER_NOW, SFC_RF64_AUTO_DOWNGRADE = 0x1060, 0x1210
 
 
 def rounded(pcm: Floats, bits: int) -> Floats:
+  """Quantizes to an integer format of this many bits, and keeps the samples as floats."""
   full_scale = 1 << (bits - 1)
   steps: Floats = np.clip(np.rint(pcm * full_scale), -full_scale, full_scale - 1)
   return steps / np.float32(full_scale) + np.float32(0)  # Adding zero clears the sign of -0.0, for digests.
 
 
 class AudioEncoder:
-  """It writes to a descriptor, which it leaves open, or to a buffer. Each failure is an OSError."""
+  """Encodes to a descriptor, which it leaves open, or to a buffer. Each failure is an OSError."""
 
   def __init__(self, target: int | io.BytesIO, format: AudioFormat):
-    self._format, kind, self.samples = format, format.kind, 0
-    dials = {"compression_level": format.compression, "bitrate_mode": "CONSTANT" if format.name == "mp3" else None}
+    self._format, kind = format, format.kind
+    self.samples = 0
+    settings = {"compression_level": format.compression, "bitrate_mode": "CONSTANT" if format.name == "mp3" else None}
     with _as_os_error():
       self._file = soundfile.SoundFile(
-        target, "w", format.rate, format.channels, kind.subtype, format=kind.container, closefd=False, **dials
+        target, "w", format.rate, format.channels, kind.subtype, format=kind.container, closefd=False, **settings
       )
     if kind.container == "RF64":  # It is a plain WAV while it is under 4 GiB.
       self._command(SFC_RF64_AUTO_DOWNGRADE)
@@ -52,6 +54,7 @@ class AudioEncoder:
       self.samples += len(block)
 
   def update_wav_header(self) -> None:
+    """Writes the current length into the header."""
     self._command(SFC_UPDATE_HEADER_NOW)
 
   def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The kinds of audio file that can be written, and the settings that each allows."""
+"""The audio formats that can be written, and the rates, channels and bitrates that each allows."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,27 +11,9 @@ from ace_tiny.units import CHANNELS, SAMPLE_RATE
 
 FormatName = Literal["wav16", "wav24", "wav32", "flac", "ogg", "opus", "mp3"]
 
-
-class FileType(NamedTuple):
-  suffix: str
-  mime: str
-  container: str  # this and the next in libsndfile's words
-  subtype: str
-  max_channels: int
-  rates: range | tuple[int, ...]
-
-
 ANY_RATE = range(1000, 768_001)
 MP3_RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
-KINDS: dict[FormatName, FileType] = {  # The first with a suffix is what that suffix means.
-  "flac": FileType(".flac", "audio/flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
-  "wav24": FileType(".wav", "audio/wav", "RF64", "PCM_24", 1024, ANY_RATE),
-  "wav16": FileType(".wav", "audio/wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
-  "wav32": FileType(".wav", "audio/wav", "RF64", "FLOAT", 1024, ANY_RATE),
-  "ogg": FileType(".ogg", "audio/ogg", "OGG", "VORBIS", 255, range(8000, 192_001)),
-  "opus": FileType(".opus", "audio/ogg", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
-  "mp3": FileType(".mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
-}
+
 # What is taken for audio in a folder. A file that is named is read whatever its extension.
 INPUT_SUFFIXES = (
   *(".aac", ".aif", ".aifc", ".aiff", ".ape", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp2", ".mp3", ".mp4"),
@@ -46,8 +28,32 @@ VORBIS_KBPS = (48, 60, 70, 80, 86, 96, 110, 120, 140, 160, 240)  # nominal, for 
 VORBIS_STEREO_KBPS = (64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 500)
 
 
+class FileType(NamedTuple):
+  """The fixed properties of one format."""
+
+  suffix: str
+  mime: str
+  container: str  # this and the next in libsndfile's words
+  subtype: str
+  max_channels: int
+  rates: range | tuple[int, ...]
+
+
+KINDS: dict[FormatName, FileType] = {  # The first with a suffix is what that suffix means.
+  "flac": FileType(".flac", "audio/flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
+  "wav24": FileType(".wav", "audio/wav", "RF64", "PCM_24", 1024, ANY_RATE),
+  "wav16": FileType(".wav", "audio/wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
+  "wav32": FileType(".wav", "audio/wav", "RF64", "FLOAT", 1024, ANY_RATE),
+  "ogg": FileType(".ogg", "audio/ogg", "OGG", "VORBIS", 255, range(8000, 192_001)),
+  "opus": FileType(".opus", "audio/ogg", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
+  "mp3": FileType(".mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
+}
+
+
 @dataclass(frozen=True)
 class AudioFormat:
+  """A format with its settings. Making one that is not allowed raises BadInput."""
+
   name: FormatName
   bitrate_kbps: int | None = None
   rate: int = SAMPLE_RATE
@@ -62,9 +68,10 @@ class AudioFormat:
       raise BadInput(f"flac cannot hold {self.rate} samples a second. Above 65535, use a multiple of 10.")
     if not 1 <= self.channels <= self.kind.max_channels:
       raise BadInput(f"{self.name} cannot hold {self.channels} channels. Use 1 to {self.kind.max_channels}.")
+
     if self.bitrate_kbps is None:
       return
-    if not (scale := self._scale_kbps()):
+    if not (scale := self._bitrates_kbps()):
       cause = "has a bitrate only at 44100 or 48000 Hz" if self.name == "ogg" else "is lossless, and has no bitrate to choose"
       raise BadInput(f"{self.name} {cause}. Leave the bitrate out, or write MP3 or Opus.")
     allowed = scale if self.name == "mp3" else range(scale[0], scale[-1] + 1)
@@ -73,6 +80,7 @@ class AudioFormat:
 
   @classmethod
   def of(cls, path: Path, name: FormatName | None = None, bitrate_kbps: int | None = None) -> Self:
+    """The format for a path, by its extension."""
     return cls(name_for(path, name), bitrate_kbps)
 
   @property
@@ -89,13 +97,13 @@ class AudioFormat:
 
   @property
   def compression(self) -> float | None:
-    """The bitrate on libsndfile's one dial, which runs from 0 for a codec's highest to 1 for its lowest."""
-    scale, kbps = self._scale_kbps(), self.bitrate_kbps
-    if self.name == "mp3":  # The dial is truncated to whole kbit/s, and refuses its own end.
+    """The bitrate as libsndfile's compression level, which runs from 0 for a codec's highest to 1 for its lowest."""
+    scale, kbps = self._bitrates_kbps(), self.bitrate_kbps
+    if self.name == "mp3":  # The level is truncated to whole kbit/s, and refuses its own end.
       return max(0.0, (scale[-1] - (kbps or MP3_DEFAULT_KBPS) - 0.5) / (scale[-1] - scale[0]))
     return None if kbps is None else float(np.interp(kbps, scale, np.linspace(1, 0, len(scale))))
 
-  def _scale_kbps(self) -> tuple[int, ...]:
+  def _bitrates_kbps(self) -> tuple[int, ...]:
     match self.name:
       case "mp3":
         return MPEG_1_KBPS if self.rate >= 32_000 else MPEG_2_KBPS if self.rate >= 16_000 else MPEG_2_KBPS[:8]

@@ -1,4 +1,4 @@
-"""Latent files: acestep.cpp's three, byte for byte, and safetensors.
+"""Reads and writes latent files: acestep.cpp's three formats, byte for byte, and safetensors.
 
 Raw is frames of 64 little-endian floats. NAC8 and NAC4 are their magic and a uint32 count, then for each frame a float16 scale
 and 64 integers up to ±127 or ±7. NAC4 packs two to a byte, the even channel in the low nibble.
@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 import safetensors.numpy
 
-from ace_tiny.errors import BadInput, Failure, TooLong
+from ace_tiny.errors import BadInput, Failure, Setting, TooLong
 from ace_tiny.system.files import require_writable, writing
 from ace_tiny.units import FRAME_RATE, LATENT_CHANNELS, Floats
 
@@ -59,7 +59,7 @@ def write_latents(latents: Floats, path: Path) -> None:
 def latent_bytes(latents: Floats, format: LatentFormat) -> bytes:
   latents = np.ascontiguousarray(latents, "<f4")
   if not _in_range(latents):
-    raise Failure("The model gave latents that are not finite, or far out of range. Try --precision fp32.")
+    raise Failure("The model gave latents that are not finite, or far out of range. Try ", Setting("precision", "fp32"), ".")
   match format:
     case "vae":
       return latents.tobytes()
@@ -74,9 +74,10 @@ def read_latents(source: Path | bytes, *, max_frames: int = MAX_FRAMES, name: st
   too_long = TooLong(f"{name} is longer than the limit of {max_frames / FRAME_RATE:g} s. Use a shorter piece.")
   max_bytes = max_frames * RAW_FRAME_BYTES + MAX_HEADER_BYTES
   try:
-    if len(data := _first_bytes(source, max_bytes + 1) if isinstance(source, Path) else source) > max_bytes:
+    data = _first_bytes(source, max_bytes + 1) if isinstance(source, Path) else source
+    if len(data) > max_bytes:
       raise too_long
-    latents = _parsed(data)
+    latents = _parse(data)
   except OSError as error:
     raise BadInput(f"Cannot read {name}: {error.strerror}. Check the name and its permissions.") from error
   except (ValueError, safetensors.SafetensorError) as error:
@@ -86,12 +87,12 @@ def read_latents(source: Path | bytes, *, max_frames: int = MAX_FRAMES, name: st
   return latents
 
 
-def _first_bytes(path: Path, most: int) -> bytes:
+def _first_bytes(path: Path, count: int) -> bytes:
   with path.open("rb") as file:
-    return file.read(most)
+    return file.read(count)
 
 
-def _parsed(data: bytes) -> Floats:
+def _parse(data: bytes) -> Floats:
   with np.errstate(all="ignore"):
     if data[:4] in NAC_STEPS:
       latents = _from_nac(data)
@@ -114,12 +115,12 @@ def _in_range(latents: Floats) -> bool:
 
 def _to_nac(latents: Floats, magic: bytes) -> bytes:
   # Each operation is acestep.cpp's, in float32, since another order would round some steps the other way.
-  most, peak = np.float32(NAC_STEPS[magic]), np.abs(latents).max(axis=1, keepdims=True)
+  max_step, peak = np.float32(NAC_STEPS[magic]), np.abs(latents).max(axis=1, keepdims=True)
   with np.errstate(all="ignore"):
-    scaled = np.nan_to_num(latents * (most / peak), posinf=0, neginf=0).astype(np.float64)
+    scaled = np.nan_to_num(latents * (max_step / peak), posinf=0, neginf=0).astype(np.float64)
   steps = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int8)  # Halves go away from zero.
   frames = np.empty(len(latents), NAC_FRAMES[magic])
-  frames["scale"] = peak[:, 0] / most
+  frames["scale"] = peak[:, 0] / max_step
   frames["steps"] = steps if magic == b"NAC8" else steps[:, ::2] & 0xF | steps[:, 1::2] << 4
   return NAC_HEADER.pack(magic, len(frames)) + frames.tobytes()
 
@@ -134,8 +135,7 @@ def _from_nac(data: bytes) -> Floats:
   steps = frames["steps"]
   if magic == b"NAC4":
     steps = np.stack([steps << 4 >> 4, steps >> 4], axis=2).reshape(-1, LATENT_CHANNELS)
-  latents: Floats = steps * frames["scale"].astype(np.float32)[:, None]
-  return latents
+  return np.asarray(steps * frames["scale"].astype(np.float32)[:, None])
 
 
 def _from_safetensors(data: bytes) -> Floats:

@@ -1,10 +1,4 @@
-"""A look-ahead true-peak limiter.
-
-Attenuation is held in whole steps and the interpolator works on whole numbers, so every sum is exact and the
-result does not depend on how the stream is cut into blocks. Sound that stays under the ceiling passes bit for bit.
-
-acestep.cpp's loudness rule: turn a track up or down until only a few samples clip.
-"""
+"""Output levels: peak normalization, and a look-ahead true-peak limiter."""
 
 from collections.abc import Iterable, Iterator
 
@@ -15,20 +9,6 @@ from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 
 SILENT = 1e-6
 
-
-def normalized(blocks: Iterable[Floats], clipped_per_million: int) -> Iterator[Floats]:
-  """It has to hold the whole track, but no copy of it."""
-  seconds = [block[start : start + SAMPLE_RATE] for block in blocks for start in range(0, len(block), SAMPLE_RATE)]
-  total = sum(second.size for second in seconds)
-  count, loudest = total - int((total - 1) * (1 - clipped_per_million / 1e6)), np.zeros(0, np.float32)
-  for second in seconds:
-    levels = np.concatenate([loudest, np.abs(second).ravel()])
-    loudest = np.partition(levels, max(0, len(levels) - count))[-count:]
-  full_scale = float(loudest.min())
-  for second in seconds:
-    yield np.clip(second / full_scale, -1, 1) if full_scale >= SILENT else second
-
-
 CEILING_DB = -1.6  # A peak can hide between the interpolated points, and the promise is -1 dBTP.
 OVERSAMPLING = 4
 REACH_SAMPLES = 24  # of the interpolator, each way
@@ -36,27 +16,51 @@ CONVERTER_BAND = 0.95  # Converters and meters cut the top of the band, which mo
 ATTACK_SAMPLES = 192
 STEPS_PER_DB = 48_000
 RELEASE_STEPS = 40  # a sample, which is 40 dB a second
-WHOLE = 2.0**16
+FIXED_POINT_ONE = 2.0**16
 
 HOLD_SAMPLES = ATTACK_SAMPLES + 2 * REACH_SAMPLES  # The gain is flat over all the samples that make up a peak.
 LATENCY_SAMPLES = ATTACK_SAMPLES - 1 + 2 * REACH_SAMPLES
 
 Steps = NDArray[np.int64]
 
+CEILING = 10 ** (CEILING_DB / 20)
+
+
+def normalized(blocks: Iterable[Floats], clipped_per_million: int) -> Iterator[Floats]:
+  """Turns a track up or down until only a few samples clip, which is acestep.cpp's loudness rule.
+
+  It has to hold the whole track, but no copy of it.
+  """
+  seconds = [block[start : start + SAMPLE_RATE] for block in blocks for start in range(0, len(block), SAMPLE_RATE)]
+  total = sum(second.size for second in seconds)
+  count = total - int((total - 1) * (1 - clipped_per_million / 1e6))
+  loudest = np.zeros(0, np.float32)
+  for second in seconds:
+    levels = np.concatenate([loudest, np.abs(second).ravel()])
+    loudest = np.partition(levels, max(0, len(levels) - count))[-count:]
+
+  full_scale = float(loudest.min())
+  for second in seconds:
+    yield np.clip(second / full_scale, -1, 1) if full_scale >= SILENT else second
+
 
 def _interpolators(band: float) -> NDArray[np.float64]:
   offsets = np.arange(-REACH_SAMPLES, REACH_SAMPLES + 1) - np.arange(OVERSAMPLING)[:, None] / OVERSAMPLING
-  taps: NDArray[np.float64] = np.rint(WHOLE * band * np.sinc(band * offsets) * np.kaiser(2 * REACH_SAMPLES + 1, 3.0))
-  return taps
+  return np.asarray(np.rint(FIXED_POINT_ONE * band * np.sinc(band * offsets) * np.kaiser(2 * REACH_SAMPLES + 1, 3.0)))
 
 
 TAPS = np.vstack([_interpolators(1)[1:], _interpolators(CONVERTER_BAND)])  # The row left out gives the samples themselves.
-CEILING = 10 ** (CEILING_DB / 20)
-SURELY_UNDER = CEILING * WHOLE / np.abs(TAPS).sum(axis=1).max()
+SAFE_LEVEL = CEILING * FIXED_POINT_ONE / np.abs(TAPS).sum(axis=1).max()
 
 
 class Limiter:
-  """`process` returns the stream LATENCY_SAMPLES short, in place in time, and `flush` returns the rest."""
+  """A look-ahead true-peak limiter. Sound that stays under the ceiling passes bit for bit.
+
+  Attenuation is held in whole steps and the interpolator works on whole numbers, so every sum is exact and the result does not
+  depend on how the stream is cut into blocks.
+
+  `process` returns the stream LATENCY_SAMPLES short, in place in time, and `flush` returns the rest.
+  """
 
   def __init__(self) -> None:
     self._pcm = np.zeros((LATENCY_SAMPLES, CHANNELS), np.float32)
@@ -72,6 +76,7 @@ class Limiter:
     out = stream[:count]
     if needed.any() or self._released.any():
       out = out * self._gain(_sliding_max(needed, HOLD_SAMPLES))[:, None]
+
     self._pcm, self._needed = stream[count:], needed[count:]
     skipped = min(self._lead_in, count)
     self._lead_in -= skipped
@@ -88,8 +93,7 @@ class Limiter:
     self._released = history[-ATTACK_SAMPLES:]
     sums = np.cumsum(history)
     mean_db = (sums[ATTACK_SAMPLES:] - sums[:-ATTACK_SAMPLES]) / (ATTACK_SAMPLES * STEPS_PER_DB)
-    gain: Floats = (10 ** (-mean_db / 20)).astype(np.float32)
-    return gain
+    return np.asarray(10 ** (-mean_db / 20), np.float32)
 
 
 def limited(blocks: Iterable[Floats]) -> Iterator[Floats]:
@@ -102,15 +106,14 @@ def limited(blocks: Iterable[Floats]) -> Iterator[Floats]:
 def _needed_steps(pcm: Floats) -> Steps:
   """The attenuation that each sample calls for, but for REACH_SAMPLES at either end."""
   peak = np.zeros(len(pcm) - 2 * REACH_SAMPLES)
-  if np.abs(pcm).max() < SURELY_UNDER:
+  if np.abs(pcm).max() < SAFE_LEVEL:
     return peak.astype(np.int64)
-  for channel in np.rint(np.ascontiguousarray(pcm.T, np.float64) * WHOLE):
-    np.maximum(peak, np.abs(channel[REACH_SAMPLES:-REACH_SAMPLES]) * WHOLE, out=peak)
+  for channel in np.rint(np.ascontiguousarray(pcm.T, np.float64) * FIXED_POINT_ONE):
+    np.maximum(peak, np.abs(channel[REACH_SAMPLES:-REACH_SAMPLES]) * FIXED_POINT_ONE, out=peak)
     for taps in TAPS:
       np.maximum(peak, np.abs(np.correlate(channel, taps)), out=peak)
-  over = np.maximum(peak / (CEILING * WHOLE**2), 1.0)
-  steps: Steps = np.ceil(20 * STEPS_PER_DB * np.log10(over)).astype(np.int64)
-  return steps
+  over = np.maximum(peak / (CEILING * FIXED_POINT_ONE**2), 1.0)
+  return np.asarray(np.ceil(20 * STEPS_PER_DB * np.log10(over)), np.int64)
 
 
 def _sliding_max(values: Steps, width: int) -> Steps:

@@ -1,6 +1,7 @@
-"""openpilot's messages as readings. Run with openpilot's own Python, it prints them as JSON Lines; it only subscribes.
+"""Converts openpilot's messages to readings. Run with openpilot's own Python, it prints them as JSON Lines.
 
-It imports nothing of ace-tiny, so this one file is all that the car needs. Forks change the schema, so any field may be absent.
+It only subscribes. It imports nothing of ace-tiny, so this one file is all that the car needs. Forks change the schema, so any
+field may be absent.
 """
 
 import importlib
@@ -8,9 +9,9 @@ import json
 import math
 from typing import Any
 
-ALERTS = ("selfdriveState", "controlsState")  # The alert moved from the second to the first.
-PLANS = ("modelV2", "drivingModelData", "lateralPlan", "lateralPlanDEPRECATED")  # each has held the lane change
-SERVICES = ("carState", "carParams", "navInstruction", "navRoute", *ALERTS, *PLANS)
+ALERT_SERVICES = ("selfdriveState", "controlsState")  # The alert moved from the second to the first.
+PLAN_SERVICES = ("modelV2", "drivingModelData", "lateralPlan", "lateralPlanDEPRECATED")  # each has held the lane change
+SERVICES = ("carState", "carParams", "navInstruction", "navRoute", *ALERT_SERVICES, *PLAN_SERVICES)
 
 STEER_RATIO, WHEELBASE_M = 15.0, 2.7  # of a middling car
 UNDERSTEER = 0.0015  # for each (m/s)²
@@ -18,34 +19,38 @@ FORECAST_S = [10 * (index / 32) ** 2 for index in range(33)]
 LANE_CHANGING = ("laneChangeStarting", "laneChangeFinishing")
 
 
-def steered_rps(steering_deg: Any, speed_mps: Any, steer_ratio: float = STEER_RATIO, wheelbase_m: float = WHEELBASE_M) -> Any:
+def yaw_rate_from_steering(
+  steering_deg: Any, speed_mps: Any, steer_ratio: float = STEER_RATIO, wheelbase_m: float = WHEELBASE_M
+) -> Any:
   """The yaw rate of a bicycle model, for numbers or arrays."""
   return steering_deg * (math.pi / 180) / steer_ratio * speed_mps / (wheelbase_m * (1 + UNDERSTEER * speed_mps**2))
 
 
-class Translator:
+class OpenpilotTranslator:
+  """Translates a stream of openpilot messages, and remembers the car, the route and the state of each service."""
+
   def __init__(self) -> None:
-    self._car = STEER_RATIO, WHEELBASE_M
-    self._steers = False
+    self._car_geometry = STEER_RATIO, WHEELBASE_M
+    self._has_steering_angle = False
     self._route, self._route_ends = 1, None
     self._alerts: dict[str, bool] = {}
     self._lanes: dict[str, str] = {}
 
   def fields(self, service: str, message: Any, valid: bool) -> dict[str, Any]:
-    """Of a reading; empty if the message tells nothing new."""
+    """Returns the fields of a reading, or none if the message carries nothing new."""
     try:
       if service == "carState":
         return self._car_state(message)
-      if service in PLANS:
+      if service in PLAN_SERVICES:
         return self._plan(service, message)
-      if service in ALERTS:
+      if service in ALERT_SERVICES:
         return self._alert(service, message)
       if service == "navInstruction":
         return self._instruction(message) if valid else {"route": 0}
       if service == "navRoute":
-        self._new_route(message.coordinates)
+        self._update_route(message.coordinates)
       elif service == "carParams" and message.steerRatio > 0 and message.wheelbase > 0:
-        self._car = message.steerRatio, message.wheelbase
+        self._car_geometry = message.steerRatio, message.wheelbase
     except AttributeError:
       pass
     return {}
@@ -53,11 +58,13 @@ class Translator:
   def _car_state(self, state: Any) -> dict[str, Any]:
     """Few cars set yawRate, so the wheel comes first. Both are positive to the left."""
     steering_deg = getattr(state, "steeringAngleDeg", 0.0)
-    self._steers |= steering_deg != 0
+    self._has_steering_angle |= steering_deg != 0
     speed_mps = 0.0 if getattr(state, "standstill", False) else state.vEgo
     return {
       "speed_mps": speed_mps,
-      "yaw_rate_rps": steered_rps(steering_deg, speed_mps, *self._car) if self._steers else getattr(state, "yawRate", 0.0),
+      "yaw_rate_rps": yaw_rate_from_steering(steering_deg, speed_mps, *self._car_geometry)
+      if self._has_steering_angle
+      else getattr(state, "yawRate", 0.0),
       "left_blinker": getattr(state, "leftBlinker", False),
       "right_blinker": getattr(state, "rightBlinker", False),
       "parked": str(getattr(state, "gearShifter", "")) == "park",
@@ -68,6 +75,7 @@ class Translator:
     if rates := getattr(plan, "orientationRate", None):
       # The model's z axis points down, so its yaw is positive to the right.
       fields["forecast"] = [(s, -rate) for s, rate in zip(list(getattr(rates, "t", ())) or FORECAST_S, rates.z, strict=False)]
+
     meta = getattr(plan, "meta", plan)
     side = str(meta.laneChangeDirection) if str(getattr(meta, "laneChangeState", "")) in LANE_CHANGING else "none"
     if side != self._lanes.get(service, "none"):  # A message that no longer carries it says "off" for ever.
@@ -77,7 +85,8 @@ class Translator:
   def _alert(self, service: str, state: Any) -> dict[str, Any]:
     holder = getattr(state, "deprecated", state)
     sounds = getattr(state, "alertSound", "none"), getattr(state, "alertSound2DEPRECATED", getattr(holder, "alertSound2", "none"))
-    if (alert := any(str(sound) != "none" for sound in sounds)) == self._alerts.get(service, False):
+    alert = any(str(sound) != "none" for sound in sounds)
+    if alert == self._alerts.get(service, False):
       return {}
     self._alerts[service] = alert
     return {"alert": alert}
@@ -92,19 +101,22 @@ class Translator:
       "maneuver": "left" if "left" in modifier else "right" if "right" in modifier else "straight",
     }
 
-  def _new_route(self, points: Any) -> None:
-    """The same route is sent again when the screen restarts."""
+  def _update_route(self, points: Any) -> None:
+    """Counts a route as new only if its ends differ: the same one is sent again when the screen restarts."""
     ends: Any = [(points[index].latitude, points[index].longitude) for index in (0, len(points) - 1) if len(points)]
-    self._route, self._route_ends = self._route + (ends != self._route_ends), ends
+    self._route += ends != self._route_ends
+    self._route_ends = ends
 
 
 def main() -> None:
+  """Prints a reading for each of openpilot's messages, until interrupted."""
   try:
     messaging = importlib.import_module("openpilot.cereal.messaging")
   except ImportError:
     messaging = importlib.import_module("cereal.messaging")
   services = [service for service in SERVICES if service in messaging.SERVICE_LIST]
-  master, translator = messaging.SubMaster(services), Translator()
+  master, translator = messaging.SubMaster(services), OpenpilotTranslator()
+
   while True:
     master.update(1000)
     for service in services:

@@ -1,13 +1,12 @@
-"""From readings to events. It takes one reading at a time and answers at once, so it cannot see ahead."""
+"""Turns readings into drive events. It takes one reading at a time and answers at once, so it cannot see ahead."""
 
 import math
 
-from composer.drive.curves import SPARSEST_S, Curves
-from composer.drive.events import DriveEvent
-from composer.drive.lanes import Lanes, Signals
-from composer.drive.motion import Motion, PositionTracker
-from composer.drive.navigation import Navigation
-from composer.drive.reading import Reading
+from composer.drive.curves import SPARSEST_S, CurveDetector
+from composer.drive.lanes import LaneChangeDetector, SignalDetector
+from composer.drive.motion import MotionDetector, PositionTracker
+from composer.drive.navigation import NavigationDetector
+from composer.drive.schema import DriveEvent, Reading
 
 SPEED_LASTS_S = 10.0  # Then positions take over.
 SPEED_LAGS_S = 6.0  # A receiver may miss a slow corner. After standing for longer, what turns is a phone in a hand.
@@ -17,84 +16,99 @@ GYRO, FORECAST, HEADING, POSITION = range(4)  # sources of turning, the best fir
 
 
 class EventDetector:
+  """Passes each reading to the detectors of motion, signals, lane changes, curves and navigation."""
+
   def __init__(self) -> None:
-    self._out: list[DriveEvent] = []
-    self._motion, self._track, self._curves = Motion(self._out), PositionTracker(), Curves(self._out)
-    self._signals, self._lanes, self._navigation = Signals(self._out), Lanes(self._out), Navigation(self._out)
+    self._events: list[DriveEvent] = []
+    self._positions = PositionTracker()
+    self._motion = MotionDetector(self._events)
+    self._curves = CurveDetector(self._events)
+    self._signals = SignalDetector(self._events)
+    self._lanes = LaneChangeDetector(self._events)
+    self._navigation = NavigationDetector(self._events)
     self._speed_t = self._turning_t = -math.inf
-    self._turning = POSITION
+    self._turning_source = POSITION
     self._parked = self._alert = self._closed = False
 
-  def take(self, reading: Reading) -> list[DriveEvent]:
-    """Times must not fall. A reading of nothing but the time lets it pass."""
+  def update(self, reading: Reading) -> list[DriveEvent]:
+    """Returns the events that this reading reveals. Times must not fall. A reading of only the time advances the clock."""
     t, motion = reading.t, self._motion
     travelled_mps = bearing_deg = None
     if reading.latitude is not None and reading.longitude is not None:
-      travelled_mps, bearing_deg = self._track.take(t, reading.latitude, reading.longitude)
+      travelled_mps, bearing_deg = self._positions.update(t, reading.latitude, reading.longitude)
     if reading.speed_mps is not None:
       self._speed_t = t
-      motion.measure(t, abs(reading.speed_mps))
+      motion.update_speed(t, abs(reading.speed_mps))
     elif travelled_mps is not None and t - self._speed_t > SPEED_LASTS_S:
-      motion.measure(t, travelled_mps)
+      motion.update_speed(t, travelled_mps)
+
     if self._closed:
       self._closed = False
       motion.reopen(t)
-    if self._out and self._out[-1].kind == "departure":
+    if self._events and self._events[-1].kind == "departure":
       self._navigation.depart()
+
     if reading.left_blinker is not None or reading.right_blinker is not None:
-      self._signals.take(t, reading.left_blinker, reading.right_blinker)
-    self._signals.pass_time(t)
+      self._signals.update(t, reading.left_blinker, reading.right_blinker)
+    self._signals.advance(t)
     if reading.lane_change:
       self._lanes.report(t, None if reading.lane_change == "none" else reading.lane_change)
-    self._turn(reading, bearing_deg)
+    self._update_turning(reading, bearing_deg)
+
     if (reading.route, reading.remaining_s, reading.remaining_m, reading.maneuver_m, reading.maneuver) != (None,) * 5:
-      self._navigation.take(reading, motion.speed_mps or 0.0)
+      self._navigation.update(reading, motion.speed_mps or 0.0)
     if reading.alert is not None:
       self._set_alert(t, reading.alert)
+
     self._parked = self._parked if reading.parked is None else reading.parked
-    motion.pass_time(t, self._parked or self._navigation.there)
-    return self._told()
+    motion.advance(t, self._parked or self._navigation.at_destination)
+    return self._drain_events()
 
   def close(self, t: float) -> list[DriveEvent]:
-    """The readings stop, for good or until another trip."""
+    """Returns the events that end a trip, when the readings stop for good or until another trip."""
     self._closed = True
     self._signals.close(t)
     self._set_alert(t, False)
     self._motion.close(t)
-    return self._told()
+    return self._drain_events()
 
-  def _turn(self, reading: Reading, bearing_deg: float | None) -> None:
-    t, curves, standing = reading.t, self._curves, self._motion.stood_s(reading.t) > SPEED_LAGS_S
+  def _update_turning(self, reading: Reading, bearing_deg: float | None) -> None:
+    """Updates the curves and lane changes from the best sensor of turning that the reading has."""
+    t, curves = reading.t, self._curves
+    standing = self._motion.stood_s(t) > SPEED_LAGS_S
     speed_mps = NORTH_MPS if self._motion.speed_mps is None else self._motion.speed_mps
     if reading.forecast and not self._motion.standing:
-      curves.take_forecast(t, reading.forecast, speed_mps)
-    if reading.yaw_rate_rps is not None and self._is_best(t, GYRO):
-      curves.take_rate(t, math.degrees(reading.yaw_rate_rps), speed_mps, standing)
-      self._lanes.take_rate(t, curves.rate_dps, speed_mps, self._signals.side)
-    elif reading.forecast and self._is_best(t, FORECAST):
-      curves.take_rate(t, math.degrees(reading.forecast[0][1]), speed_mps, standing)
-    elif reading.heading_deg is not None and self._is_best(t, HEADING):
-      if speed_mps >= (HEADING_MPS if reading.heading_deg else NORTH_MPS):
-        curves.take_heading(t, reading.heading_deg)
-    elif reading.latitude is not None and self._is_best(t, POSITION) and bearing_deg is not None and speed_mps >= HEADING_MPS:
-      curves.take_heading(t, bearing_deg)
+      curves.update_forecast(t, reading.forecast, speed_mps)
 
-  def _is_best(self, t: float, source: int) -> bool:
-    """A source of turning holds until a better one speaks, or it falls silent."""
+    if reading.yaw_rate_rps is not None and self._select_source(t, GYRO):
+      curves.update_yaw_rate(t, math.degrees(reading.yaw_rate_rps), speed_mps, standing)
+      self._lanes.update_yaw_rate(t, curves.rate_dps, speed_mps, self._signals.side)
+    elif reading.forecast and self._select_source(t, FORECAST):
+      curves.update_yaw_rate(t, math.degrees(reading.forecast[0][1]), speed_mps, standing)
+    elif reading.heading_deg is not None and self._select_source(t, HEADING):
+      if speed_mps >= (HEADING_MPS if reading.heading_deg else NORTH_MPS):
+        curves.update_heading(t, reading.heading_deg)
+    elif (
+      reading.latitude is not None and self._select_source(t, POSITION) and bearing_deg is not None and speed_mps >= HEADING_MPS
+    ):
+      curves.update_heading(t, bearing_deg)
+
+  def _select_source(self, t: float, source: int) -> bool:
+    """Whether to use this source of turning. One is kept until a better one reports, or it falls silent."""
     lapsed = t - self._turning_t > SPARSEST_S
-    if source > self._turning and not lapsed:
+    if source > self._turning_source and not lapsed:
       return False
-    if source != self._turning or lapsed:
-      self._curves.forget()
-    self._turning, self._turning_t = source, t
+    if source != self._turning_source or lapsed:
+      self._curves.reset()
+    self._turning_source, self._turning_t = source, t
     return True
 
   def _set_alert(self, t: float, alert: bool) -> None:
     if alert != self._alert:
       self._alert = alert
-      self._out.append(DriveEvent(t, "alert" if alert else "alert_end"))
+      self._events.append(DriveEvent(t, "alert" if alert else "alert_end"))
 
-  def _told(self) -> list[DriveEvent]:
-    told = self._out.copy()
-    self._out.clear()
-    return told
+  def _drain_events(self) -> list[DriveEvent]:
+    events = self._events.copy()
+    self._events.clear()
+    return events

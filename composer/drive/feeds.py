@@ -1,7 +1,4 @@
-"""How a drive's events reach the daemon: from a recording as the music's clock passes them, or live.
-
-A recorded drive, as the events that a live one would have given.
-"""
+"""Delivers a drive's events to the daemon: from a recording as the music's clock passes them, or live."""
 
 import math
 import queue
@@ -14,22 +11,26 @@ from dataclasses import dataclass
 import msgspec
 
 from composer.drive.detector import EventDetector
-from composer.drive.events import RESTS, DriveEvent
 from composer.drive.motion import PARKED_AFTER_S
-from composer.drive.reading import Reading
+from composer.drive.schema import RESTS, DriveEvent, Reading
 
 MISSED_WITHIN_S = 10.0
-REST_S = 10.0  # what is left of the time between two trips: an ending, and a breath
+REST_S = 10.0  # what is left of the time between two trips: an ending, and a short silence
+
+DELAY_S = 0.01  # longer than the limiter looks ahead, so that an event cannot touch a sample before its own time
+MAX_QUEUED = 4096  # readings
 
 
 @dataclass(frozen=True)
 class RecordedDrive:
+  """A recorded drive, as the events that a live one would have given."""
+
   events: list[DriveEvent]  # on the log's own clock, up to an `end`
   duration_s: float
 
   @property
   def notable(self) -> list[DriveEvent]:
-    """Not the speed, and not the log's end unless that is an arrival."""
+    """The events to show a user: all but the speed, and the log's end only if that is an arrival."""
     return [
       msgspec.structs.replace(event, t=round(min(event.t, self.duration_s), 3))
       for event in self.events
@@ -42,51 +43,56 @@ class RecordedDrive:
 
   @property
   def skipped_s(self) -> float:
+    """The parked time that a replay leaves out."""
     *_, end = without_rests(self.events)
     return round(self.events[-1].t - end.t, 3)
 
 
 def watch(readings: Iterable[Reading]) -> RecordedDrive:
-  """A long gap is the logger switched off. That shows, as the log's end does, only when the next reading fails to come."""
-  watcher, last_t, missed_t = EventDetector(), 0.0, 0.0
+  """Detects the events of a whole log.
+
+  A long gap is the logger switched off. That shows, as the log's end does, only when the next reading fails to come.
+  """
+  detector, last_t, missed_t = EventDetector(), 0.0, 0.0
   events: list[DriveEvent] = []
   for reading in readings:
     if (step_s := reading.t - last_t) > PARKED_AFTER_S:
-      events += watcher.close(missed_t)
+      events += detector.close(missed_t)
       step_s = 0.0
-    events += watcher.take(reading)
+    events += detector.update(reading)
     last_t, missed_t = reading.t, max(missed_t, reading.t + min(1.5 * step_s, MISSED_WITHIN_S))
-  return RecordedDrive([*events, *watcher.close(missed_t), DriveEvent(missed_t, "end")], last_t)
+  return RecordedDrive([*events, *detector.close(missed_t), DriveEvent(missed_t, "end")], last_t)
 
 
 def without_rests(events: Iterable[DriveEvent]) -> Iterator[DriveEvent]:
-  """On the music's clock, from which the time parked between trips is cut."""
+  """Moves events to the music's clock, from which the time parked between trips is cut."""
   skipped_s, resume_t = 0.0, None
   for event in events:
     if resume_t is not None and event.t - skipped_s > resume_t:
       skipped_s = event.t - resume_t
       if event.kind == "speed":
         continue
-    yield (event := msgspec.structs.replace(event, t=event.t - skipped_s))
+    event = msgspec.structs.replace(event, t=event.t - skipped_s)
+    yield event
     if event.kind in RESTS:
       resume_t = event.t + REST_S
     elif event.kind == "departure":
       resume_t = None
 
 
-DELAY_S = 0.01  # longer than the limiter looks ahead, so that an event cannot touch a sample before its own time
-MOST_WAITING = 4096  # readings
-
-
 class RecordedFeed:
+  """Releases recorded events as the music's clock reaches them."""
+
   def __init__(self, events: Iterable[DriveEvent]):
     self._events = deque(events)
 
   @property
   def next_s(self) -> float:
+    """When the next event is due."""
     return self._events[0].t + DELAY_S if self._events else math.inf
 
   def due(self, now_s: float) -> list[DriveEvent]:
+    """Removes and returns the events that are due."""
     due = []
     while self.next_s <= now_s:
       due.append(self._events.popleft())
@@ -94,43 +100,50 @@ class RecordedFeed:
 
 
 class LiveFeed:
-  """A reading is stamped as it comes, so sources with clocks of their own can be mixed."""
+  """Detects events in live readings, which a thread takes from `readings` or a client sends.
+
+  A reading is stamped as it comes, so sources with clocks of their own can be mixed.
+  """
 
   next_s = math.inf
 
   def __init__(self, readings: Iterable[Reading] | None = None, clock: Callable[[], float] = time.monotonic):
-    self._clock, self._watcher, self._now_t = clock, EventDetector(), -math.inf
-    self._piped: queue.Queue[Reading | None] = queue.Queue(MOST_WAITING)
-    self._told: list[DriveEvent] = []
+    self._clock = clock
+    self._detector = EventDetector()
+    self._now_t = -math.inf
+    self._queue: queue.Queue[Reading | None] = queue.Queue(MAX_QUEUED)
+    self._pending: list[DriveEvent] = []
     self._ended = False
     if readings is not None:
-      threading.Thread(target=self._pipe, args=(readings,), daemon=True).start()
+      threading.Thread(target=self._enqueue, args=(readings,), daemon=True).start()
 
   def take(self, reading: Reading) -> None:
-    self._watch(msgspec.structs.replace(reading, t=self._clock()))
+    """Takes a reading that a client has sent."""
+    self._detect(msgspec.structs.replace(reading, t=self._clock()))
 
   def due(self, now_s: float) -> list[DriveEvent]:
-    for _ in range(self._piped.qsize()):
-      if reading := self._piped.get():
-        self._watch(reading)
+    """Returns the events since the last call, stamped with `now_s` on the music's clock."""
+    for _ in range(self._queue.qsize()):
+      if reading := self._queue.get():
+        self._detect(reading)
       else:
-        self._told += [*self._watcher.close(self._now_t), DriveEvent(self._now_t, "end")]
+        self._pending += [*self._detector.close(self._now_t), DriveEvent(self._now_t, "end")]
         self._ended = True
     self.take(Reading())
-    told, self._told = self._told, []
-    return [msgspec.structs.replace(event, t=now_s) for event in told]
+    events, self._pending = self._pending, []
+    return [msgspec.structs.replace(event, t=now_s) for event in events]
 
-  def _watch(self, reading: Reading) -> None:
+  def _detect(self, reading: Reading) -> None:
     reading.t = self._now_t = max(reading.t, self._now_t)
     if not self._ended:
-      self._told += self._watcher.take(reading)
+      self._pending += self._detector.update(reading)
 
-  def _pipe(self, readings: Iterable[Reading]) -> None:
+  def _enqueue(self, readings: Iterable[Reading]) -> None:
     try:
       for reading in readings:
-        self._piped.put(msgspec.structs.replace(reading, t=self._clock()))
+        self._queue.put(msgspec.structs.replace(reading, t=self._clock()))
     finally:
-      self._piped.put(None)
+      self._queue.put(None)
 
 
 Feed = RecordedFeed | LiveFeed

@@ -1,1 +1,1 @@
-"""A running `play` on the network: its stream, its page, and steering by HTTP and OSC."""
+"""Puts a running `play` on the network: its audio streams, its web page, and steering by HTTP and OSC."""

@@ -1,7 +1,4 @@
-"""The sound as endless files, each encoded once for all of its listeners.
-
-Many listeners to one feed. Nothing waits for any of them.
-"""
+"""Sends audio and events to many HTTP listeners without waiting for any of them."""
 
 import asyncio
 import contextlib
@@ -16,17 +13,29 @@ from aiohttp import web
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 
-MOST_LISTENERS = 128
+MAX_LISTENERS = 128
 SEND_BUFFER_BYTES = 64 << 10  # Left to itself, the kernel would hide minutes of a stall.
 
 Item = TypeVar("Item", bytes, str)
 
+MP3_KBPS = 192
+MAX_CHUNKS_BEHIND = 100  # chunks, of a tenth of a second each
+FRAME_BYTES = 2 * CHANNELS
+ENDLESS = 0xFFFFFFFF
+WAV_HEADER = struct.pack(
+  "<4sI4s4sIHHIIHH4sI",
+  *(b"RIFF", ENDLESS, b"WAVE"),
+  *(b"fmt ", 16, 1, CHANNELS, SAMPLE_RATE, SAMPLE_RATE * FRAME_BYTES, FRAME_BYTES, 16),
+  *(b"data", ENDLESS),
+)
+
 
 class Broadcast(Generic[Item]):
-  """A listener who falls `most_items` behind is hung up on. All who are behind share the same items."""
+  """Fans items out to listeners, and disconnects one that falls `max_behind` items behind. Their queues share the items."""
 
-  def __init__(self, most_items: int):
-    self._most_items, self._ended = most_items, False
+  def __init__(self, max_behind: int):
+    self._max_behind = max_behind
+    self._ended = False
     self._queues: dict[asyncio.Transport, asyncio.Queue[Item | None]] = {}
     self.dropped = 0
 
@@ -35,7 +44,7 @@ class Broadcast(Generic[Item]):
 
   def send(self, item: Item) -> None:
     for transport, queue in list(self._queues.items()):
-      if queue.qsize() < self._most_items:
+      if queue.qsize() < self._max_behind:
         queue.put_nowait(item)
       else:
         del self._queues[transport]
@@ -48,10 +57,10 @@ class Broadcast(Generic[Item]):
       queue.put_nowait(None)
 
   @contextlib.contextmanager
-  def seat(self, request: web.Request) -> Iterator[AsyncIterator[Item]]:
-    """All that is sent from now on."""
-    if len(self) >= MOST_LISTENERS:
-      raise web.HTTPServiceUnavailable(text=f"There are already {MOST_LISTENERS} listeners. Serve more through a relay.")
+  def subscribe(self, request: web.Request) -> Iterator[AsyncIterator[Item]]:
+    """Adds the request's sender as a listener, and yields an iterator over all that is sent from now on."""
+    if len(self) >= MAX_LISTENERS:
+      raise web.HTTPServiceUnavailable(text=f"There are already {MAX_LISTENERS} listeners. Serve more through a relay.")
     if (transport := request.transport) is None or transport.is_closing() or self._ended:
       raise web.HTTPServiceUnavailable(text="The music has ended. Start `play` again.")
     transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
@@ -67,21 +76,11 @@ class Broadcast(Generic[Item]):
       self._queues.pop(transport, None)
 
 
-MP3_KBPS = 192
-MOST_BEHIND = 100  # chunks, of a tenth of a second each
-FRAME_BYTES = 2 * CHANNELS
-ENDLESS = 0xFFFFFFFF
-WAV_HEADER = struct.pack(
-  "<4sI4s4sIHHIIHH4sI",
-  *(b"RIFF", ENDLESS, b"WAVE"),
-  *(b"fmt ", 16, 1, CHANNELS, SAMPLE_RATE, SAMPLE_RATE * FRAME_BYTES, FRAME_BYTES, 16),
-  *(b"data", ENDLESS),
-)
+class AudioStreams:
+  """Serves the output as endless WAV and MP3 files, each encoded once for all of its listeners."""
 
-
-class Streams:
   def __init__(self) -> None:
-    self._wav, self._mp3 = Broadcast[bytes](MOST_BEHIND), Broadcast[bytes](MOST_BEHIND)
+    self._wav, self._mp3 = Broadcast[bytes](MAX_CHUNKS_BEHIND), Broadcast[bytes](MAX_CHUNKS_BEHIND)
     self._encoder: lameenc.Encoder | None = None
 
   @property
@@ -93,6 +92,7 @@ class Streams:
     return self._wav.dropped + self._mp3.dropped
 
   def write(self, pcm: Floats) -> None:
+    """Sends PCM to every listener. The MP3 encoder runs only while someone listens to it."""
     samples = np.rint(pcm.clip(-1, 1) * 32767).astype("<i2").tobytes()
     self._wav.send(samples)
     self._encoder = (self._encoder or _mp3_encoder()) if len(self._mp3) else None
@@ -112,11 +112,11 @@ class Streams:
     return await _serve(request, self._mp3, "audio/mpeg", b"")
 
 
-async def _serve(request: web.Request, audience: Broadcast[bytes], content_type: str, header: bytes) -> web.StreamResponse:
+async def _serve(request: web.Request, broadcast: Broadcast[bytes], content_type: str, header: bytes) -> web.StreamResponse:
   response = web.StreamResponse(headers={"Content-Type": content_type, "Accept-Ranges": "none", "X-Accel-Buffering": "no"})
   if request.method == "HEAD":
     return response
-  with audience.seat(request) as chunks:
+  with broadcast.subscribe(request) as chunks:
     await response.prepare(request)
     await response.write(header)
     async for chunk in chunks:

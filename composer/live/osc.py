@@ -1,4 +1,4 @@
-"""Steering by Open Sound Control. A fader sends far more than is needed, so a waiting message gives way to its successor."""
+"""Steering by Open Sound Control (OSC) over UDP."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from pythonosc import osc_message, osc_message_builder
 
 from ace_tiny.errors import BadInput, Failure
 from composer.cli.terminal import printable
-from composer.live.daemon_client import DaemonClient
+from composer.client import AsyncClient
 from composer.protocol.control import Steer, Steered, Stop, Stopping, Timed
 
 BUNDLE, BUNDLE_HEADER_BYTES = b"#bundle\0", 16
@@ -21,17 +21,17 @@ FIELDS = {"gain": "gain_db", "lowpass": "lowpass_hz", "duck": "duck_s", "pause":
   name: name for name in ("caption", "role", "bpm", "key", "state", "event")
 }
 BUTTONS = ("state", "event", "role")  # which may have their name in the address
-MOST_WAITING = 32
-MOST_BYTES = 8192
+MAX_WAITING = 32
+MAX_BYTES = 8192
 WARN_EVERY_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
-def messages(packet: bytes) -> Iterator[osc_message.OscMessage]:
-  """python-osc's own reading of a bundle never returns if an element's size is negative."""
-  if len(packet) > MOST_BYTES:
-    raise BadInput(f"The packet is over {MOST_BYTES} bytes. Send less.")
+def parse_packet(packet: bytes) -> Iterator[osc_message.OscMessage]:
+  """Yields a packet's messages. python-osc's own reading of a bundle never returns if an element's size is negative."""
+  if len(packet) > MAX_BYTES:
+    raise BadInput(f"The packet is over {MAX_BYTES} bytes. Send less.")
   parts = [packet]
   try:
     while parts:
@@ -49,11 +49,11 @@ def messages(packet: bytes) -> Iterator[osc_message.OscMessage]:
 
 
 def command(message: osc_message.OscMessage) -> Steer | Stop | None:
-  """None for a button that is let go."""
+  """Returns the command that a message stands for, or None for the release of a button."""
   word, _, name = message.address.strip("/").partition("/")
-  word, values, timing = word.lower(), message.params, {}
-  if len(values) == 2 and values[1] in get_args(Timed):
-    timing = {"at": values.pop()}
+  word, values = word.lower(), message.params
+  timing = {"at": values.pop()} if len(values) == 2 and values[1] in get_args(Timed) else {}
+
   if word == "stop" or (name and word in BUTTONS):
     if values and not values[0]:
       return None
@@ -62,6 +62,7 @@ def command(message: osc_message.OscMessage) -> Steer | Stop | None:
     values = [name]
   elif name or word not in FIELDS:
     raise BadInput(f"There is no address {message.address[:80]!r}. Use one of: /{', /'.join(FIELDS)}, /stop.")
+
   if len(values) != 1 or values[0] is None:
     raise BadInput(f"/{word} takes one value, and got {len(values)}.")
   value = values[0]
@@ -73,9 +74,15 @@ def command(message: osc_message.OscMessage) -> Steer | Stop | None:
     raise BadInput(f"/{word} cannot be {str(value)[:80]}: {error}.") from error
 
 
-class Osc(asyncio.DatagramProtocol):
-  def __init__(self, line: DaemonClient):
-    self._line, self._warned_s = line, -WARN_EVERY_S
+class OscProtocol(asyncio.DatagramProtocol):
+  """Receives OSC, forwards it to the daemon, and replies to the sender.
+
+  A fader sends far more than is needed, so a waiting command gives way to the next one for the same address.
+  """
+
+  def __init__(self, daemon: AsyncClient):
+    self._daemon = daemon
+    self._warned_s = -WARN_EVERY_S
     self._waiting: dict[str, tuple[Steer | Stop, Any]] = {}
     self._arrival = asyncio.Event()
 
@@ -83,32 +90,34 @@ class Osc(asyncio.DatagramProtocol):
     self._transport: asyncio.DatagramTransport = transport
 
   def datagram_received(self, data: bytes, addr: Any) -> None:
-    with self._refusing(addr):
-      for message in list(messages(data)):
-        with self._refusing(addr):
-          if wish := command(message):
-            self._add(f"{message.address.lower()} {wish.event if isinstance(wish, Steer) else ''}", wish, addr)
+    with self._refuse_on_failure(addr):
+      for message in list(parse_packet(data)):
+        with self._refuse_on_failure(addr):
+          if request := command(message):
+            self._enqueue(f"{message.address.lower()} {request.event if isinstance(request, Steer) else ''}", request, addr)
 
-  async def obey(self) -> None:
+  async def forward_commands(self) -> None:
+    """Sends the waiting commands to the daemon, for ever."""
     while await self._arrival.wait():
       self._arrival.clear()
       while self._waiting:
-        wish, sender = self._waiting.pop(next(iter(self._waiting)))
-        with self._refusing(sender):
-          if isinstance(wish, Stop):
-            self._reply(sender, "/stopping", (await self._line.call(wish, Stopping)).ends_in_s)
+        request, sender = self._waiting.pop(next(iter(self._waiting)))
+        with self._refuse_on_failure(sender):
+          if isinstance(request, Stop):
+            self._reply(sender, "/stopping", (await self._daemon.call(request, Stopping)).ends_in_s)
           else:
-            self._reply(sender, "/steered", (await self._line.call(wish, Steered)).heard_in_s)
+            self._reply(sender, "/steered", (await self._daemon.call(request, Steered)).heard_in_s)
 
-  def _add(self, kind: str, wish: Steer | Stop, sender: Any) -> None:
+  def _enqueue(self, kind: str, request: Steer | Stop, sender: Any) -> None:
     self._waiting.pop(kind, None)
-    if len(self._waiting) >= MOST_WAITING:
-      raise BadInput(f"{MOST_WAITING} commands are already waiting. Send fewer.")
-    self._waiting[kind] = wish, sender
+    if len(self._waiting) >= MAX_WAITING:
+      raise BadInput(f"{MAX_WAITING} commands are already waiting. Send fewer.")
+    self._waiting[kind] = request, sender
     self._arrival.set()
 
   @contextlib.contextmanager
-  def _refusing(self, sender: Any) -> Iterator[None]:
+  def _refuse_on_failure(self, sender: Any) -> Iterator[None]:
+    """Turns a failure into a /refused reply, and a warning at most once a second."""
     try:
       yield
     except Failure as error:

@@ -1,4 +1,4 @@
-"""One thread of the daemon keeps all the ports. It only reads the renderer's tap, so it cannot hold up the sound."""
+"""Runs the HTTP and OSC servers on one thread of the daemon. It only reads the renderer's tap, so it cannot hold up the sound."""
 
 import asyncio
 import contextlib
@@ -16,27 +16,29 @@ from ace_tiny.errors import BadInput
 from ace_tiny.web.address import LOOPBACK, ListenAddress
 from ace_tiny.web.guard import start
 from composer import events
+from composer.client import AsyncClient
 from composer.daemon.session import SessionSetup
-from composer.live.daemon_client import DaemonClient
-from composer.live.osc import Osc
+from composer.live.osc import OscProtocol
 from composer.live.routes import LiveRoutes
 from composer.music.score import Score
-from composer.protocol.addresses import IPC, runtime_folder
 from composer.protocol.control import Status
 from composer.protocol.renderer import Sound
-from composer.protocol.sockets import Server
+from composer.protocol.sockets import IPC, Server, runtime_folder
 from composer.protocol.worker import Section
 
 log = logging.getLogger(__name__)
 
 
 class LiveServer:
+  """Keeps the HTTP and OSC ports open for the length of a `with` block."""
+
   def __init__(self, score: Score, http: ListenAddress | None, osc_port: int | None):
     self._score, self._http, self.osc_port = score, http, osc_port
     self.url: str | None = None
-    self._line, self._opened = DaemonClient(), contextlib.AsyncExitStack()
+    self._daemon = AsyncClient()
+    self._resources = contextlib.AsyncExitStack()
     self._tap: Server | None = None
-    self._station: LiveRoutes | None = None
+    self._routes: LiveRoutes | None = None
 
   def __enter__(self) -> Self:
     self._loop = asyncio.new_event_loop()
@@ -49,23 +51,25 @@ class LiveServer:
     return self
 
   def __exit__(self, *raised: object) -> None:
-    asyncio.run_coroutine_threadsafe(self._opened.aclose(), self._loop).result()
+    asyncio.run_coroutine_threadsafe(self._resources.aclose(), self._loop).result()
     self._loop.call_soon_threadsafe(self._loop.stop)
     self._thread.join()
     self._loop.close()
 
   def fed_by(self, setup: SessionSetup) -> SessionSetup:
+    """Returns `setup` with the hooks that feed this server: the audio tap, the events, the status and the control address."""
+
     def on_control(address: str) -> None:
-      self._line.address = address
+      self._daemon.address = address
       setup.on_control(address)
 
     def listener(event: events.Event, section: Section | None) -> None:
-      if self._station:
-        self._loop.call_soon_threadsafe(self._station.board.tell, event)
+      if self._routes:
+        self._loop.call_soon_threadsafe(self._routes.page_state.on_event, event)
 
     def on_status(status: Status) -> None:
-      if self._station:
-        self._loop.call_soon_threadsafe(self._station.board.see, status)
+      if self._routes:
+        self._loop.call_soon_threadsafe(self._routes.page_state.on_status, status)
 
     destination = msgspec.structs.replace(setup.destination, tap=self._tap and self._tap.address)
     return replace(
@@ -76,28 +80,29 @@ class LiveServer:
     if self.osc_port is not None:
       await self._open_osc(self.osc_port)
     if self._http:
-      folder = self._opened.enter_context(tempfile.TemporaryDirectory(prefix="live-", dir=runtime_folder()))
-      self._tap = self._opened.enter_context(Server(f"{IPC}{folder}/tap", Sound))
-      station = self._station = LiveRoutes(self._score, self._line, self._tap)
-      runner, self.url = await start(station.app(self._http), self._http)
-      self._opened.push_async_callback(runner.cleanup)
-      self._opened.callback(station.end)
-      self._keep(station.relay())
-      self._keep(station.watch())
+      folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="live-", dir=runtime_folder()))
+      self._tap = self._resources.enter_context(Server(f"{IPC}{folder}/tap", Sound))
+      routes = self._routes = LiveRoutes(self._score, self._daemon, self._tap)
+      runner, self.url = await start(routes.app(self._http), self._http)
+      self._resources.push_async_callback(runner.cleanup)
+      self._resources.callback(routes.end)
+      self._run_until_closed(routes.relay_audio())
+      self._run_until_closed(routes.relay_status())
       query = "?token=TOKEN" if self._http.token else ""
       log.info("Listen and steer at %s%s or give a player %sstream.mp3%s", self.url, query, self.url, query)
 
   async def _open_osc(self, port: int) -> None:
     try:
-      transport, osc = await self._loop.create_datagram_endpoint(lambda: Osc(self._line), local_addr=(LOOPBACK, port))
+      transport, osc = await self._loop.create_datagram_endpoint(lambda: OscProtocol(self._daemon), local_addr=(LOOPBACK, port))
     except OSError as error:
       raise BadInput(f"Cannot take OSC on port {port}: {os.strerror(error.errno or 0)}. Name another port.") from error
-    self._opened.callback(transport.close)
-    self._keep(osc.obey())
+    self._resources.callback(transport.close)
+    self._run_until_closed(osc.forward_commands())
     self.osc_port = transport.get_extra_info("sockname")[1]
     log.info("Taking OSC at %s, UDP port %d.", LOOPBACK, self.osc_port)
 
-  def _keep(self, work: Coroutine[Any, Any, None]) -> None:
+  def _run_until_closed(self, work: Coroutine[Any, Any, None]) -> None:
+    """Runs a task until the server closes."""
     task = asyncio.create_task(work)
 
     async def end() -> None:
@@ -105,4 +110,4 @@ class LiveServer:
       with contextlib.suppress(asyncio.CancelledError):
         await task
 
-    self._opened.push_async_callback(end)
+    self._resources.push_async_callback(end)

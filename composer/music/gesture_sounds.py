@@ -1,8 +1,7 @@
-"""The only pitched sound that is laid over the music: a dominant chord, and then the tonic.
+"""Synthesises the short sounds that are played over the music: voices, the phrases of gestures, and the cadence.
 
-Each gesture as a few notes, all on whole beats.
-
-Short sounds to play over the music. They are shaped noise, with no pitch, so they suit any key.
+Voices are shaped noise, with no pitch, so they suit any key. A phrase is a few of them, all on whole beats. The cadence is the
+only pitched sound.
 """
 
 import functools
@@ -15,20 +14,33 @@ from numpy.typing import NDArray
 
 from ace_tiny.analysis.key import Key
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
-from composer.drive.reading import Side
+from composer.drive.schema import Side
 
 PEAK = 0.5
 EDGE_S = 0.005
 BANDS_HZ = 50 * 2.0 ** np.arange(9)
 
-Curve = Callable[[NDArray[np.float64]], NDArray[np.float64]]
+Envelope = Callable[[NDArray[np.float64]], NDArray[np.float64]]
+
+PAN = 0.7  # of the way to one speaker
+LEAD_IN = "riser"  # It ends on its beat, where the other voices begin on theirs.
+
+RING_S = 3.0
+C3_HZ = 130.813
+DOMINANT = (-5, 7, 11, 14)  # semitones above the tonic; major in either mode
+TONIC = {"major": (-12, 0, 7, 12, 16), "minor": (-12, 0, 7, 12, 15)}
+OCTAVES = ((1, 1.0), (2, 0.35), (4, 0.08))  # Other partials would blur the chord.
+NOTE_LEVEL = 0.09
+ATTACK_S = 0.02
 
 
 class Voice(NamedTuple):
+  """A burst of noise whose band glides from one frequency to another."""
+
   duration_s: float
   first_hz: float
   last_hz: float
-  level: Curve  # of the fraction of its duration
+  level: Envelope  # of the fraction of its duration
 
 
 VOICES = {
@@ -41,37 +53,35 @@ VOICES = {
 }
 
 
-@functools.cache
-def synthesise(voice: Voice) -> Floats:
-  """Octave bands of noise, faded in and out so that the band in front glides from first_hz to last_hz."""
-  samples = round(voice.duration_s * SAMPLE_RATE)
-  through = np.linspace(0, 1, samples)[:, None]
-  centre_hz = voice.first_hz * (voice.last_hz / voice.first_hz) ** through
-  noise = np.fft.rfft(np.random.default_rng(0).standard_normal((samples, CHANNELS)), axis=0)
-  bin_hz = np.fft.rfftfreq(samples, 1 / SAMPLE_RATE)[:, None] + 1
-  sound = np.zeros((samples, CHANNELS))
-  for band_hz in BANDS_HZ:
-    band = np.fft.irfft(noise * _near(bin_hz, band_hz), samples, axis=0)
-    sound += band / band.std() * _near(centre_hz, band_hz)
-  edges = (np.minimum(through, 1 - through) * voice.duration_s / EDGE_S).clip(0, 1)
-  pcm: Floats = (PEAK * sound / np.abs(sound).max() * voice.level(through) * edges).astype(np.float32)
-  return pcm
-
-
-def _near(hz: NDArray[np.float64], band_hz: float) -> NDArray[np.float64]:
-  octaves: NDArray[np.float64] = np.abs(np.log2(hz / band_hz))
-  return (1 - octaves).clip(0)
-
-
-PAN = 0.7  # of the way to one speaker
-LEAD_IN = "riser"  # It ends on its beat, where the other voices begin on theirs.
-
-
 class Note(NamedTuple):
+  """One voice on one beat of a phrase."""
+
   beat: int
   voice: str
   gain_db: float
   pan: float = 1.0  # 1 is the gesture's side, and 0 the middle
+
+
+@functools.cache
+def synthesise(voice: Voice) -> Floats:
+  """Renders a voice: octave bands of noise, faded in and out so that the band in front glides from first_hz to last_hz."""
+  samples = round(voice.duration_s * SAMPLE_RATE)
+  progress = np.linspace(0, 1, samples)[:, None]
+  centre_hz = voice.first_hz * (voice.last_hz / voice.first_hz) ** progress
+  noise = np.fft.rfft(np.random.default_rng(0).standard_normal((samples, CHANNELS)), axis=0)
+  bin_hz = np.fft.rfftfreq(samples, 1 / SAMPLE_RATE)[:, None] + 1
+
+  sound = np.zeros((samples, CHANNELS))
+  for band_hz in BANDS_HZ:
+    band = np.fft.irfft(noise * _band_weight(bin_hz, band_hz), samples, axis=0)
+    sound += band / band.std() * _band_weight(centre_hz, band_hz)
+
+  edges = (np.minimum(progress, 1 - progress) * voice.duration_s / EDGE_S).clip(0, 1)
+  return np.asarray(PEAK * sound / np.abs(sound).max() * voice.level(progress) * edges, np.float32)
+
+
+def _band_weight(hz: NDArray[np.float64], band_hz: float) -> NDArray[np.float64]:
+  return np.asarray((1 - np.abs(np.log2(hz / band_hz))).clip(0))
 
 
 PHRASES = {
@@ -95,11 +105,12 @@ PHRASES = {
 
 
 def beats_of(name: str) -> int:
+  """The number of beats from a phrase's first note to its last."""
   return max(note.beat for note in PHRASES[name])
 
 
 def render(name: str, side: Side | None, beats_s: Sequence[float]) -> Floats:
-  """`beats_s` are the times of the phrase's beats, from its first to its last."""
+  """Renders a phrase, panned to a side. `beats_s` are the times of its beats, from its first to its last."""
   placed = []
   for note in PHRASES[name]:
     sound, at = synthesise(VOICES[note.voice]), round((beats_s[note.beat] - beats_s[0]) * SAMPLE_RATE)
@@ -107,25 +118,17 @@ def render(name: str, side: Side | None, beats_s: Sequence[float]) -> Floats:
       sound = sound[-at:] * np.linspace(0, 1, min(at, len(sound)), dtype=np.float32)[:, None]
       at -= len(sound)
     angle = math.pi / 4 * (1 + PAN * note.pan * {"left": -1, "right": 1, None: 0}[side])
-    placed.append(
-      (at, sound * np.array([math.cos(angle), math.sin(angle)], np.float32) * math.sqrt(2) * 10 ** (note.gain_db / 20))
-    )
+    pan = np.array([math.cos(angle), math.sin(angle)], np.float32)
+    placed.append((at, sound * pan * math.sqrt(2) * 10 ** (note.gain_db / 20)))
+
   pcm = np.zeros((max(at + len(sound) for at, sound in placed), CHANNELS), np.float32)
   for at, sound in placed:
     pcm[at : at + len(sound)] += sound
   return pcm
 
 
-RING_S = 3.0
-C3_HZ = 130.813
-DOMINANT = (-5, 7, 11, 14)  # semitones above the tonic; major in either mode
-TONIC = {"major": (-12, 0, 7, 12, 16), "minor": (-12, 0, 7, 12, 15)}
-OCTAVES = ((1, 1.0), (2, 0.35), (4, 0.08))  # Other partials would blur the chord.
-NOTE_LEVEL = 0.09
-ATTACK_S = 0.02
-
-
 def cadence(key: Key, resolve_s: float) -> Floats:
+  """Renders a dominant chord that resolves to the tonic after `resolve_s`."""
   assert key.tonic is not None
   tonic_hz, at = C3_HZ * 2 ** (key.tonic / 12 + key.tuning_cents / 1200), round(resolve_s * SAMPLE_RATE)
   pcm = np.concatenate([np.zeros(at), _chord(tonic_hz, TONIC[key.mode], RING_S)])

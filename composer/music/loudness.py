@@ -1,4 +1,4 @@
-"""Loudness, brightness and the pattern in time, all from one short-time spectrum."""
+"""Measures loudness (ITU-R BS.1770) and brightness, from one short-time spectrum."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ Doubles = NDArray[np.float64]
 
 
 def lufs(power: Doubles) -> Doubles:
+  """K-weighted power as a level in LUFS."""
   level_db: Doubles = 10 * np.log10(power + 1e-20)
   return level_db - 0.691
 
@@ -38,6 +39,8 @@ def moving_mean(values: Doubles, hops: int) -> Doubles:
 
 @dataclass(frozen=True)
 class BandPowers:
+  """The K-weighted power of some audio, for each 40 ms and each octave."""
+
   bands: Doubles  # [hops, octaves] of K-weighted power
 
   @classmethod
@@ -48,11 +51,11 @@ class BandPowers:
 
   @property
   def power(self) -> Doubles:
-    total: Doubles = self.bands.sum(axis=1)
-    return total
+    return np.asarray(self.bands.sum(axis=1))
 
   @property
   def loudness_lufs(self) -> float:
+    """The gated loudness."""
     blocks = moving_mean(self.power, GATE_HOPS)
     if not len(blocks := blocks[lufs(blocks) > SILENT_LUFS]):
       return SILENT_LUFS
@@ -60,9 +63,10 @@ class BandPowers:
 
   @property
   def gain_db(self) -> float:
-    """What brings it to the target loudness."""
+    """The gain that brings it to the target loudness."""
     return min(TARGET_LUFS - self.loudness_lufs, MAX_GAIN_DB)
 
   @property
   def brightness_octaves(self) -> float:
+    """The spectral centroid, in octaves above the lowest band."""
     return float(np.average(np.arange(len(BAND_BINS)), weights=self.bands.sum(axis=0) + 1e-20))

@@ -1,7 +1,4 @@
-"""The prompt of each section: the listener's, with its role, its lines of the lyrics, and the piece's tempo and key.
-
-Which lines of the lyrics each window sings. They are laid along the timeline, and begin again when they run out.
-"""
+"""Builds each section's prompt: the listener's, with its role, its lines of the lyrics, and the piece's tempo and key."""
 
 import math
 import re
@@ -21,16 +18,21 @@ ENDINGS = ("outro", "end", "fade", "coda")  # Under such a tag the model ends th
 
 
 class LyricLine(NamedTuple):
+  """One line of the lyrics, or of a break in them."""
+
   tag: str | None  # as written, in its brackets. None leaves it to the section's role.
   words: str
   part: int  # counts the tags, so that two verses in a row stay two
 
 
 def instrumental(role: str) -> str:
+  """The lyrics field of a section with no words."""
   return f"{INSTRUMENTAL}\n{TAGS[role]}" if role in TAGS else INSTRUMENTAL
 
 
 class LyricSchedule:
+  """Lays lyrics along the timeline, a line every LINE_S, and begins again when they run out."""
+
   def __init__(self, text: str):
     parts: list[tuple[str | None, list[str]]] = [(None, [])]
     for row in filter(None, map(str.strip, text.splitlines())):
@@ -38,6 +40,7 @@ class LyricSchedule:
         parts.append((None if folded(tag[1]).startswith(ENDINGS) else tag[0], []))
       if words := row[tag.end() if tag else 0 :].strip():
         parts[-1][1].append(words)
+
     self.advances = text.strip().casefold() not in ("", INSTRUMENTAL.casefold())  # It has words, or tags of its own.
     self._lines = [LyricLine(INSTRUMENTAL, "", -1)] * BREAK_LINES
     for number, (name, rows) in enumerate(parts):
@@ -65,9 +68,13 @@ class LyricSchedule:
 
 
 class SectionPrompts:
+  """Makes the prompts of one piece, and keeps its tempo and key the same from section to section."""
+
   def __init__(self, opening: Prompt, roles: dict[str, str], lyrics_from_s: float):
     """`lyrics_from_s` is how far the lyrics have come at the start of the timeline."""
-    self._roles, self._lyrics, self._lyrics_from_s = roles, LyricSchedule(opening.lyrics), lyrics_from_s
+    self._roles = roles
+    self._lyrics = LyricSchedule(opening.lyrics)
+    self._lyrics_from_s = lyrics_from_s
     self._bpm, self._keyscale = opening.bpm, opening.keyscale
 
   def fix(self, bpm: int | None, keyscale: str | None) -> None:
@@ -75,14 +82,16 @@ class SectionPrompts:
     self._bpm, self._keyscale = self._bpm or bpm, self._keyscale or keyscale
 
   def fix_as_heard(self, grid: BeatGrid, key: Key) -> None:
+    """Keeps the tempo and the key that were detected in the music, where the detection is confident."""
     bpm = round(grid.bpm) if grid.sure and grid.bpm else 0
     self.fix(bpm if BPM_RANGE[0] <= bpm <= BPM_RANGE[1] else None, key.name if key.sure else None)
 
   def sung_role(self, t_s: float) -> str | None:
+    """The role that the lyrics name at this time on the timeline, if any."""
     return self._lyrics.role_at(self._lyrics_from_s + t_s)
 
   def prompt(self, asked: Prompt, role: str, start_s: float, stop_s: float) -> Prompt:
-    """For the window that covers this part of the timeline, its prefix and guard included."""
+    """The prompt for the window that covers this part of the timeline, its prefix and guard included."""
     return msgspec.structs.replace(
       with_role(asked, self._roles[role]),
       lyrics=self._lyrics.between(self._lyrics_from_s + start_s, self._lyrics_from_s + stop_s, role),

@@ -1,4 +1,4 @@
-"""A score file: named states of the music, the words of its roles, and its stingers."""
+"""Reads a score file: named states of the music, the words of its roles, and its stingers."""
 
 import re
 from dataclasses import dataclass, field
@@ -24,11 +24,14 @@ DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+
 
 
 class ScoreSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+  """The parts of a prompt that a score, a state or a command may set."""
+
   caption: str | None = None
   bpm: int | None = None
   key: str | None = None
 
   def over(self, prompt: Prompt | None) -> Prompt:
+    """Returns `prompt` with these settings in place of its own."""
     require_key(self.key)
     given: dict[str, Any] = {"caption": self.caption, "bpm": self.bpm, "keyscale": self.key}
     fields = (msgspec.structs.asdict(prompt) if prompt else {}) | {name: v for name, v in given.items() if v is not None}
@@ -38,11 +41,15 @@ class ScoreSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 class ScoreState(ScoreSettings, frozen=True):
+  """A [states.NAME] table of a score file."""
+
   role: str = AUTO
   stinger: str | None = None
 
 
 class ScoreFile(ScoreSettings, frozen=True):
+  """A score file, as it is written."""
+
   version: int = VERSION
   title: str = ""
   start: str | None = None
@@ -63,6 +70,8 @@ class MusicTarget:
 
 @dataclass(frozen=True)
 class Score:
+  """A score with its names resolved and its stingers loaded. The lookups raise BadInput for an unknown name."""
+
   opening: MusicTarget
   roles: dict[str, str] = field(default_factory=ROLES.copy)
   states: dict[str, tuple[MusicTarget, str | None]] = field(default_factory=dict)  # each with its stinger
@@ -88,7 +97,7 @@ def shipped_scores() -> list[str]:
 
 
 def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score:
-  """`name` is a file, or a shipped score. `prompt` and `roles` give what it leaves out."""
+  """Reads a score file, or a shipped score by its name. `prompt` and `roles` give what it leaves out."""
   path = SHIPPED / f"{name.lower()}.toml" if name.lower() in shipped_scores() and not Path(name).is_file() else Path(name)
   try:
     with path.open("rb") as file:
@@ -98,7 +107,7 @@ def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score
       raise BadInput("It is empty. The fields are in docs/steering.md.")
     if DEEP_KEY.search(text):
       raise BadInput(f"It has a dotted name of more than {MAX_KEY_PARTS} parts. The fields are in docs/steering.md.")
-    return _resolved(msgspec.toml.decode(text, type=ScoreFile, strict=False), path.parent, prompt, roles)
+    return _resolve(msgspec.toml.decode(text, type=ScoreFile, strict=False), path.parent, prompt, roles)
   except OSError as error:
     raise BadInput(f"Cannot read the score {name}: {error.strerror}. Name a file, or {', '.join(shipped_scores())}.") from error
   except UnicodeError as error:
@@ -109,8 +118,8 @@ def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score
     raise BadInput(f"In the score {path}: {error}") from error
 
 
-def _resolved(file: ScoreFile, folder: Path, prompt: Prompt | None, roles: dict[str, str]) -> Score:
-  """Every name is looked up and every sound read now, so that nothing can fail in mid-play."""
+def _resolve(file: ScoreFile, folder: Path, prompt: Prompt | None, roles: dict[str, str]) -> Score:
+  """Looks up every name and reads every sound now, so that nothing can fail in mid-play."""
   if file.version != VERSION:
     raise BadInput(f"Its version is {file.version}, and this reads {VERSION}. Upgrade ace-tiny.")
   if len(file.stingers) > MAX_STINGERS:
@@ -118,16 +127,19 @@ def _resolved(file: ScoreFile, folder: Path, prompt: Prompt | None, roles: dict[
   for kind, names in (("roles", [AUTO, *file.roles]), ("stingers", file.stingers), ("states", file.states)):
     if len({folded(name) for name in names}) < len(names):
       raise BadInput(f"Two of the {kind} {', '.join(names)} differ only in case or spacing. Rename one.")
+
   roles = roles | {folded(name): words for name, words in file.roles.items()}
   stingers = {
     name: synthesise(VOICES[folded(sound)]) if folded(sound) in VOICES else read_audio(folder / sound, max_s=MAX_STINGER_S)
     for name, sound in file.stingers.items()
   }
+
   states = {}
   for name, state in file.states.items():
     shared = ScoreSettings(caption=state.caption or file.caption, bpm=file.bpm, key=file.key).over(prompt)
-    wish = MusicTarget(state.over(shared), known_name("role", state.role, [AUTO, *roles]), name)
-    states[name] = wish, state.stinger and known_name("stinger", state.stinger, list(stingers | VOICES))
+    target = MusicTarget(state.over(shared), known_name("role", state.role, [AUTO, *roles]), name)
+    states[name] = target, state.stinger and known_name("stinger", state.stinger, list(stingers | VOICES))
+
   start = file.start or next(iter(states), None)
   opening = states[known_name("state", start, states)][0] if start else MusicTarget(file.over(prompt))
   return Score(opening, roles, states, stingers)

@@ -1,4 +1,4 @@
-"""Between a client and the daemon. A command with a field that the daemon does not know is refused."""
+"""The commands that a client sends to the daemon, and its replies. A command with an unknown field is refused."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, TypeVar
@@ -7,7 +7,7 @@ import msgspec
 
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import BPM_RANGE
-from composer.drive.reading import Reading
+from composer.drive.schema import Reading
 from composer.protocol.renderer import OPEN_HZ
 from composer.protocol.wire import Message, Refused
 
@@ -20,7 +20,7 @@ Timed = Literal["now", "beat", "bar"]
 
 
 class Steer(Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
-  """What is left out stays as it is."""
+  """Changes the music or the mix. What is left out stays as it is."""
 
   caption: str | None = None
   role: str | None = None
@@ -36,24 +36,30 @@ class Steer(Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Sense(Message, frozen=True, forbid_unknown_fields=True):
-  """A reading of a live drive."""
+  """Delivers one reading of a live drive."""
 
   reading: Reading
 
 
 class Stop(Message, frozen=True, forbid_unknown_fields=True):
+  """Ends the run, with an outro or without."""
+
   outro: bool = True
 
 
 class Ask(Message, frozen=True, forbid_unknown_fields=True):
-  """For the status."""
+  """Requests the status."""
 
 
 class Steered(Message, frozen=True):
+  """The reply to `Steer` and to `Sense`."""
+
   heard_in_s: float | None  # None if that cannot be told: nothing plays, the worker is reloading, or the run ends first
 
 
 class Stopping(Message, frozen=True):
+  """The reply to `Stop`."""
+
   ends_in_s: float
   outro: bool
 
@@ -68,7 +74,7 @@ class Coming(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Status(Message, frozen=True, kw_only=True):
-  """docs/playing.md describes the fields."""
+  """The state of a run, and the reply to `Ask`. docs/playing.md describes the fields."""
 
   passed: bool = True
   failed: tuple[str, ...] = ()
@@ -125,7 +131,7 @@ Answer = TypeVar("Answer", Status, Steered, Stopping)
 
 
 def answer_among(replies: Iterable[Reply], kind: type[Answer]) -> Answer | None:
-  """A refusal is raised."""
+  """Returns the first reply of this kind, if there is one. A refusal raises BadInput."""
   for reply in replies:
     if isinstance(reply, Refused):
       raise BadInput(reply.message)

@@ -1,11 +1,11 @@
-"""Between the daemon and the renderer. Positions are in samples."""
+"""The messages between the daemon and the renderer. Positions are in samples."""
 
 from ace_tiny.units import Floats
 from composer.protocol.wire import Message, Refused
 
 OPEN_HZ = 20_000.0  # a low-pass filter set this high is off
 NOTICE_S = 0.12  # for a timed message: the last position may be 50 ms old, and the daemon has to send it
-LATE_S = 0.05
+LATE_S = 0.05  # A cue that starts later than this after its sample counts as late.
 
 
 class Splice(Message, frozen=True, kw_only=True):
@@ -20,7 +20,7 @@ class Splice(Message, frozen=True, kw_only=True):
 
 
 class Start(Message, frozen=True):
-  """The prebuffer is full."""
+  """Begin playback: the prebuffer is full."""
 
 
 class Advance(Message, frozen=True):
@@ -30,6 +30,8 @@ class Advance(Message, frozen=True):
 
 
 class Controls(Message, frozen=True, kw_only=True):
+  """Set the gain, the low-pass filter and the pause."""
+
   gain_db: float = 0.0
   lowpass_hz: float = OPEN_HZ
   paused: bool = False
@@ -37,11 +39,13 @@ class Controls(Message, frozen=True, kw_only=True):
 
 
 class Duck(Message, frozen=True):
+  """Turn the music down for a while."""
+
   duration_s: float
 
 
 class Cue(Message, frozen=True):
-  """Play this over the music."""
+  """Play a short sound over the music."""
 
   pcm: Floats
   at_sample: int | None = None  # on the output's clock; None is at once
@@ -65,7 +69,7 @@ class Release(Message, frozen=True):
 
 
 class Position(Message, frozen=True, kw_only=True):
-  """All that the renderer has to say, so that a lost one is made good by the next."""
+  """The renderer's whole state, so that a lost message is made good by the next."""
 
   played: int = 0  # on the output's clock, which also counts warm-up sound, loops and pauses
   head: int = 0  # where the timeline is being read, which goes back in a fallback loop

@@ -1,16 +1,26 @@
-"""The two ends of a link. Every wait has a deadline, and every queue a bound."""
+"""ZeroMQ sockets that send and receive messages, with their addresses and CURVE keys.
+
+A socket may be in a folder that only the user can open, on loopback, or anywhere behind a CURVE key. Every wait has a deadline,
+and every queue a bound.
+"""
 
 import contextlib
+import errno
 import logging
 import os
+import socket
+import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from ace_tiny.errors import BadInput
-from composer.protocol.addresses import CurveKey, is_served, socket_file
+from ace_tiny.system.files import private_folder
+from ace_tiny.web.address import is_loopback
 from composer.protocol.wire import Malformed, Message, Refused, decode, encode
 
 MAX_FRAME_BYTES = 128 << 20  # ZeroMQ drops a peer that sends more, before reading it.
@@ -20,17 +30,94 @@ LINGER_MS = 500
 
 log = logging.getLogger(__name__)
 
+IPC, TCP = "ipc://", "tcp://"
+
+
+@dataclass(frozen=True)
+class CurveKey:
+  """A key pair, held at both ends, which encrypts a worker's link and admits only those who have it."""
+
+  public: bytes
+  secret: bytes = field(repr=False)
+
+  def callback(self, domain: str, key: bytes) -> bool:
+    """Whether to admit a client. pyzmq's authenticator calls it by this name."""
+    return key == self.public
+
+
+def read_key(path: Path, *, make: bool = False) -> CurveKey:
+  """Reads a key file. With `make`, it first creates one that is missing."""
+  try:
+    if make and not path.exists():
+      with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(zmq.curve_keypair()[1] + b"\n")
+    with path.open("rb") as file:
+      secret = file.read(64).strip()
+    return CurveKey(zmq.curve_public(secret), secret)
+  except OSError as error:
+    raise BadInput(f"Cannot use the key {path}: {error.strerror}. Copy the file that `worker --curve-key` made.") from error
+  except (ValueError, zmq.ZMQError) as error:
+    raise BadInput(f"{path} does not hold a CURVE key. Copy the file that `worker --curve-key` made.") from error
+
+
+def runtime_folder() -> Path:
+  """The user's private folder for sockets."""
+  return private_folder(Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir()), "XDG_RUNTIME_DIR")
+
+
+def control_address(given: str | None = None) -> str:
+  """The address of the daemon's control socket: the given one, or the default."""
+  return checked(given) if given else f"{IPC}{runtime_folder() / 'control'}"
+
+
+def checked(address: str, *, encrypted: bool = False) -> str:
+  """Validates an address, and returns it as ZeroMQ spells it. A bare path is taken as ipc://."""
+  if address.startswith(TCP):
+    host, _, port = address.removeprefix(TCP).rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+      raise BadInput(f"{address} lacks a host or a port. Write it as tcp://127.0.0.1:5555.")
+    host = "127.0.0.1" if host.lower() == "localhost" else host
+    if not encrypted and not is_loopback(host):
+      raise BadInput(f"{address} is beyond loopback. Use 127.0.0.1 and an SSH tunnel or, for a worker, --curve-key.")
+    return f"{TCP}{host}:{int(port)}"
+
+  name = address.removeprefix(IPC)
+  if not name or (name == address and ":" in name):
+    raise BadInput(f"{address!r} is not an address. Write a path, ipc://PATH or tcp://127.0.0.1:PORT.")
+  path = Path(name).absolute()
+  if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
+    raise BadInput(f"The socket path {path} is longer than {zmq.IPC_PATH_MAX_LEN} bytes. Name a shorter one.")
+  return f"{IPC}{path}"
+
+
+def socket_file(address: str) -> Path | None:
+  return Path(address.removeprefix(IPC)) if address.startswith(IPC) else None
+
+
+def is_served(address: str) -> bool:
+  """Whether a server listens there. ZeroMQ cannot tell: it waits for an absent one, and takes over a present one's file."""
+  host, _, port = address.removeprefix(TCP).rpartition(":")
+  path = socket_file(address)
+  with socket.socket(socket.AF_UNIX if path else socket.AF_INET6 if "[" in host else socket.AF_INET) as probe:
+    probe.settimeout(1)
+    # A server that is suspended accepts nobody, so in the end its backlog is full.
+    return probe.connect_ex(str(path) if path else (host.strip("[]"), int(port))) in (0, errno.EAGAIN)
+
 
 class AddressInUse(BadInput):
-  pass
+  """Another process already listens at the address."""
 
 
-class _End:
+class _Endpoint:
+  """What both ends of a link share. `expected` is the union of the message types that this end receives."""
+
   def __init__(self, kind: int, address: str, expected: Any, key: CurveKey | None, max_bytes: int):
     self.address, self._expected = address, expected
     self._context = zmq.Context()
     self.socket = self._context.socket(kind)
-    self.socket.hwm, self.socket.maxmsgsize, self.socket.reconnect_ivl = QUEUE_MESSAGES, max_bytes, 20
+    self.socket.hwm = QUEUE_MESSAGES
+    self.socket.maxmsgsize = max_bytes
+    self.socket.reconnect_ivl = 20
     self.socket.ipv6 = "[" in address
     if key:
       self.socket.curve_publickey, self.socket.curve_secretkey = key.public, key.secret
@@ -44,27 +131,28 @@ class _End:
   def close(self, linger_ms: int = LINGER_MS) -> None:
     self._context.destroy(linger_ms)
 
-  def _arrived(self) -> Iterator[list[bytes]]:
+  def _pending_frames(self) -> Iterator[list[bytes]]:
     with contextlib.suppress(zmq.Again):
       for _ in range(BATCH_MESSAGES):
         yield self.socket.recv_multipart(zmq.NOBLOCK)
 
 
-class Server(_End):
-  """A ROUTER. It answers what it cannot read with `Refused`."""
+class Server(_Endpoint):
+  """The listening end of a link, a ROUTER socket. It answers what it cannot read with `Refused`."""
 
   def __init__(self, address: str, expected: Any, key: CurveKey | None = None, max_bytes: int = MAX_FRAME_BYTES):
-    self._file, self._guard = socket_file(address), None
+    self._file, self._authenticator = socket_file(address), None
     if self._file and self._file.exists() and not self._file.is_socket():
       raise BadInput(f"{self._file} exists and is not a socket. Name another address.")
     if self._file and is_served(address):
       raise AddressInUse(f"Another process is listening at {address}. Stop it, or name another address.")
+
     super().__init__(zmq.ROUTER, address, expected, key, max_bytes)
     self.socket.router_handover = True
     if key:
-      self._guard = ThreadAuthenticator(self._context)
-      self._guard.start()
-      self._guard.configure_curve_callback(credentials_provider=key)
+      self._authenticator = ThreadAuthenticator(self._context)
+      self._authenticator.start()
+      self._authenticator.configure_curve_callback(credentials_provider=key)
       self.socket.curve_server = True
     try:
       self.socket.bind(address)
@@ -75,26 +163,27 @@ class Server(_End):
       self._file.chmod(0o600)
 
   def receive(self) -> Iterator[tuple[bytes, Any]]:
-    for peer, *frames in self._arrived():
+    """Yields the messages that have arrived, each with its sender, without waiting."""
+    for peer, *frames in self._pending_frames():
       try:
         yield peer, decode(frames, self._expected)
       except Malformed as error:
         self.send(peer, Refused(str(error)))
 
   def send(self, peer: bytes, message: Message) -> None:
-    """A peer that is gone, or does not read, loses the message."""
+    """Sends without waiting. A peer that is gone, or does not read, loses the message."""
     self.socket.send_multipart([peer, *encode(message)])
 
   def close(self, linger_ms: int = LINGER_MS) -> None:
-    if self._guard:
-      self._guard.stop()
+    if self._authenticator:
+      self._authenticator.stop()
     super().close(linger_ms)
     if self._file and self._file.is_socket():
       self._file.unlink(missing_ok=True)
 
 
-class Peer(_End):
-  """A DEALER. `name` makes it the same peer to the server after it reconnects."""
+class Peer(_Endpoint):
+  """The connecting end of a link, a DEALER socket. `name` makes it the same peer to the server after it reconnects."""
 
   def __init__(self, address: str, expected: Any, key: CurveKey | None = None, name: bytes | None = None):
     super().__init__(zmq.DEALER, address, expected, key, MAX_FRAME_BYTES)
@@ -109,14 +198,15 @@ class Peer(_End):
       raise BadInput(f"Cannot connect to {address}: {zmq.strerror(error.errno or 0)}. Check the address.") from error
 
   def receive(self) -> Iterator[Any]:
-    for frames in self._arrived():
+    """Yields the messages that have arrived, without waiting."""
+    for frames in self._pending_frames():
       try:
         yield decode(frames, self._expected)
       except Malformed as error:
         log.warning("Ignored a message from %s. %s", self.address, error)
 
   def send(self, message: Message, within_s: float = 0.0) -> bool:
-    """False if the queue stays full."""
+    """Queues a message. Returns False if the queue stays full for `within_s`."""
     try:
       self.socket.sndtimeo = round(1000 * within_s)
       self.socket.send_multipart(encode(message))
@@ -126,26 +216,28 @@ class Peer(_End):
 
 
 class Wakeup:
-  """Wakes a thread that waits on sockets, from another thread."""
+  """A pipe with which one thread wakes another that waits on sockets."""
 
   def __init__(self) -> None:
-    self.descriptor, self._clapper = os.pipe()
-    os.set_blocking(self._clapper, False)
+    self.descriptor, self._write_descriptor = os.pipe()
+    os.set_blocking(self._write_descriptor, False)
 
   def ring(self) -> None:
+    """Makes `descriptor` readable."""
     with contextlib.suppress(BlockingIOError):
-      os.write(self._clapper, b".")
+      os.write(self._write_descriptor, b".")
 
   def hush(self) -> None:
+    """Empties the pipe, which must be readable."""
     os.read(self.descriptor, 4096)
 
   def close(self) -> None:
     os.close(self.descriptor)
-    os.close(self._clapper)
+    os.close(self._write_descriptor)
 
 
 def wait(sources: list[Any], timeout_s: float) -> list[Any]:
-  """Those of the sockets and file descriptors that are readable or closed."""
+  """Waits for any of these sockets and file descriptors to be readable or closed, and returns those that are."""
   poller = zmq.Poller()
   for source in sources:
     poller.register(source, zmq.POLLIN)

@@ -1,4 +1,4 @@
-"""Between the daemon and the worker. A frame here is the back end's own: one row of its state."""
+"""The messages between the daemon and the worker. A frame here is the back end's own: one row of its state."""
 
 from typing import Annotated
 
@@ -17,6 +17,7 @@ MODEL_KEYS = ("backend", "weights", "adapter", "vae")  # of the provenance
 
 
 def same_model(provenance: dict[str, str], other: dict[str, str]) -> bool:
+  """Whether two provenances name the same back end and weights."""
   return all(provenance.get(key) == other.get(key) for key in MODEL_KEYS)
 
 
@@ -58,6 +59,8 @@ class Hello(Message, frozen=True, kw_only=True):
 
 
 class Ready(Message, frozen=True, kw_only=True):
+  """The reply to `Hello`, once the model is loaded and warm."""
+
   geometry: Geometry
   provenance: dict[str, str]
   timbre: Floats | None  # opaque, and handed back in each request
@@ -67,7 +70,7 @@ class Ready(Message, frozen=True, kw_only=True):
 
 
 class Compose(Message, frozen=True, kw_only=True):
-  """It cancels any earlier request."""
+  """Request one section. It cancels any earlier request."""
 
   serial: Count
   prompt: Prompt  # with the role's words in its caption
@@ -91,12 +94,16 @@ class Compose(Message, frozen=True, kw_only=True):
 
 
 class Timing(msgspec.Struct, frozen=True):
+  """How long the worker took over a section."""
+
   compose_s: Duration
   prepare_s: Duration = 0.0  # 0 when the caption was ready
   step_s: Duration = 0.0  # the longest stretch in which it could not be cancelled
 
 
 class Section(Message, frozen=True, kw_only=True):
+  """The reply to `Compose`: the new state, and its PCM."""
+
   serial: int
   state: Floats
   pcm: Floats
@@ -107,16 +114,20 @@ class Section(Message, frozen=True, kw_only=True):
 
 
 class Ping(Message, frozen=True):
+  """Ask whether the worker is alive."""
+
   awaiting: int | None  # the serial number whose answer is still to come
 
 
 class Heartbeat(Message, tag="pulse", frozen=True):
+  """The reply to `Ping`."""
+
   awaiting: int | None
   lost: bool  # The worker does not know this daemon or that request: it restarted, or the link dropped a message.
 
 
 class Bye(Message, frozen=True):
-  pass
+  """Release the worker."""
 
 
 ToWorker = Hello | Compose | Ping | Bye

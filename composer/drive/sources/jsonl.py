@@ -1,4 +1,4 @@
-"""JSON Lines: our own readings, and gpsd's reports."""
+"""Reads JSON Lines: ace-tiny's own readings, and gpsd's reports."""
 
 import json
 import logging
@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from ace_tiny.errors import BadInput
-from composer.drive.reading import Reading
-from composer.drive.sources import cells
-from composer.drive.sources.text import MOST_LINE_CHARACTERS, lines_of, open_text
+from composer.drive.columns import cells
+from composer.drive.schema import Reading
+from composer.drive.sources.text import MAX_LINE_CHARACTERS, lines_of, open_text
 
 FORMAT, VERSION = "ace-tiny drive", 1  # A line may say so; without one, the version is 1.
 DISORDER_S = 5.0
@@ -24,14 +24,16 @@ log = logging.getLogger(__name__)
 
 
 class JsonlDecoder:
+  """Decodes lines into readings. It remembers which unknown fields it has warned of, and which receiver it follows."""
+
   def __init__(self) -> None:
     self._unknown: set[str] = set()
     self._receiver: Any = None
 
   def __call__(self, line: str) -> Reading | None:
-    """None for a line with nothing to tell. Its `t` is NaN if the line has none."""
-    if len(line) > MOST_LINE_CHARACTERS:
-      raise BadInput(f"it is over {MOST_LINE_CHARACTERS} characters long")
+    """Returns None for a line that holds no reading. The reading's `t` is NaN if the line has none."""
+    if len(line) > MAX_LINE_CHARACTERS:
+      raise BadInput(f"it is over {MAX_LINE_CHARACTERS} characters long")
     try:
       if not (text := line.strip()):
         return None
@@ -40,7 +42,8 @@ class JsonlDecoder:
         if (version := fields.get("version", VERSION)) != VERSION:
           raise BadInput(f"it begins a drive of version {version!r:.20}, which needs a later ace-tiny")
         return None
-      if not (fields := _measured(self._from_gpsd(fields) if "class" in fields else self._known(fields))):
+      fields = _drop_blanks(self._from_gpsd(fields) if "class" in fields else self._known_fields(fields))
+      if not fields:
         return None
       reading = msgspec.convert(fields, Reading, strict=False)
     except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
@@ -48,7 +51,7 @@ class JsonlDecoder:
     reading.t = reading.t if "t" in fields else math.nan
     return reading
 
-  def _known(self, fields: dict[str, Any]) -> dict[str, Any]:
+  def _known_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
     if fields.keys() <= FIELDS:
       return fields
     fields = {name.lower(): value for name, value in fields.items()}
@@ -68,16 +71,19 @@ class JsonlDecoder:
     if self._receiver != report.get("device"):
       return {}
     fields = {ours: report[theirs] for theirs, ours in GPSD_FIELDS.items() if theirs in report}
-    return fields | ({"t": cells.seconds(report["time"], "dmy")} if isinstance(report.get("time"), str) else {})
+    return fields | ({"t": cells.parse_timestamp(report["time"], "dmy")} if isinstance(report.get("time"), str) else {})
 
 
-def _measured(fields: dict[str, Any]) -> dict[str, Any]:
+def _drop_blanks(fields: dict[str, Any]) -> dict[str, Any]:
+  """Drops the blank fields, and puts text in lower case."""
   tidied = ((name, value.strip().lower() if isinstance(value, str) else value) for name, value in fields.items())
   return {name: value for name, value in tidied if value not in (None, "")}
 
 
-def read_lines(path: Path) -> Iterator[Reading]:
-  decode, first_t, last_t, untimed = JsonlDecoder(), None, 0.0, 0
+def read_jsonl(path: Path) -> Iterator[Reading]:
+  """Yields a file's readings, timed from the first. A last line that is cut off is skipped."""
+  decode = JsonlDecoder()
+  first_t, last_t, untimed = None, 0.0, 0
   with open_text(path) as file:
     for number, line in enumerate(lines_of(file), 1):
       try:
@@ -89,6 +95,7 @@ def read_lines(path: Path) -> Iterator[Reading]:
           ) from error
         log.warning("%s is cut off in line %d. Read the lines before that.", path, number)
         break
+
       if reading and math.isnan(reading.t):
         if (untimed := untimed + 1) == 1:
           log.warning("Skipping line %d, and any other that has no `t`.", number)

@@ -1,4 +1,4 @@
-"""NMEA 0183, as a table. The sentences that share a time make one row, whichever talker sent them."""
+"""Reads NMEA 0183 as columns. The sentences that share a time make one row, whichever talker sent them."""
 
 import array
 import datetime
@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from ace_tiny.errors import BadInput
-from composer.drive.sources.cells import DAY_S
-from composer.drive.sources.columns import QUANTITIES, Column
-from composer.drive.sources.csv_table import ColumnData, measured
+from composer.drive.columns.cells import DAY_S, blank_huge
+from composer.drive.columns.headers import QUANTITIES, Column, ColumnData
 from composer.drive.sources.text import lines_of, open_text
 
 ANY_SENTENCE = re.compile(r"\$[A-Z]{5},")
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def read_nmea(path: Path) -> list[ColumnData]:
-  clock, fixed = _Clock(), False
+  clock, fixed = _FixClock(), False
   columns = t, *measures = [array.array("d") for _ in COLUMNS]
   for sentence in _sentences(path):
     if sentence.msgID != "VTG":  # which has no time, and belongs to the fix before it
@@ -48,17 +47,19 @@ def read_nmea(path: Path) -> list[ColumnData]:
       for column, value in zip(measures, _measures(sentence), strict=True):
         if math.isnan(column[-1]):
           column[-1] = value
+
   if not t:
     raise BadInput("It has no RMC, GGA, GLL or GNS sentence with a fix, a time and a right checksum. Log again under open sky.")
-  return [ColumnData(column, measured(np.array(values))) for column, values in zip(COLUMNS, columns, strict=True)]
+  return [ColumnData(column, blank_huge(np.array(values))) for column, values in zip(COLUMNS, columns, strict=True)]
 
 
 def _sentences(path: Path) -> Iterator[Any]:
-  """Checksums are optional, but in a log that has them, a sentence without one is cut off."""
+  """Yields the parsed sentences. Checksums are optional, but in a log that has them, one without is cut off."""
   import pynmeagps  # Late, since its tables take a while to load.
 
   with open_text(path) as file:
     checked = any(match[2] for line in lines_of(file) for match in SENTENCE.finditer(line))
+
   good = damaged = 0
   with open_text(path) as file:
     for body, checksum in (parts for line in lines_of(file) for parts in SENTENCE.findall(line)):
@@ -72,7 +73,7 @@ def _sentences(path: Path) -> Iterator[Any]:
 
 
 def _has_fix(sentence: Any) -> bool:
-  """GNS has a mode for each constellation."""
+  """Whether the sentence is valid, and has its time. GNS has a mode for each constellation."""
   mode = getattr(sentence, "posMode", "")
   void = getattr(sentence, "status", "") == "V" or getattr(sentence, "quality", 1) == 0 or set(mode) == {"N"}
   return not void and (sentence.msgID == "VTG" or isinstance(getattr(sentence, "time", None), datetime.time))
@@ -90,7 +91,7 @@ def _measures(sentence: Any) -> tuple[float, float, float, float]:
   return latitude, longitude, first("sogk") * KNOTS_PER_KMH if math.isnan(knots) else knots, first("cog", "cogt")
 
 
-class _Clock:
+class _FixClock:
   """Seconds since the first fix. Most sentences give only the time of day, so a date serves just to count whole days."""
 
   def __init__(self) -> None:
@@ -99,13 +100,15 @@ class _Clock:
     self._origin_s: float | None = None  # of the dates
 
   def advance(self, time: datetime.time) -> bool:
-    """Whether the time is a new one."""
-    before_s, self._of_day_s = self._of_day_s, 3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6
+    """Moves to this time of day, and returns whether it is a new one."""
+    before_s = self._of_day_s
+    self._of_day_s = 3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6
     if before_s is not None:
       self._t += (self._of_day_s - before_s + CORRECTION_S) % DAY_S - CORRECTION_S
     return self._of_day_s != before_s
 
   def seconds(self, date: object) -> float:
+    """Returns the current time, after adding any whole days that `date` shows to have passed."""
     if isinstance(date, datetime.date) and self._of_day_s is not None:
       origin_s = date.toordinal() * DAY_S + self._of_day_s - self._t
       self._origin_s = self._origin_s or origin_s

@@ -1,4 +1,4 @@
-"""A table's clock: which column, in what unit, and its rows in order."""
+"""Finds a table's time column, infers its unit, and puts the rows in order of time."""
 
 import logging
 import math
@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ace_tiny.errors import BadInput
+from composer.drive.columns.cells import DAY_S
+from composer.drive.columns.comparison import steps_m
+from composer.drive.columns.headers import SECONDS, ColumnData, Values
 from composer.drive.motion import METRES_PER_DEGREE
-from composer.drive.sources.cells import DAY_S
-from composer.drive.sources.column_fit import steps_m
-from composer.drive.sources.columns import SECONDS
-from composer.drive.sources.csv_table import ColumnData, Values
 
 YEAR_1990_S, YEAR_2100_S = 6.3e8, 4.1e9
 SPREADSHEET_DAYS = (20_000, 80_000)
@@ -19,7 +18,7 @@ SURELY_SECONDS, SURELY_MILLISECONDS = 8, 100  # for the step between rows
 STEADY = 0.8  # the least share of a clock's steps that go one way
 CRAWL_MPS, SOME_WAY_M = 0.2, 200.0
 DISORDER_S = 5.0  # A clock that falls by more was reset.
-DIALS_S = (60, 3600, DAY_S)  # Or it shows only seconds, minutes or the time of day, and has come round.
+WRAP_PERIODS_S = (60, 3600, DAY_S)  # Or it shows only seconds, minutes or the time of day, and has come round.
 
 Rows = NDArray[np.intp]
 
@@ -27,15 +26,18 @@ log = logging.getLogger(__name__)
 
 
 def infer_times(candidates: list[ColumnData], latitude: Values | None, longitude: Values | None) -> tuple[Rows, Values]:
-  """The rows that have a time, in order, and their seconds from the first."""
+  """Returns the rows that have a time, in order, and their seconds from the first."""
   distinct = [len(np.unique(series.values[np.isfinite(series.values)])) for series in candidates]
   if max(distinct, default=0) < 2:
     example = next((f", such as {series.example!r}" if series.example else "" for series in candidates), "")
     raise BadInput(f"It has fewer than two times that can be read{example}. Use seconds or ISO 8601, in a log of some length.")
+
   clocks = [(series, count) for series, count in zip(candidates, distinct, strict=True) if count > 1]
   clocks = [(series, count) for series, count in clocks if abs(_trend(series)) >= STEADY] or clocks  # or the rows are shuffled
   fine = [series for series, count in clocks if 2 * count > max(count for _, count in clocks)]
-  series = _dated(min(fine, key=lambda series: (_trend(series) < 0, not (series.stamped or series.column.unit))), candidates)
+  likeliest = min(fine, key=lambda series: (_trend(series) < 0, not (series.stamped or series.column.unit)))
+  series = _choose_date_order(likeliest, candidates)
+
   rows = np.flatnonzero(np.isfinite(series.values))
   if series.unreadable > len(rows) / 4:
     raise BadInput(
@@ -43,10 +45,11 @@ def infer_times(candidates: list[ColumnData], latitude: Values | None, longitude
     )
   if series.unreadable:
     log.warning("Skipped %d rows whose %r cannot be read, such as %r.", series.unreadable, series.column.header, series.example)
+
   t = series.values[rows]
   if not series.stamped:
-    t = _seconds(series, t, None if latitude is None or longitude is None else (latitude[rows], longitude[rows]))
-  rows, t = _in_order(rows, t, series.grouped)
+    t = _to_seconds(series, t, None if latitude is None or longitude is None else (latitude[rows], longitude[rows]))
+  rows, t = _sort_rows(rows, t, series.grouped)
   steps = np.diff(t)
   if series.stamped and (steps == 0).mean() > 0.3 and not (t % 60).any():
     raise BadInput(f"The times in {series.column.header!r} have lost their seconds. Export them as hh:mm:ss, or as ISO 8601.")
@@ -62,8 +65,8 @@ def _trend(series: ColumnData) -> float:
   return rising if rising >= 0.5 else rising - 1
 
 
-def _dated(series: ColumnData, candidates: list[ColumnData]) -> ColumnData:
-  """Of the two ways to read 01/02/2024: one that reads every row, and does not jump by a month at midnight."""
+def _choose_date_order(series: ColumnData, candidates: list[ColumnData]) -> ColumnData:
+  """Chooses the way to read 01/02/2024 that reads every row, and does not jump by a month at midnight."""
   both = [other for other in candidates if other.column.index == series.column.index]
   both = [other for other in both if other.unreadable == min(each.unreadable for each in both)]
   steps = [np.diff(other.values[np.isfinite(other.values)]) for other in both]
@@ -76,9 +79,11 @@ def _dated(series: ColumnData, candidates: list[ColumnData]) -> ColumnData:
   raise BadInput(f"The dates in {header!r} may have the day or the month first. Give --column 'time={header}:dmy', or :mdy.")
 
 
-def _seconds(series: ColumnData, values: Values, position: tuple[Values, Values] | None) -> Values:
+def _to_seconds(series: ColumnData, values: Values, position: tuple[Values, Values] | None) -> Values:
+  """Converts numeric times to seconds, by the header's unit, or else by their size, their step and the car's speed."""
   if unit := series.column.unit:
     return values * SECONDS[unit]
+
   steps = np.abs(np.diff(values))
   middle, step = float(np.median(values)), float(np.median(steps[steps > 0]))
   for unit in ("s", "ms", "us", "ns"):
@@ -86,11 +91,10 @@ def _seconds(series: ColumnData, values: Values, position: tuple[Values, Values]
       return values * SECONDS[unit]
   if SPREADSHEET_DAYS[0] < middle < SPREADSHEET_DAYS[1] and step < 9e-4:
     return np.round(values * DAY_S, 3)
-  if (
-    (values % 100 < 60).all() and (values % 10_000 < 6000).all() and ((steps > 40) & (steps < 50)).any() and step <= 10
-  ):  # hhmmss, as in NMEA
-    seconds: Values = values // 10_000 * 3600 + values // 100 % 100 * 60 + values % 100
-    return seconds
+  fits_hhmmss = (values % 100 < 60).all() and (values % 10_000 < 6000).all()  # as in NMEA
+  if fits_hhmmss and ((steps > 40) & (steps < 50)).any() and step <= 10:
+    return np.asarray(values // 10_000 * 3600 + values // 100 % 100 * 60 + values % 100)
+
   metres, pace = _travelled(values, *position) if position else (0.0, math.nan)
   if step < SURELY_SECONDS and not pace < CRAWL_MPS:
     return values
@@ -117,22 +121,26 @@ def _travelled(t: Values, latitude: Values, longitude: Values) -> tuple[float, f
   return float(metres[-1]), float(metres[-1] / 10 / max(np.abs(np.diff(tenths)).min(), 1e-9))
 
 
-def _in_order(rows: Rows, t: Values, grouped: bool) -> tuple[Rows, Values]:
+def _sort_rows(rows: Rows, t: Values, grouped: bool) -> tuple[Rows, Values]:
+  """Sorts the rows, after undoing a clock's wrap-arounds, restarts and the end of summer time."""
   if dated := np.median(t) > YEAR_1990_S:  # Until its first fix, a receiver's clock is in 1970 or 1980.
     rows, t = rows[t > YEAR_1990_S], t[t > YEAR_1990_S]
   if (np.diff(t) < 0).sum() > (np.diff(t) > 0).sum():  # the newest first
     rows, t = rows[::-1], t[::-1]
-  falls, added = (np.flatnonzero(np.diff(t) < -DISORDER_S) + 1).tolist(), np.zeros(len(t))
-  dial_s = next((dial_s for dial_s in DIALS_S if t.max() <= dial_s), math.inf)
+
+  falls = (np.flatnonzero(np.diff(t) < -DISORDER_S) + 1).tolist()
+  added = np.zeros(len(t))
+  wrap_s = next((wrap_s for wrap_s in WRAP_PERIODS_S if t.max() <= wrap_s), math.inf)
   for at in falls if len(falls) <= max(3, len(t) / 10) and not grouped else ():  # More, and the rows are shuffled.
     fall_s = t[at - 1] - t[at]
     if dated:
       added[at] = 3600 * (3540 < fall_s <= 3600)  # the end of summer time
-    elif fall_s > (DAY_S / 2 if dial_s == DAY_S else dial_s - 2 * DISORDER_S):
-      added[at] = dial_s
+    elif fall_s > (DAY_S / 2 if wrap_s == DAY_S else wrap_s - 2 * DISORDER_S):
+      added[at] = wrap_s
     elif t[min(at + 1, len(t) - 1)] < t[at - 1] and t[at] < t[max(at - 2, 0)]:  # or else one row is out of place
       log.warning("The clock falls back by %g s at data row %d. Took that as the logger starting again.", fall_s, rows[at] + 1)
       added[at] = fall_s + 1
+
   t = t + np.cumsum(added)
   order = np.argsort(t, kind="stable")
   return rows[order], t[order]

@@ -1,4 +1,4 @@
-"""openpilot's rlogs and qlogs: Cap'n Proto messages end to end, plain or compressed, a file for each minute."""
+"""Reads openpilot's rlogs and qlogs: Cap'n Proto messages end to end, plain or compressed, a file for each minute."""
 
 import bz2
 import contextlib
@@ -14,26 +14,26 @@ from typing import IO, Any
 import msgspec
 
 from ace_tiny.errors import BadInput
-from composer.drive.bridge import SERVICES, Translator
+from composer.drive.bridge import SERVICES, OpenpilotTranslator
 from composer.drive.motion import PARKED_AFTER_S
-from composer.drive.reading import Reading
+from composer.drive.schema import Reading
 
 BZ2, ZSTD = b"BZh", b"\x28\xb5\x2f\xfd"
 NAME = re.compile(r"(^|[-_.])([rq])log(\.bz2|\.zst)?$", re.IGNORECASE)
 SCHEMA_PLACES = ("", "cereal", "openpilot/cereal")
 CAR_PLACES = ("opendbc_repo/opendbc/car", "opendbc/car")  # of car.capnp, from the root of a checkout
-MOST_SEGMENTS, MOST_MESSAGE_BYTES = 512, 64 << 20
-MOST_FILE_BYTES = 4 << 30  # unpacked
+MAX_SEGMENTS, MAX_MESSAGE_BYTES = 512, 64 << 20
+MAX_FILE_BYTES = 4 << 30  # unpacked
 REBOOT_S = 60.0  # A clock that falls by more began again, with another route.
 SORTED_MESSAGES = 30_000  # more than a segment holds of those that are wanted
 
-Timed = tuple[float, str, bytes]  # a message, with its time and its service
+TimedMessage = tuple[float, str, bytes]  # a message, with its time and its service
 
 log = logging.getLogger(__name__)
 
 
 def segments(folder: Path) -> list[Path]:
-  """In order, and each as its rlog if it has one."""
+  """Returns a route's log files in order, and for each segment its rlog if it has one."""
   found: dict[str, Path] = {}
   for path in sorted([*folder.glob("*"), *folder.glob("*/*")], key=lambda path: path.name.lower()):  # q, then r
     if path.is_file() and NAME.search(path.name):
@@ -42,7 +42,7 @@ def segments(folder: Path) -> list[Path]:
 
 
 def load_schema(folder: Path) -> Any:
-  """The whole module, since its types crash the process once it is freed."""
+  """Loads log.capnp. It returns the whole module, since its types crash the process once it is freed."""
   try:
     import capnp
     import zstandard  # noqa: F401
@@ -50,6 +50,7 @@ def load_schema(folder: Path) -> Any:
     raise BadInput("openpilot's logs need an extra. Run: pip install 'ace-tiny[openpilot]'") from error
   if not (path := next(filter(Path.is_file, (folder / place / "log.capnp" for place in SCHEMA_PLACES)), None)):
     raise BadInput(f"--schema {folder} holds no log.capnp. Name the cereal folder of the openpilot that wrote the log.")
+
   imports = [path.parent, *(root / place for root in path.absolute().parents[:3] for place in CAR_PLACES)]
   try:
     return capnp.SchemaParser().load(str(path), imports=[str(place) for place in imports if place.is_dir()])
@@ -59,15 +60,18 @@ def load_schema(folder: Path) -> Any:
 
 
 def read_rlogs(paths: list[Path], schema: Any) -> Iterator[Reading]:
+  """Yields the readings of these files, timed from the first."""
   import capnp
 
-  translator, offset_s, last_t = Translator(), None, 0.0
+  translator = OpenpilotTranslator()
+  offset_s, last_t = None, 0.0
   damaged = capnp.KjException, RuntimeError, UnicodeDecodeError, msgspec.ValidationError
-  for t, service, message in (timed for path in paths for timed in _in_order(_wanted(path, schema))):
+  for t, service, message in (timed for path in paths for timed in _sort_by_time(_service_messages(path, schema))):
     reading = None
     with schema.Event.from_bytes(message) as event, contextlib.suppress(*damaged):
       if fields := translator.fields(service, getattr(event, service), getattr(event, "valid", True)):
         reading = msgspec.convert(fields, Reading)
+
     if reading:
       if offset_s is None or t + offset_s < last_t - REBOOT_S:
         offset_s = (0.0 if offset_s is None else last_t + 2 * PARKED_AFTER_S) - t
@@ -75,21 +79,22 @@ def read_rlogs(paths: list[Path], schema: Any) -> Iterator[Reading]:
       yield reading
 
 
-def _in_order(messages: Iterator[Timed]) -> Iterator[Timed]:
-  """The logger writes each service in batches."""
+def _sort_by_time(messages: Iterator[TimedMessage]) -> Iterator[TimedMessage]:
+  """Sorts messages by time, since the logger writes each service in batches."""
   heap = sorted(itertools.islice(messages, SORTED_MESSAGES))
   yield from (heapq.heappushpop(heap, message) for message in messages)
   yield from sorted(heap)
 
 
-def _wanted(path: Path, schema: Any) -> Iterator[Timed]:
+def _service_messages(path: Path, schema: Any) -> Iterator[TimedMessage]:
+  """Yields the messages of the services that the translator reads, up to any damage in the file."""
   import capnp
   import zstandard
 
   messages = 0
   try:
-    with _unpacked(path) as file:
-      for message in _messages(file):
+    with _open_decompressed(path) as file:
+      for message in _split_messages(file):
         # A fork's own kind of message has no name in another schema.
         with schema.Event.from_bytes(message) as event, contextlib.suppress(capnp.KjException):
           if (service := str(event.which())) in SERVICES:
@@ -106,7 +111,7 @@ def _wanted(path: Path, schema: Any) -> Iterator[Timed]:
 
 
 @contextlib.contextmanager
-def _unpacked(path: Path) -> Iterator[Any]:
+def _open_decompressed(path: Path) -> Iterator[Any]:
   import zstandard
 
   with path.open("rb") as file:
@@ -119,21 +124,21 @@ def _unpacked(path: Path) -> Iterator[Any]:
       yield file
 
 
-def _messages(file: IO[bytes]) -> Iterator[bytes]:
-  """Each begins with its count of segments less one, and their sizes in words, padded to a whole word."""
+def _split_messages(file: IO[bytes]) -> Iterator[bytes]:
+  """Splits a file into messages. Each begins with its count of segments less one, and their sizes, padded to a word."""
 
-  def exactly(size: int) -> bytes:
-    if size > MOST_MESSAGE_BYTES or len(data := file.read(size)) < size:
+  def read_exactly(size: int) -> bytes:
+    if size > MAX_MESSAGE_BYTES or len(data := file.read(size)) < size:
       raise EOFError
     return data
 
   total = 0
   while head := file.read(4):
-    if len(head) < 4 or (count := int.from_bytes(head, "little") + 1) > MOST_SEGMENTS:
+    if len(head) < 4 or (count := int.from_bytes(head, "little") + 1) > MAX_SEGMENTS:
       raise EOFError
-    sizes = exactly(4 * (count | 1))
+    sizes = read_exactly(4 * (count | 1))
     if not (size := 8 * sum(struct.unpack_from(f"<{count}I", sizes))):  # A power cut leaves zeros.
       raise EOFError
-    if (total := total + size) > MOST_FILE_BYTES:
-      raise BadInput(f"A file unpacks to more than {MOST_FILE_BYTES >> 30} GB. Name a folder of one-minute segments.")
-    yield head + sizes + exactly(size)
+    if (total := total + size) > MAX_FILE_BYTES:
+      raise BadInput(f"A file unpacks to more than {MAX_FILE_BYTES >> 30} GB. Name a folder of one-minute segments.")
+    yield head + sizes + read_exactly(size)
