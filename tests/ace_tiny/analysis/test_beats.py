@@ -84,7 +84,7 @@ def test_tempo_phase_and_bar_are_carried_through_short_sections():
 
 
 @pytest.mark.parametrize("first_s", [0.0, 0.25])
-def test_the_music_before_settles_which_of_two_equal_pulses_is_the_beat(first_s):
+def test_the_music_before_decides_which_of_two_equal_pulses_is_the_beat(first_s):
   previous = BeatGrid(120.0, (first_s - 1, first_s - 0.5), confidence=1.0)
   grid = track_beats(np.tile(DRUMS[1][: RATE // 4, None], (40, 1)), previous=previous)
   assert grid.next_beat(4.9) == pytest.approx(5 + first_s, abs=0.03)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from ace_tiny.audio.files import AudioWriter, audio_bytes, read_audio, round_to_24_bits
+from ace_tiny.audio.files import AudioWriter, RecordingWriter, audio_bytes, read_audio, round_to_24_bits
 from ace_tiny.audio.formats import AudioFormat
-from ace_tiny.audio.recording import RecordingWriter
 from ace_tiny.errors import Failure
 
 RATE, BLOCK = 48_000, 960

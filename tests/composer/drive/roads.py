@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from composer.drive.feeds import watch
-from composer.drive.reading import Reading
+from composer.drive.schema import Reading
 from composer.drive.sources.formats import DriveLog
 
 RADIUS_M = 6_371_000
@@ -57,7 +57,7 @@ def table(path, columns, separator=",", top="", spell=str):
   return path
 
 
-def told(source, *kinds, **options):
+def detected(source, *kinds, **options):
   recording = watch(source) if isinstance(source, list) else DriveLog(source, **options).recording
   return [event for event in recording.events if event.kind in (kinds or ("curve", "stop", "go", "arrival"))]
 

@@ -8,26 +8,26 @@ import soundfile
 from ace_tiny.errors import BadInput
 from composer import Client
 from composer.drive.feeds import LiveFeed
-from composer.drive.reading import Reading
+from composer.drive.schema import Reading
 from tests.composer.drive.roads import assert_events, readings
 from tests.composer.rig import PATIENCE_S, brief, command, heard, running, session, until
 
 
 def test_a_live_drive_gives_the_recordings_events_whatever_its_own_clock_says():
-  now_s, told = 0.0, []
+  now_s, detected = 0.0, []
   feed = LiveFeed(clock=lambda: 5000 + now_s)
   for reading in readings():
     now_s, reading.t = reading.t, -reading.t
     feed.take(reading)
-    told += feed.due(now_s)
-  assert_events([event for event in told if event.kind in ("curve", "stop", "go")])
+    detected += feed.due(now_s)
+  assert_events([event for event in detected if event.kind in ("curve", "stop", "go")])
 
 
 @pytest.mark.parametrize("reading", [Reading(speed_mps=9), Reading(heading_deg=9)])
 def test_a_pipe_that_closes_ends_the_drive_for_good(reading):
-  feed, told = LiveFeed([reading]), []
-  until(lambda: told.extend(feed.due(1.0)) or "end" in [event.kind for event in told])
-  assert [event.kind for event in [*told, *feed.due(2.0)] if event.kind != "speed"] == ["pause", "end"]
+  feed, detected = LiveFeed([reading]), []
+  until(lambda: detected.extend(feed.due(1.0)) or "end" in [event.kind for event in detected])
+  assert [event.kind for event in [*detected, *feed.due(2.0)] if event.kind != "speed"] == ["pause", "end"]
 
 
 def test_play_follows_a_pipe_and_the_control_socket_and_ends_with_the_pipe(tmp_path):

@@ -35,7 +35,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def on_air(*arguments, token=None):
+def live_run(*arguments, token=None):
   with command("play", *arguments, "--http", 0, "--osc", 0, *(["--token", token] if token else [])) as process:
     said = b"".join(process.stderr.readline() for _ in range(2)).decode()
     osc_port, url = re.search(r"UDP port (\d+).*?(http://[\d.:]+/)", said, re.DOTALL).groups()

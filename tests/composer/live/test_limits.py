@@ -10,7 +10,7 @@ from pythonosc.osc_message_builder import build_msg
 
 from ace_tiny.errors import BadInput
 from ace_tiny.web.address import ListenAddress
-from composer.live.osc import Osc, messages
+from composer.live.osc import OscProtocol, parse_packet
 from composer.live.routes import LiveRoutes
 from composer.protocol.control import Steered
 from tests.web import connected
@@ -58,13 +58,13 @@ def test_a_stream_has_128_listeners():
 
 def test_a_packet_may_have_8_kilobytes():
   fitting, over = (build_msg("/caption", ["a" * letters]).dgram for letters in (8175, 8176))
-  assert len(fitting) == 8192 and len(list(messages(fitting))) == 1
+  assert len(fitting) == 8192 and len(list(parse_packet(fitting))) == 1
   with pytest.raises(BadInput, match="over 8192 bytes"):
-    list(messages(over))
+    list(parse_packet(over))
 
 
 def test_32_packets_wait_and_the_next_is_refused():
-  replies, osc = [], Osc(None)
+  replies, osc = [], OscProtocol(None)
   osc.connection_made(SimpleNamespace(sendto=lambda packet, sender: replies.append((sender, OscMessage(packet).address))))
   for sender in range(33):
     osc.datagram_received(build_msg("/event", [f"hit{sender}"]).dgram, sender)

@@ -10,7 +10,7 @@ from pythonosc.osc_message import OscMessage
 from pythonosc.osc_message_builder import build_msg
 
 from ace_tiny.errors import BadInput
-from composer.live.osc import Osc, command, messages
+from composer.live.osc import OscProtocol, command, parse_packet
 from composer.protocol.control import Steer, Steered, Stop
 
 
@@ -58,33 +58,33 @@ def test_a_wrong_message_is_refused_with_its_cause(address, values, cause):
 
 def test_bundles_are_read_in_order_and_one_with_a_negative_size_ends():
   one, two, three = (build_msg("/gain", [number]).dgram for number in (1, 2, 3))
-  assert [message.params for message in messages(bundle(one, bundle(two), three))] == [[1], [2], [3]]
+  assert [message.params for message in parse_packet(bundle(one, bundle(two), three))] == [[1], [2], [3]]
   with pytest.raises(BadInput, match="not OSC"):
-    list(messages(bundle() + struct.pack(">i", -4)))
+    list(parse_packet(bundle() + struct.pack(">i", -4)))
 
 
 @given(st.sampled_from([b"", bundle(), b"/gain\0\0\0,", b"/caption\0\0\0\0,s\0\0", b"/gain\0\0\0,t\0\0"]), st.binary(max_size=24))
 def test_any_packet_is_a_command_or_is_refused(start, rest):
   with contextlib.suppress(BadInput):
-    assert all(isinstance(command(message), Steer | Stop | None) for message in messages(start + rest))
+    assert all(isinstance(command(message), Steer | Stop | None) for message in parse_packet(start + rest))
 
 
 def test_a_sweep_of_a_fader_collapses_and_loses_no_stinger():
-  obeyed, replies = [], []
+  forwarded, replies = [], []
 
   async def call(steer, kind):
-    obeyed.append(steer)
+    forwarded.append(steer)
     return Steered(0.25)
 
   async def sweep():
-    osc = Osc(SimpleNamespace(call=call))
+    osc = OscProtocol(SimpleNamespace(call=call))
     osc.connection_made(SimpleNamespace(sendto=lambda packet, sender: replies.append(OscMessage(packet))))
     for address, value in [("/event", "hit"), *(("/gain", -step / 10) for step in range(501)), ("/event", "riser"), ("/what", 1)]:
       osc.datagram_received(build_msg(address, [value]).dgram, None)
-    task = asyncio.create_task(osc.obey())
+    task = asyncio.create_task(osc.forward_commands())
     await asyncio.sleep(0)
     task.cancel()
 
   asyncio.run(sweep())
-  assert obeyed == [Steer(event="hit"), Steer(gain_db=-50), Steer(event="riser")]
+  assert forwarded == [Steer(event="hit"), Steer(gain_db=-50), Steer(event="riser")]
   assert [reply.address for reply in replies] == ["/refused", *["/steered"] * 3] and replies[-1].params == [0.25]

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from evidence.soak.tone_backend import pitch_hz
 from tests.browser import PHONE, assert_legible, confirm, double_tap, open_page, screenshot
-from tests.composer.live.rig import on_air
+from tests.composer.live.rig import live_run
 from tests.composer.rig import RATE, until
 
 TOKEN = "a-token-for-the-tests"
@@ -26,7 +26,7 @@ def heard_hz(page):
 
 
 def test_a_listener_hears_and_steers_the_stream(cache):
-  with on_air("--score", "adventure", "--role", "plain", token=TOKEN) as run, open_page(run.url) as page:
+  with live_run("--score", "adventure", "--role", "plain", token=TOKEN) as run, open_page(run.url) as page:
     expect(page.locator("#link")).to_have_text("Locked")
     page.goto(run.url + run.query)
     expect(page.locator("#link")).to_have_text("Live")
@@ -76,7 +76,7 @@ def test_a_listener_hears_and_steers_the_stream(cache):
 
 
 def test_the_page_tells_what_is_pending_keeps_one_clock_and_notices_a_server_that_hangs(cache):
-  with on_air("--score", "adventure") as run, open_page(run.url) as page:
+  with live_run("--score", "adventure") as run, open_page(run.url) as page:
     page.set_viewport_size(PHONE)
     expect(page.locator("#link")).to_have_text("Live")
     page.get_by_role("button", name="Pause").tap()  # so that nothing lands, however slow the browser

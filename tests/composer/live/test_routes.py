@@ -14,7 +14,7 @@ from pythonosc.osc_message import OscMessage
 from pythonosc.osc_message_builder import build_msg
 
 from ace_tiny.cli.main import run as run_command
-from tests.composer.live.rig import on_air
+from tests.composer.live.rig import live_run
 from tests.composer.rig import PATIENCE_S, RATE, WILD, until
 
 
@@ -28,7 +28,7 @@ async def last_events(run):
 
 
 def test_a_run_is_heard_steered_and_stopped_over_its_ports(cache, tmp_path):
-  with ThreadPoolExecutor(1) as pool, on_air("--score", "adventure", "--out", tmp_path / "out.wav") as run:
+  with ThreadPoolExecutor(1) as pool, live_run("--score", "adventure", "--out", tmp_path / "out.wav") as run:
     stream = pool.submit(run.open("stream.wav").read)
     until(lambda: run.now()["state"] == "explore")
     assert "battle" in run.ask("score")[1]["states"]

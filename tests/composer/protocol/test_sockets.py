@@ -6,9 +6,8 @@ import pytest
 import zmq
 
 from ace_tiny.errors import BadInput, Failure
-from composer.protocol.addresses import checked, read_key, runtime_folder
 from composer.protocol.control import MAX_COMMAND_BYTES
-from composer.protocol.sockets import AddressInUse, Peer, Server, wait
+from composer.protocol.sockets import AddressInUse, Peer, Server, checked, read_key, runtime_folder, wait
 from composer.protocol.worker import FromWorker, Ping, ToWorker
 from tests.composer.rig import until
 

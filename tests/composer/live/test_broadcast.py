@@ -10,7 +10,7 @@ import soundfile
 from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.guard import guarded_app
 from composer.live import broadcast
-from composer.live.broadcast import Streams
+from composer.live.broadcast import AudioStreams
 from evidence.soak.crowd import stall
 from tests.composer.rig import RATE
 from tests.web import connected
@@ -18,7 +18,7 @@ from tests.web import connected
 
 @contextlib.asynccontextmanager
 async def served():
-  streams, app = Streams(), guarded_app(ListenAddress(0), 1)
+  streams, app = AudioStreams(), guarded_app(ListenAddress(0), 1)
   app.router.add_get("/wav", streams.wav)
   app.router.add_get("/mp3", streams.mp3)
   async with connected(app) as (url, session):
@@ -50,8 +50,8 @@ def test_a_stalled_listener_is_dropped_and_the_others_lose_nothing():
   ]
 
 
-def test_a_full_house_is_refused_until_a_listener_leaves(monkeypatch):
-  monkeypatch.setattr(broadcast, "MOST_LISTENERS", 1)
+def test_a_listener_over_the_limit_is_refused_until_another_leaves(monkeypatch):
+  monkeypatch.setattr(broadcast, "MAX_LISTENERS", 1)
 
   async def listen():
     async with served() as (streams, url, session):

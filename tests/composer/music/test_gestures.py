@@ -4,12 +4,12 @@ import pytest
 
 from ace_tiny.analysis.grid import BeatGrid
 from ace_tiny.analysis.key import Key
-from composer.drive.events import DriveEvent
+from composer.drive.schema import DriveEvent
 from composer.music.gestures import GESTURES, GesturePlanner
 from composer.music.timeline import BeatMap
 
 
-def pulse(*stretches):
+def beat_map(*stretches):
   """Each is its start, its tempo and its first downbeat."""
   whole = BeatMap()
   for start_s, bpm, first_s in stretches:
@@ -17,15 +17,15 @@ def pulse(*stretches):
   return whole
 
 
-STEADY = pulse((0, 120.0, 0.25))  # Bars begin at 0.25, 2.25 and so on.
+STEADY = beat_map((0, 120.0, 0.25))  # Bars begin at 0.25, 2.25 and so on.
 
 
 def perform(script, beat=STEADY, until_s=120.0):
-  performer, played = GesturePlanner(), []
+  planner, played = GesturePlanner(), []
   for event in [*(DriveEvent(*line) for line in script), DriveEvent(until_s, "end")]:
-    while performer.next_s < event.t:
-      played.append(performer.sustain(performer.next_s, beat))
-    played.append(performer.answer(event, event.t, beat))
+    while planner.next_s < event.t:
+      played.append(planner.sustain(planner.next_s, beat))
+    played.append(planner.answer(event, event.t, beat))
   return [gesture for gesture in played if gesture]
 
 
@@ -75,7 +75,7 @@ def test_with_no_sure_beat_a_gesture_does_not_wait_for_one():
 
 
 def test_a_phrase_across_a_join_takes_the_next_sections_beats():
-  (gesture,) = perform([(9.5, "maneuver", "left")], pulse((0, 120.0, 0.25), (10, 100.0, 10.3)))
+  (gesture,) = perform([(9.5, "maneuver", "left")], beat_map((0, 120.0, 0.25), (10, 100.0, 10.3)))
   assert gesture.beats_s == pytest.approx([9.75, 10.3, 10.9])
 
 

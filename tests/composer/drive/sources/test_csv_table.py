@@ -7,7 +7,7 @@ import pytest
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput
 from composer.drive.sources.formats import DriveLog
-from tests.composer.drive.roads import assert_events, road, table, told
+from tests.composer.drive.roads import assert_events, detected, road, table
 
 T, V, RATE, HEADING, LATITUDE, LONGITUDE = (column.round(7) for column in road(hz=2))
 KMH, POSITION = {"Speed(km/h)": (3.6 * V).round(2)}, {"lat": LATITUDE, "lon": LONGITUDE}
@@ -45,7 +45,7 @@ def file(tmp_path):
   ids=lambda clock: str(next(iter(clock.values()))[1]),
 )
 def test_clocks_as_loggers_write_them(file, clock):
-  assert_events(told(table(file, clock | KMH | {"Bearing": HEADING})))
+  assert_events(detected(table(file, clock | KMH | {"Bearing": HEADING})))
   assert DriveLog(file).recording.duration_s == pytest.approx(T[-1], abs=0.5)
 
 
@@ -65,7 +65,7 @@ def test_a_header_gives_the_unit_and_other_speeds_are_passed_over(file, header, 
 
 
 @pytest.mark.parametrize(("per_mps", "per_rps"), [(1, 1), (3.6, -57.3), (2.237, 57.3), (3.6, -1)])
-def test_positions_settle_a_bare_speed_and_yaw_rate(file, per_mps, per_rps):
+def test_positions_decide_the_units_of_a_bare_speed_and_yaw_rate(file, per_mps, per_rps):
   drive = DriveLog(table(file, {"t": T, "speed": V * per_mps, "yawrate": RATE * per_rps} | POSITION))
   assert np.array([(each.speed_mps, each.yaw_rate_rps) for each in drive.readings()]) == pytest.approx(np.c_[V, RATE], rel=1e-3)
 
@@ -73,13 +73,13 @@ def test_positions_settle_a_bare_speed_and_yaw_rate(file, per_mps, per_rps):
 @pytest.mark.parametrize(("north", "east"), [("N/S", "E/W"), ("lat_dir", "lon_dir")])
 def test_hemispheres_in_columns_of_their_own_keep_left_from_right(file, north, east):
   west = {"lat": LATITUDE, north: ["N"] * len(T), "Longtitude": (240 - LONGITUDE) % 360, east: ["W"] * len(T)}
-  assert_events(told(table(file, {"t": T, **KMH, **west})))
+  assert_events(detected(table(file, {"t": T, **KMH, **west})))
 
 
-def test_the_wheel_settles_a_gyro_or_stands_in_for_one(file):
+def test_the_wheel_calibrates_a_gyro_or_stands_in_for_one(file):
   wheel = {"t": T, **KMH, "steering_deg": np.degrees(16 * 3.1 * RATE / V.clip(1))}
-  assert_events(told(table(file, wheel | {"yaw_rate_rps": -RATE})))
-  assert_events(told(table(file, wheel)))
+  assert_events(detected(table(file, wheel | {"yaw_rate_rps": -RATE})))
+  assert_events(detected(table(file, wheel)))
 
 
 @pytest.mark.parametrize(
@@ -94,16 +94,16 @@ def test_a_doubt_that_changes_an_event_is_named_with_its_cure(file, columns, cho
   with pytest.raises(BadInput, match=choice):
     DriveLog(table(file, columns))
   if "t" in columns:
-    assert_events(told(file, columns=[choice]))
+    assert_events(detected(file, columns=[choice]))
 
 
 def test_a_doubt_that_changes_no_event_is_no_error(file):
-  assert not told(table(file, {"t": T, "speed": 20 + T / 9, "yaw_rate_rps": RATE / 100}))
+  assert not detected(table(file, {"t": T, "speed": 20 + T / 9, "yaw_rate_rps": RATE / 100}))
 
 
 def test_unknown_headers_can_be_named(file):
   table(file, {"a": 1000 * T, "b:c": 3.6 * V, "d": -np.degrees(RATE)})
-  assert_events(told(file, columns=["time=A:ms", "Speed=b:c:kph", "yaw rate=d:deg/s:right"]))
+  assert_events(detected(file, columns=["time=A:ms", "Speed=b:c:kph", "yaw rate=d:deg/s:right"]))
 
 
 @pytest.mark.parametrize(
@@ -119,21 +119,21 @@ def test_unknown_headers_can_be_named(file):
 )
 def test_layouts_as_spreadsheets_save_them(file, layout):
   table(file, {"millis": 1000 * T, **KMH, "yaw_rate_left_dps": np.degrees(RATE)}, **layout)
-  assert_events(told(file))
+  assert_events(detected(file))
 
 
 def test_rows_that_are_not_readings_and_rows_out_of_order(file):
   header, *rows = table(file, {"time": T, "speed": 3.6 * V, "course": HEADING}).read_text().splitlines()
   for body in (rows[::-1], [*rows[:9], "", ",,", header, "# paused", "4.2,n/a,#DIV/0!", "4.3,1e999,", *rows[9:], "Total,9,9"]):
     file.write_text("\r\n".join([header, "s,km/h,°", *body]))
-    assert_events(told(file))
+    assert_events(detected(file))
 
 
 def test_signals_gears_and_navigation_in_words(file):
   signal = np.select([(T > 25) & (T < 35), T > 100], ["Left", "hazard"], "off")
   table(file, {"t": T, **KMH, "turn_signal": signal, "Gear": np.where((T > 80) & (T < 85), "P", "D"), "eta_s": 130 - T})
   expected = [("signal", "left", 25, 26), ("approach", None, 40, 40), ("arrival", None, 80, 81), ("approach", None, 90, 93)]
-  assert_events(told(file, "signal", "approach", "arrival"), expected)
+  assert_events(detected(file, "signal", "approach", "arrival"), expected)
 
 
 @pytest.mark.parametrize(
@@ -170,22 +170,22 @@ def test_the_command_gives_the_log_s_own_times_and_no_location(file, capsys):
 
 
 def test_the_highway_has_no_curve_or_stop(shared):
-  assert not told(shared / "data/drives/highway.csv")
+  assert not detected(shared / "data/drives/highway.csv")
 
 
 def test_the_town_has_its_eight_corners(shared):
-  curves = [event for event in told(shared / "data/drives/town.csv", "curve") if not 55 < event.t < 61]  # A swerve may count.
+  curves = [event for event in detected(shared / "data/drives/town.csv", "curve") if not 55 < event.t < 61]  # A swerve may count.
   assert_events(curves, [("curve", *corner) for corner in CORNERS])
 
 
 def test_the_commute_stops_where_the_car_says_and_arrives_only_at_its_end(shared):
-  events = told(shared / "data/drives/commute.csv", "stop", "curve", "arrival")
+  events = detected(shared / "data/drives/commute.csv", "stop", "curve", "arrival")
   assert_events(events, [*(("stop", None, t, t) for t in (217, 1624, 1669, 1845)), ("arrival", None, 1845, 1860)])
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_largest_float_is_a_blank(file):
-  assert_events(told(table(file, {"t": T, **KMH, "yawrate": np.where(T == 10, np.finfo(float).max, RATE)} | POSITION)))
+  assert_events(detected(table(file, {"t": T, **KMH, "yawrate": np.where(T == 10, np.finfo(float).max, RATE)} | POSITION)))
 
 
 @pytest.mark.filterwarnings("error")

@@ -5,7 +5,7 @@ import pytest
 
 from ace_tiny.errors import BadInput
 from composer.drive.sources.formats import DriveLog
-from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, road, table, told
+from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, detected, road, table
 
 T, V, RATE, HEADING, LATITUDE, LONGITUDE = road(hz=2, east=1)
 NOISE = np.random.default_rng(0).standard_normal((3, len(T)))
@@ -28,7 +28,7 @@ def now_and_then(values):
 def test_a_phone_s_magnetometer_and_compass_are_not_its_course(save, position):
   fix = {"locationSpeed(m/s)": V, "locationCourse": np.where(V, HEADING, -1), **position}
   phone = {"locationHeadingX(µT)": FIELD_X, "locationHeadingY(µT)": FIELD_Y, "locationTrueHeading": (9 * T) % 360}
-  assert_events(told(save(phone | {name: now_and_then(values) for name, values in fix.items()})))
+  assert_events(detected(save(phone | {name: now_and_then(values) for name, values in fix.items()})))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_phone_s_magnetometer_and_compass_are_not_its_course(save, position):
   ids=lambda wrong: next(iter(wrong)),
 )
 def test_a_column_that_the_positions_disprove_is_ignored_by_name(save, wrong, caplog):
-  assert_events(told(save(POSITION | wrong)))
+  assert_events(detected(save(POSITION | wrong)))
   assert f"Ignored {next(iter(wrong))!r}" in caplog.text
 
 
@@ -73,7 +73,7 @@ def test_a_column_that_the_positions_disprove_is_ignored_by_name(save, wrong, ca
   ids=lambda columns: ",".join(columns),
 )
 def test_the_column_that_behaves_is_taken_over_one_with_a_plainer_name(save, columns):
-  assert_events(told(save(columns)))
+  assert_events(detected(save(columns)))
 
 
 def test_the_positions_overrule_a_wrong_unit_of_speed_unless_it_was_chosen(save, caplog):
@@ -115,7 +115,9 @@ def test_a_switch_or_a_countdown_that_is_none_gives_no_event(save, wrong):
 
 
 def test_headers_that_have_lost_their_case(save):
-  assert_events(told(save({"LOCATIONSPEED": V, "LOCATIONHEADINGX": FIELD_X, "locationlatitude": LATITUDE, "gpslon": LONGITUDE})))
+  assert_events(
+    detected(save({"LOCATIONSPEED": V, "LOCATIONHEADINGX": FIELD_X, "locationlatitude": LATITUDE, "gpslon": LONGITUDE}))
+  )
 
 
 def test_three_quarters_of_a_roundabout_disprove_no_good_column(save, caplog):
@@ -127,7 +129,7 @@ def test_three_quarters_of_a_roundabout_disprove_no_good_column(save, caplog):
 def test_noisy_positions_disprove_no_good_column(save, caplog):
   noisy = {"lat": LATITUDE + 4e-5 * NOISE[0], "lon": LONGITUDE + 6e-5 * NOISE[1]}  # 4.5 m each way
   late = {"course": np.interp(T - 1.5, T, np.unwrap(HEADING, period=360)) % 360, "speed": 3.6 * np.interp(T - 1.5, T, V)}
-  assert_events(told(save(noisy | late | {"gyro_z": -RATE + 0.01})))
+  assert_events(detected(save(noisy | late | {"gyro_z": -RATE + 0.01})))
   assert not caplog.records
 
 
@@ -153,7 +155,7 @@ def spoilt_positions():
 
 @pytest.mark.parametrize("columns", spoilt_positions())
 def test_poor_positions_do_not_overrule_good_turning(save, columns, caplog):
-  curves = told(save(columns), "curve")
+  curves = detected(save(columns), "curve")
   assert [curve.direction for curve in curves] == ["left", "right"] and not caplog.records
   assert [curve.t for curve in curves] == pytest.approx([62, 368], abs=2)
 

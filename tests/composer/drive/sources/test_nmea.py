@@ -7,7 +7,7 @@ import pytest
 
 from ace_tiny.errors import BadInput
 from composer.drive.sources.formats import DriveLog
-from tests.composer.drive.roads import assert_events, road, told
+from tests.composer.drive.roads import assert_events, detected, road
 
 T, V, _, HEADING, LATITUDE, LONGITUDE = road(hz=1)
 FORMS = {
@@ -51,7 +51,7 @@ def save(tmp_path):
 @pytest.mark.parametrize("names", ["GPGGA GPRMC", "GPGSV GNRMC GLRMC GNVTG", "BDGGA BDVTG", "GNGGA", "IIGLL", "GNGNS"])
 def test_any_talker_and_sentence_through_midnight(save, names, caplog):
   path = save(logged(*names.split(), south="BD" in names))
-  assert_events(told(path))
+  assert_events(detected(path))
   assert DriveLog(path).recording.duration_s == T[-1] and not caplog.records
   if "RMC" in names or "VTG" in names:
     assert [reading.speed_mps for reading in DriveLog(path).readings()] == pytest.approx(V, abs=0.01)
@@ -69,7 +69,7 @@ def test_any_talker_and_sentence_through_midnight(save, names, caplog):
   ids=["no checksums", "UTF-16", "a phone's stamps", "binary messages", "gpspipe"],
 )
 def test_sentences_as_loggers_keep_them(save, spell, encoding):
-  assert_events(told(save(map(spell, logged("GPRMC")), encoding)))
+  assert_events(detected(save(map(spell, logged("GPRMC")), encoding)))
 
 
 def test_damaged_and_void_sentences_are_no_readings(save, caplog):
@@ -86,7 +86,7 @@ def test_damaged_and_void_sentences_are_no_readings(save, caplog):
 def test_a_trip_some_days_later_is_a_trip_of_its_own(save):
   later = datetime.timedelta(days=3, hours=-5)
   path = save(logged("GPGGA", "GPRMC") + logged("GPGGA", "GPRMC", start=BEFORE_MIDNIGHT + later))
-  assert [event.t for event in told(path, "stop")] == pytest.approx([71, 71 + later.total_seconds()], abs=1.5)
+  assert [event.t for event in detected(path, "stop")] == pytest.approx([71, 71 + later.total_seconds()], abs=1.5)
 
 
 def test_a_log_without_a_fix_says_so(save):
@@ -96,9 +96,9 @@ def test_a_log_without_a_fix_says_so(save):
 
 def test_a_table_with_sentences_in_a_cell_is_a_table(save):
   rows = [f'{t},{v},{course},"{raw}"' for t, v, course, raw in zip(T, V, HEADING, logged("GPGSV"), strict=True)]
-  assert_events(told(save(["time,speed_mps,course,raw", *rows])))
+  assert_events(detected(save(["time,speed_mps,course,raw", *rows])))
 
 
 @pytest.mark.parametrize("header", ["time,sentence", "# Fix,Provider,Latitude,Longitude,Speed,UnixTimeMillis"])
 def test_a_header_that_is_not_of_a_drive_leaves_the_sentences_to_be_read(save, header):
-  assert_events(told(save([header, *(f"1735689567,{line}" for line in logged("GPRMC"))])))
+  assert_events(detected(save([header, *(f"1735689567,{line}" for line in logged("GPRMC"))])))

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer.drive.feeds import watch, without_rests
-from composer.drive.reading import Reading
-from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, readings, road, told
+from composer.drive.schema import Reading
+from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, detected, readings, road
 
 STRAIGHT = [(40, 25, 0)]
 NAVIGATION = ("approach", "reroute", "arrival", "maneuver_ahead", "maneuver", "maneuver_end")
@@ -24,29 +24,29 @@ def test_each_source_of_turning_finds_the_corners_through_noise(source, hz):
     "heading": {"speed_mps": v, "heading_deg": np.where(v < 1, 0, (heading + 2 * noise[0]) % 360)},
     "position": {"latitude": latitude + 3e-6 * noise[0], "longitude": longitude + 3e-6 * noise[1]},
   }[source]
-  assert_events(told([Reading(t=now, **{name: values[i] for name, values in fields.items()}) for i, now in enumerate(t)]))
+  assert_events(detected([Reading(t=now, **{name: values[i] for name, values in fields.items()}) for i, now in enumerate(t)]))
 
 
 def test_speed_alone_has_no_curves_and_a_dropout_is_no_stop():
   drive = readings(hz=1, yaw_rate_rps=lambda t: None)
   drive[20].speed_mps = 0.0
   drive[19].speed_mps = drive[21].speed_mps = 20.0
-  assert_events(told(drive), ERRAND_EVENTS[2:])
+  assert_events(detected(drive), ERRAND_EVENTS[2:])
 
 
 def test_a_curve_has_one_apex_and_a_motorway_curve_counts():
-  assert_events(told(readings(), "apex"), [("apex", "left", 33, 35), ("apex", "right", 53, 55)])
-  assert_events(told(readings([(5, 35, 0), (20, 35, -40), (5, 35, 0)], speed=35)), [("curve", "right", 5, 20)])
+  assert_events(detected(readings(), "apex"), [("apex", "left", 33, 35), ("apex", "right", 53, 55)])
+  assert_events(detected(readings([(5, 35, 0), (20, 35, -40), (5, 35, 0)], speed=35)), [("curve", "right", 5, 20)])
 
 
 def test_a_forecast_announces_each_curve_once_before_it_begins():
   t, _, rate, *_ = road()
   ahead = [10 * (i / 32) ** 2 for i in range(33)]
   drive = readings(forecast=lambda now: tuple(zip(ahead, np.interp(np.add(now, ahead), t, rate).tolist(), strict=True)))
-  curves = told(drive, "curve")
+  curves = detected(drive, "curve")
   assert_events(curves, [("curve", "left", 27, 30), ("curve", "right", 47, 50)])
   assert [curve.t + curve.in_s for curve in curves] == pytest.approx([33, 53], abs=0.3)
-  assert len(told(drive, "apex")) == 2
+  assert len(detected(drive, "apex")) == 2
 
 
 @pytest.mark.parametrize("first", [1, -1])
@@ -63,7 +63,7 @@ def test_each_of_three_quick_turns_is_announced_once(source, first):
   sides, early_s = ["left", "right", "left", "right"][first < 0 :], 2.5 * (source == "forecast")
   spans = [(10, 14), (14, 16), (15.5, 17.5)]
   expected = [("curve", side, start - early_s, end - early_s) for side, (start, end) in zip(sides, spans, strict=False)]
-  assert_events(told(readings(legs, speed=5, **fields), "curve"), expected)
+  assert_events(detected(readings(legs, speed=5, **fields), "curve"), expected)
 
 
 def test_a_maneuver_keeps_its_side_and_one_just_after_it_is_called_too():
@@ -71,7 +71,7 @@ def test_a_maneuver_keeps_its_side_and_one_just_after_it_is_called_too():
     [(20, 10, 0)], hz=1, speed=10, maneuver_m=lambda t: 105 - 10 * t + 20 * (t > 10), maneuver={0: "left", 11: "right"}.get
   )
   calls = [("maneuver", "left", 3, 3), ("maneuver", "right", 11, 11)]
-  assert_events(told(drive, "maneuver"), calls)
+  assert_events(detected(drive, "maneuver"), calls)
 
 
 def test_a_flashing_lamp_is_one_signal_and_hazards_are_none():
@@ -80,25 +80,25 @@ def test_a_flashing_lamp_is_one_signal_and_hazards_are_none():
 
   drive = readings(STRAIGHT, hz=100, speed=25, left_blinker=lamp(4, 12), right_blinker=lamp(16, 20))
   expected = [("signal", "left", 4, 4.1), ("signal_end", "left", 12, 13), ("signal", "right", 16, 16.1)]
-  assert_events(told(drive, "signal", "signal_end", "lane_change"), [*expected, ("signal_end", "right", 20, 21)])
+  assert_events(detected(drive, "signal", "signal_end", "lane_change"), [*expected, ("signal_end", "right", 20, 21)])
 
 
 def test_a_signal_and_a_swerve_are_a_lane_change_but_a_corner_is_not():
   lanes = ("lane_change", "lane_change_end")
   swerve = readings([(6, 25, 0), (2.5, 25, -3.5), (2.5, 25, 3.5), (6, 25, 0)], speed=25, right_blinker=lambda t: 5 < t < 9)
-  assert_events(told(swerve, "curve", *lanes), [("lane_change", "right", 6, 10), ("lane_change_end", "right", 9, 12)])
-  assert not told(readings(left_blinker=lambda t: 27 < t < 34), *lanes)
+  assert_events(detected(swerve, "curve", *lanes), [("lane_change", "right", 6, 10), ("lane_change_end", "right", 9, 12)])
+  assert not detected(readings(left_blinker=lambda t: 27 < t < 34), *lanes)
 
 
 def test_a_red_light_is_no_arrival_but_park_a_long_wait_and_switching_off_are():
   def wait(seconds, **fields):
     return readings([(10, 12, 0), (5, 0, 0), (seconds, 0, 0), (5, 12, 0), (5, 12, 0)], hz=2, **fields)
 
-  assert not told(wait(180), "arrival")
-  assert_events(told(wait(400), "arrival", "departure"), [("arrival", None, 250, 260), ("departure", None, 415, 418)])
-  assert_events(told(wait(30, parked=lambda t: 20 <= t < 40), "arrival"), [("arrival", None, 20, 20)])
-  assert_events(told(wait(30)[:60], "arrival"), [("arrival", None, 29.5, 31)])
-  assert not told(readings([(9, 0, 0), (9, 9, 0)], speed=0, parked=lambda t: t < 5), "arrival")
+  assert not detected(wait(180), "arrival")
+  assert_events(detected(wait(400), "arrival", "departure"), [("arrival", None, 250, 260), ("departure", None, 415, 418)])
+  assert_events(detected(wait(30, parked=lambda t: 20 <= t < 40), "arrival"), [("arrival", None, 20, 20)])
+  assert_events(detected(wait(30)[:60], "arrival"), [("arrival", None, 29.5, 31)])
+  assert not detected(readings([(9, 0, 0), (9, 9, 0)], speed=0, parked=lambda t: t < 5), "arrival")
 
 
 def test_navigation_calls_a_maneuver_nears_the_end_and_notices_a_detour():
@@ -112,7 +112,7 @@ def test_navigation_calls_a_maneuver_nears_the_end_and_notices_a_detour():
   )
   maneuver = [("maneuver", "left", 72, 72), ("maneuver_end", "left", 80, 80)]
   expected = [("maneuver_ahead", "left", 20, 20), ("approach", None, 60, 60), *maneuver, ("reroute", None, 100, 100)]
-  assert_events(told(drive, *NAVIGATION), expected)
+  assert_events(detected(drive, *NAVIGATION), expected)
 
 
 def test_a_route_that_is_dropped_at_its_end_is_an_arrival_and_elsewhere_a_change():
@@ -122,8 +122,8 @@ def test_a_route_that_is_dropped_at_its_end_is_an_arrival_and_elsewhere_a_change
       legs, speed=10, route=lambda t: int(t < dropped_s), remaining_m=lambda t: 200 - 10 * t if t < dropped_s else None
     )
 
-  assert [event.kind for event in told(until(19), *NAVIGATION)] == ["approach", "arrival"]
-  assert [event.kind for event in told(until(9), *NAVIGATION)] == ["approach", "reroute"]
+  assert [event.kind for event in detected(until(19), *NAVIGATION)] == ["approach", "arrival"]
+  assert [event.kind for event in detected(until(9), *NAVIGATION)] == ["approach", "reroute"]
 
 
 @pytest.mark.parametrize("logged", [True, False])

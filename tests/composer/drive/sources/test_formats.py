@@ -12,13 +12,13 @@ import pytest
 
 from ace_tiny.errors import BadInput
 from composer.drive import bridge
-from composer.drive.reading import Reading
+from composer.drive.schema import Reading
 from composer.drive.sources import live
 from composer.drive.sources.formats import DriveLog
-from tests.composer.drive.roads import assert_events, road, told
+from tests.composer.drive.roads import assert_events, detected, road
 from tests.composer.drive.trip import TRIP, TRIP_EVENTS, trip_gpx
 
-HERE = Path(__file__).parent
+DRIVE_TESTS = Path(__file__).parents[1]
 POINTS = list(zip(*(column.tolist() for column in road(hz=1)), strict=True))
 
 
@@ -48,7 +48,7 @@ def tpv(t, v, _, heading, lat, lon):
 )
 def test_gpx(tmp_path, text):
   (tmp_path / "drive.GPX").write_text(text, "latin-1")
-  assert_events(told(tmp_path / "drive.GPX"))
+  assert_events(detected(tmp_path / "drive.GPX"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
@@ -60,13 +60,13 @@ def test_a_log_as_notepad_or_powershell_saves_it(tmp_path, kind, encoding):
     "jsonl": "\n".join(json.dumps(tpv(*point) | {"device": "é"}, ensure_ascii=False) for point in POINTS),
   }[kind]
   (tmp_path / "drive").write_text(text, encoding, newline="\r\n")
-  assert_events(told(tmp_path / "drive"))
+  assert_events(detected(tmp_path / "drive"))
 
 
 def test_the_example_trip_has_the_events_that_it_was_built_from():
-  path = HERE.parents[2] / "examples/trip.gpx"
+  path = DRIVE_TESTS.parents[2] / "examples/trip.gpx"
   assert path.read_text() == trip_gpx()
-  assert_events(told(path), TRIP_EVENTS)
+  assert_events(detected(path), TRIP_EVENTS)
   assert DriveLog(path).recording.top_speed_mps == pytest.approx(max(speed for _, speed, _ in TRIP), abs=0.7)
 
 
@@ -80,7 +80,9 @@ def test_the_village_waits_two_minutes_without_arriving_and_wanders_without_turn
 
 
 def test_the_first_version_of_our_own_lines():
-  events = [event for event in DriveLog(HERE / "version_1.jsonl").recording.events if event.t <= 9 and event.kind != "speed"]
+  events = [
+    event for event in DriveLog(DRIVE_TESTS / "version_1.jsonl").recording.events if event.t <= 9 and event.kind != "speed"
+  ]
   assert [(event.t, event.kind, event.direction) for event in events] == [
     *[(1, "signal", "left"), (1, "maneuver", "left"), (2.5, "curve", "left")],
     *[(4, "lane_change", "right"), (4, "approach", None), (4, "alert", None), (9, "stop", None), (9, "arrival", None)],
@@ -98,7 +100,7 @@ def test_gpsd_reports_without_a_fix_or_from_a_second_receiver_are_left_out(tmp_p
   for point in POINTS:
     reports += [tpv(*point), {"class": "SKY"}, tpv(*point), tpv(*point) | {"device": "/dev/b", "track": 1, "speed": 9}]
   (tmp_path / "gpspipe.log").write_text("\r\n".join(map(json.dumps, reports))[:-9])
-  assert_events(told(tmp_path / "gpspipe.log"))
+  assert_events(detected(tmp_path / "gpspipe.log"))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,7 @@ def test_gpsd_is_asked_to_watch_and_is_found_again_after_a_restart(monkeypatch):
 @pytest.fixture(scope="module")
 def route():
   """The errand as openpilot logs it: the wheel is positive to the left, and the model's yaw to the right."""
-  schema = pytest.importorskip("capnp", reason="needs the openpilot extra").SchemaParser().load(str(HERE / "log.capnp"))
+  schema = pytest.importorskip("capnp", reason="needs the openpilot extra").SchemaParser().load(str(DRIVE_TESTS / "log.capnp"))
   t, v, rate, *_ = road(hz=5)
   ahead, messages = 10 * (np.arange(33) / 32) ** 2, []
   for now, speed, yaw in zip(t.tolist(), v.tolist(), rate.tolist(), strict=True):
@@ -169,8 +171,8 @@ def test_an_openpilot_route_out_of_order_cut_off_and_from_a_fork(tmp_path, route
     (folder := tmp_path / f"route--{number}").mkdir()
     (folder / f"rlog{suffix}").write_bytes(pack(b"".join(messages)) + pack(route[-1] * 9)[:30] * bool(suffix))
     (folder / "qlog").write_bytes(b"")
-  (tmp_path / "log.capnp").write_text((HERE / "log.capnp").read_text().replace("aForksOwn @7 :Text;", ""))
-  events = told(tmp_path, "signal", "lane_change", "alert", "curve", "approach", "reroute", "stop", schema=tmp_path)
+  (tmp_path / "log.capnp").write_text((DRIVE_TESTS / "log.capnp").read_text().replace("aForksOwn @7 :Text;", ""))
+  events = detected(tmp_path, "signal", "lane_change", "alert", "curve", "approach", "reroute", "stop", schema=tmp_path)
   early = [("signal", "right", 10, 10.3), ("lane_change", "right", 12, 12), ("alert", None, 20, 20)]
   late = [("approach", None, 60, 60), ("reroute", None, 65, 65), ("stop", None, 69, 72)]
   assert_events(events, [*early, ("curve", "left", 27, 30), ("curve", "right", 47, 50), *late])
@@ -178,7 +180,7 @@ def test_an_openpilot_route_out_of_order_cut_off_and_from_a_fork(tmp_path, route
 
 def test_a_qlog_has_no_forecast_so_the_wheel_gives_its_curves(tmp_path, route):
   (tmp_path / "qlog").write_bytes(b"".join(route[1::5]))
-  assert_events(told(tmp_path / "qlog", schema=HERE))
+  assert_events(detected(tmp_path / "qlog", schema=DRIVE_TESTS))
 
 
 def test_the_bridge_runs_alone_and_only_subscribes(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from ace_tiny.errors import BadInput
 from composer.drive.sources import csv_table
 from composer.drive.sources.formats import DriveLog
-from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, road, told
+from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, detected, road
 
 T, V, _, _, LATITUDE, LONGITUDE = road(hz=1)
 CAR_SCANNER = '"SECONDS";"PID";"VALUE";"UNITS";', '"{t}";"{name}";"{value}";"{unit}";'
@@ -45,22 +45,24 @@ def save(tmp_path):
 )
 def test_one_reading_a_row(save, speed, options):
   path = save([*OTHERS, speed, ("Speed (GPS)", 3.6 * V + 9, "km/h")] if "order" in options else [*OTHERS, speed], **options)
-  assert_events(told(path), ERRAND_EVENTS[2:])
+  assert_events(detected(path), ERRAND_EVENTS[2:])
   assert DriveLog(path).recording.top_speed_mps == pytest.approx(14)
 
 
 def test_positions_beside_each_reading_or_as_readings_give_curves(save):
-  assert_events(told(save([*OTHERS, SPEED], (CAR_SCANNER[0] + '"LATITUDE";"LONGTITUDE";', CAR_SCANNER[1] + '"{lat}";"{lon}";'))))
-  assert_events(told(save([("GPS longitude", LONGITUDE, "°"), SPEED, ("GPS latitude", LATITUDE, "°")])))
+  assert_events(
+    detected(save([*OTHERS, SPEED], (CAR_SCANNER[0] + '"LATITUDE";"LONGTITUDE";', CAR_SCANNER[1] + '"{lat}";"{lon}";')))
+  )
+  assert_events(detected(save([("GPS longitude", LONGITUDE, "°"), SPEED, ("GPS latitude", LATITUDE, "°")])))
 
 
 def test_a_sensor_that_first_answers_late(save, monkeypatch):
   monkeypatch.setattr(csv_table, "CHUNK_ROWS", 16)
-  assert_events(told(save([*OTHERS, ("Vehicle speed", np.where(T < 40, np.nan, 3.6 * V), "km/h")])), ERRAND_EVENTS[2:])
+  assert_events(detected(save([*OTHERS, ("Vehicle speed", np.where(T < 40, np.nan, 3.6 * V), "km/h")])), ERRAND_EVENTS[2:])
 
 
 def test_a_name_that_means_nothing_can_be_chosen(save):
   path = save([*OTHERS, ("Nopeus", 3.6 * V, "km/h")])
   with pytest.raises(BadInput, match="No column holds a speed"):
     DriveLog(path)
-  assert_events(told(path, columns=["speed=Nopeus"]), ERRAND_EVENTS[2:])
+  assert_events(detected(path, columns=["speed=Nopeus"]), ERRAND_EVENTS[2:])
