@@ -1,1 +1,1 @@
-"""What a run played and how it came about, kept in a folder: one log, the sound in FLAC segments, and the latents."""
+"""Keeps what a run played, and how it came about, in a folder: one log, the audio in FLAC segments, and the latents."""

@@ -1,7 +1,4 @@
-"""An archive read back. It holds what its log vouches for: a file that was still being written does not count.
-
-The events of a run that is over.
-"""
+"""Reads an archive back. It holds what its log lists: a file that was still being written does not count."""
 
 import bisect
 import functools
@@ -23,38 +20,7 @@ from composer.protocol.control import Status
 from composer.protocol.renderer import Position
 from composer.status import StatusTracker
 
-Kind = TypeVar("Kind", bound=Event)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunHistory:
-  events: list[Event]
-
-  def of(self, kind: type[Kind]) -> list[Kind]:
-    return [event for event in self.events if isinstance(event, kind)]
-
-  @functools.cached_property
-  def status(self) -> Status:
-    """As `play` reported it, or would have when it was cut off."""
-    return StatusTracker.of(self.events).status()
-
-  @property
-  def failed(self) -> list[str]:
-    """The checks that a soak or a replay failed, and what the run itself found wrong that none of them has judged."""
-    checks = {str(check.get("name")): check.get("status") for judged in self.of(Judged)[-1:] for check in judged.checks}
-    return [name for name, status in (dict.fromkeys(self.status.failed, "failed") | checks).items() if status == "failed"]
-
-  @functools.cached_property
-  def positions(self) -> list[Position]:
-    return [Position(), *(heard.position for heard in self.of(Heard))]
-
-  def output_sample(self, timeline_sample: int) -> int:
-    """When it was first played. Each fallback loop puts the output further ahead of the timeline."""
-    before = self.positions[bisect.bisect_right(self.positions, timeline_sample, key=lambda position: position.committed) - 1]
-    return timeline_sample + before.played - before.head
-
-
-COUNTS = (
+COUNTS = (  # the fields of a status that add up over takes
   "sections",
   "underruns",
   "fallback_loops",
@@ -68,16 +34,57 @@ COUNTS = (
   "late_gestures",
 )
 
+EventT = TypeVar("EventT", bound=Event)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunHistory:
+  """The events of a run that is over, and what follows from them."""
+
+  events: list[Event]
+
+  def of(self, kind: type[EventT]) -> list[EventT]:
+    return [event for event in self.events if isinstance(event, kind)]
+
+  @functools.cached_property
+  def status(self) -> Status:
+    """The status as `play` reported it, or would have when it was cut off."""
+    return StatusTracker.of(self.events).status()
+
+  @property
+  def failed(self) -> list[str]:
+    """The checks that a soak or a replay failed, and what the run itself found wrong that none of them has judged."""
+    checks = {str(check.get("name")): check.get("status") for judged in self.of(Judged)[-1:] for check in judged.checks}
+    return [name for name, status in (dict.fromkeys(self.status.failed, "failed") | checks).items() if status == "failed"]
+
+  @functools.cached_property
+  def positions(self) -> list[Position]:
+    """The renderer's positions, from the start of the run."""
+    return [Position(), *(heard.position for heard in self.of(Heard))]
+
+  def output_sample(self, timeline_sample: int) -> int:
+    """When a sample of the timeline was first played. Each fallback loop puts the output further ahead of the timeline."""
+    before = self.positions[bisect.bisect_right(self.positions, timeline_sample, key=lambda position: position.committed) - 1]
+    return timeline_sample + before.played - before.head
+
 
 class DamagedArchive(Failure):
+  """An archive's files are missing, or do not match its log."""
+
   def __init__(self, cause: str):
     super().__init__(f"The archive is damaged: {cause}. Restore it from a copy.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Take(RunHistory):
-  place: TakePaths
+  """One run of `play` in an archive: its events and its stored audio."""
+
+  paths: TakePaths
   opened: schema.Opened
+
+  @property
+  def place(self) -> TakePaths:
+    return self.paths
 
   @property
   def segments(self) -> list[schema.Segment]:
@@ -93,11 +100,12 @@ class Take(RunHistory):
     return self.status.phase == "ended" and self.status.seconds == self.samples / SAMPLE_RATE
 
   def sound(self) -> Iterator[Floats]:
-    """A segment at a time, each checked before it is given out."""
+    """Yield the audio a segment at a time, each after checking it against its digest."""
     digest = hashlib.sha256()
     for number, segment in enumerate(self.segments, 1):
+      path = self.paths.segment(number)
       try:
-        pcm = read_audio(path := self.place.segment(number))
+        pcm = read_audio(path)
       except BadInput as error:
         raise DamagedArchive(f"{path} is missing, or cannot be read") from error
       digest.update(pcm.data)
@@ -105,7 +113,7 @@ class Take(RunHistory):
         raise DamagedArchive(f"{path} does not match its digest in the log")
       yield pcm
     if self.segments and self.whole and digest.hexdigest() != self.status.pcm_sha256:
-      raise DamagedArchive(f"take {self.place.take} does not match the digest of what was played")
+      raise DamagedArchive(f"take {self.paths.take} does not match the digest of what was played")
 
 
 def read_takes(folder: Path) -> list[Take]:
@@ -113,7 +121,7 @@ def read_takes(folder: Path) -> list[Take]:
   try:
     for event in schema.read(folder / LOG):
       if isinstance(event, schema.Opened):
-        takes.append(Take(place=TakePaths(str(folder), len(takes) + 1), opened=event, events=[]))
+        takes.append(Take(paths=TakePaths(str(folder), len(takes) + 1), opened=event, events=[]))
       elif not takes:
         raise DamagedArchive(f"{folder / LOG} has lost its first line")
       else:
@@ -124,22 +132,24 @@ def read_takes(folder: Path) -> list[Take]:
 
 
 def sounding_takes(folder: Path) -> list[Take]:
-  if not (takes := [take for take in read_takes(folder) if take.segments]):
+  """The takes that hold audio. There must be one."""
+  takes = [take for take in read_takes(folder) if take.segments]
+  if not takes:
     raise BadInput(f"The archive {folder} holds no sound: its run ended before the first segment. Play again.")
   return takes
 
 
 def joined_status(takes: list[Take]) -> Status:
-  """The last take's, with the counts and the failures of them all, and the seconds that are stored."""
-  each = [take.status for take in takes]
+  """The last take's status, with the counts and the failures of them all, and the seconds that are stored."""
+  statuses = [take.status for take in takes]
   failed = tuple(dict.fromkeys(name for take in takes for name in (*take.failed, *([] if take.whole else ["archive"]))))
   return msgspec.structs.replace(
-    each[-1],
+    statuses[-1],
     passed=not failed,
     failed=failed,
-    error=next((status.error for status in reversed(each) if status.error), None),
+    error=next((status.error for status in reversed(statuses) if status.error), None),
     seconds=sum(take.samples for take in takes) / SAMPLE_RATE,
-    min_buffer_s=min(status.min_buffer_s for status in each),
+    min_buffer_s=min(status.min_buffer_s for status in statuses),
     worker_pid=None,
-    **{name: sum(getattr(status, name) for status in each) for name in COUNTS},
+    **{name: sum(getattr(status, name) for status in statuses) for name in COUNTS},
   )

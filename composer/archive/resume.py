@@ -1,58 +1,83 @@
-"""Where an archive left off."""
+"""Finds where an archive left off, so that a new take can go on from there."""
 
 import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
 from composer import events
 from composer.archive.reader import DamagedArchive, Take, read_takes
 from composer.archive.schema import LATENTS_KEY, LOG
-from composer.daemon.run_config import Resumed
 from composer.music.roles import AUTO, OUTRO
 from composer.music.score import MusicTarget, ScoreSettings
 from composer.protocol.control import Steer
-from composer.protocol.renderer import Controls, Position
-from composer.protocol.worker import Geometry
+from composer.protocol.renderer import Controls
+from composer.protocol.worker import Geometry, Ready, same_model
 
-MOST_VALUES = 1 << 24  # of a prefix; one of raw sound holds about a million
+MAX_PREFIX_VALUES = 1 << 24  # A prefix of raw audio holds about a million.
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Resumed:
+  """The state that a run takes over from an earlier one, and the model that made it."""
+
+  rows: Floats  # empty, if they were lost
+  geometry: Geometry
+  provenance: dict[str, str]
+  lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row
+  levels: Steer = Steer()  # noqa: RUF009 (it is frozen). The gain and the filter, as they were last steered.
+
+  def require_same_model(self, ready: Ready) -> None:
+    """Refuse a worker to which the rows mean something else. Its window lengths may differ."""
+    row_shapes = {(geometry.frame_samples, geometry.state_width) for geometry in (ready.geometry, self.geometry)}
+    if len(row_shapes) > 1 or not same_model(ready.provenance, self.provenance):
+      raise BadInput(
+        "The archive was made by another model or adapter, and this one cannot go on from it. Give the options that it had."
+      )
+
+
 def last_take(folder: Path) -> Take | None:
-  """The last with music of its own. One that ended while its worker warmed up holds nothing to go on from."""
+  """The last take with music of its own. One that ended while its worker warmed up holds nothing to go on from."""
   takes = read_takes(folder) if os.path.exists(folder / LOG) else []  # noqa: PTH110 (pathlib raises for an overlong name)
   return next((take for take in reversed(takes) if take.samples and take.of(events.Spliced)), None)
 
 
 def last_wish(take: Take, prompt: Prompt) -> MusicTarget:
-  """The listener's last, even if it had yet to land. `prompt` is from `left_off`, and has the piece's tempo and key."""
-  told: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
-  if not (wish := next((event.wish for event in reversed(told) if event.wish), None)):
+  """What the listener last asked for, even if it had yet to play. `prompt` has the piece's tempo and key."""
+  commands: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
+  target = next((event.wish for event in reversed(commands) if event.wish), None)
+  if not target:
     states = [section.state for section in take.of(events.Spliced) if section.caption == prompt.caption]
     return MusicTarget(prompt, AUTO, states[-1])
-  return MusicTarget(ScoreSettings(caption=wish.caption, bpm=wish.bpm, key=wish.key).over(prompt), wish.role, wish.state)
+  settings = ScoreSettings(caption=target.caption, bpm=target.bpm, key=target.key)
+  return MusicTarget(settings.over(prompt), target.role, target.state)
 
 
 def left_off(take: Take) -> tuple[Resumed, Prompt]:
-  """The latents from where the stored sound ends, and what was wished for there.
+  """The latents from where the stored audio ends, and the prompt that made them.
 
   A new take plays these again and goes on from them. They are moved back to lie before any outro, since an ending
   breeds silence. If they are damaged there are none, and the new take makes a fresh opening.
   """
-  sections = take.of(events.Spliced)
-  if not (sections := [section for section in sections if not (section.final and section.role == OUTRO)] or sections):
-    raise DamagedArchive(f"take {take.place.take} has no latents to go on from")
-  unclear = DamagedArchive(f"the log does not tell how the last latents of take {take.place.take} were made")
+  spliced = take.of(events.Spliced)
+  if not spliced:
+    raise DamagedArchive(f"take {take.paths.take} has no latents to go on from")
+  sections = [section for section in spliced if not (section.final and section.role == OUTRO)] or spliced
+
+  unclear = DamagedArchive(f"the log does not tell how the last latents of take {take.paths.take} were made")
   ready = next(iter(take.of(events.WorkerReady)), None)
-  if not ready or not 0 < ready.geometry.prefix_frames * ready.geometry.state_width <= MOST_VALUES:
+  if not ready or not 0 < ready.geometry.prefix_frames * ready.geometry.state_width <= MAX_PREFIX_VALUES:
     raise unclear
+
   geometry = ready.geometry
   stop = min(_head_sample(take) + geometry.prefix_frames * geometry.frame_samples, sections[-1].at_sample + sections[-1].samples)
   stop_frame = stop // geometry.frame_samples
@@ -60,7 +85,8 @@ def left_off(take: Take) -> tuple[Resumed, Prompt]:
   prompt = next((request.prompt for request in take.of(events.Requested) if last and request.serial == last.serial), None)
   if stop_frame < 1 or not last or not prompt:
     raise unclear
-  rows = _rows(take, sections, geometry, max(0, stop_frame - geometry.prefix_frames), stop_frame)
+
+  rows = _read_latents(take, sections, geometry, max(0, stop_frame - geometry.prefix_frames), stop_frame)
   began = next(iter(take.of(events.Began)), None)
   lyrics, lyrics_from_s = (began.lyrics, began.lyrics_from_s) if began and began.lyrics is not None else (prompt.lyrics, 0.0)
   resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s + (stop_frame - len(rows)) * geometry.frame_s, _levels(take))
@@ -68,31 +94,33 @@ def left_off(take: Take) -> tuple[Resumed, Prompt]:
 
 
 def _levels(take: Take) -> Steer:
-  status, usual = take.status, Controls()
-  steered = (status.gain_db, status.lowpass_hz) != (usual.gain_db, usual.lowpass_hz)
-  return Steer(gain_db=status.gain_db, lowpass_hz=status.lowpass_hz) if steered else Steer()
+  default = Controls()
+  levels = Steer(gain_db=take.status.gain_db, lowpass_hz=take.status.lowpass_hz)
+  return Steer() if (levels.gain_db, levels.lowpass_hz) == (default.gain_db, default.lowpass_hz) else levels
 
 
 def _head_sample(take: Take) -> int:
-  """On the timeline, which runs behind the output by any warm-up sound, loops and pauses."""
+  """Where the stored audio ends on the timeline, which runs behind the output by any warm-up sound, loops and pauses."""
   samples = take.samples
-  last = [Position(), *(heard.position for heard in take.of(events.Heard) if heard.position.played <= samples)][-1]
+  last = next((position for position in reversed(take.positions) if position.played <= samples), take.positions[0])
   return last.head + samples - last.played
 
 
-def _rows(take: Take, sections: list[events.Spliced], geometry: Geometry, start: int, stop: int) -> Floats:
+def _read_latents(take: Take, sections: list[events.Spliced], geometry: Geometry, start: int, stop: int) -> Floats:
+  """The timeline's frames from `start` to `stop`, or none if any of them is damaged."""
   rows = np.full((stop - start, geometry.state_width), np.nan, np.float32)
   for section in sections:  # in order, so that a later splice covers an earlier one
     first = section.at_sample // geometry.frame_samples
     low, high = max(start, first), min(stop, first + section.samples // geometry.frame_samples)
     if low < high:
-      path = take.place.latents(section.serial)
+      path = take.paths.latents(section.serial)
       try:
         rows[low - start : high - start] = safetensors.numpy.load(path.read_bytes())[LATENTS_KEY][low - first : high - first]
       except (OSError, safetensors.SafetensorError, KeyError, ValueError):
         log.warning("%s is missing, or cannot be read.", path)
         rows[low - start : high - start] = np.nan
+
   if np.isfinite(rows).all():
     return rows
-  log.warning("The last latents of take %d are damaged, so the music starts from a fresh opening.", take.place.take)
+  log.warning("The last latents of take %d are damaged, so the music starts from a fresh opening.", take.paths.take)
   return rows[:0]

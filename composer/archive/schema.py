@@ -1,6 +1,6 @@
-"""A run's events as JSON Lines. Two processes append to it, and either may be killed in mid-line.
+"""The archive's format: where its files are, and its log of events in JSON Lines.
 
-Where a take's files are. Their names follow from numbers, so a log cannot point outside its folder.
+Two processes append to the log, and either may be killed in mid-line.
 """
 
 import functools
@@ -15,11 +15,16 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.events import Event, Spliced
 
-LOG, AUDIO, LATENTS = "log.jsonl", "audio", "latents"
-LATENTS_KEY = "latents"
+VERSION = 1
+LOG = "log.jsonl"
+AUDIO = "audio"
+LATENTS = LATENTS_KEY = "latents"  # the folder, and the tensor in each of its files
+MAX_LINE_BYTES = 1 << 22
 
 
 class TakePaths(msgspec.Struct, frozen=True):
+  """Where a take's files are. Their names follow from numbers, so a log cannot point outside its folder."""
+
   folder: str
   take: int  # from 1
 
@@ -34,12 +39,8 @@ class TakePaths(msgspec.Struct, frozen=True):
     return Path(self.folder, LATENTS, f"{self.take:03}-{serial:06}.safetensors")
 
 
-VERSION = 1
-MAX_LINE_BYTES = 1 << 22
-
-
 class Music(msgspec.Struct, frozen=True, kw_only=True):
-  """What a command line says to play."""
+  """What a command line says to play, kept so that a restart can tell whether it says something new."""
 
   prompt: Prompt | None = None
   score: str | None = None  # a shipped score's name, or an absolute path
@@ -70,7 +71,7 @@ class Segment(Event, frozen=True, kw_only=True):
 
 
 def append(path: Path, event: Event) -> None:
-  """In one write, so that lines never interleave. A line that was cut off is ended first."""
+  """Add an event to a log in one write, so that lines never interleave. A line that was cut off is ended first."""
   with path.open("a+b", buffering=0) as file:
     cut_off = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
     line = (b"\n" if cut_off else b"") + msgspec.json.encode(event) + b"\n"
@@ -79,12 +80,12 @@ def append(path: Path, event: Event) -> None:
 
 
 def read(path: Path) -> Iterator[Event]:
-  """Lines that were cut off are left out."""
+  """Yield the events of a log. Lines that were cut off are left out."""
   decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Event.__subclasses__()))
   with path.open("rb") as file:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
       try:
-        _require_usable(event := decoder.decode(line))
+        event = _validated(decoder.decode(line))
       except (msgspec.ValidationError, OverflowError) as error:
         raise BadInput(f"Line {number} of {path} is not an event: {error}. Restore the file, or upgrade ace-tiny.") from error
       except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -94,7 +95,8 @@ def read(path: Path) -> Iterator[Event]:
       yield event
 
 
-def _require_usable(event: Event) -> None:
+def _validated(event: Event) -> Event:
   msgspec.msgpack.encode(event)  # It refuses integers past 64 bits, which JSON allows and no float can hold.
   if isinstance(event, Spliced) and event.grid.sure and not (event.grid.bpm and event.grid.beats_s):
     raise msgspec.ValidationError("its grid is sure, and has no beats")
+  return event

@@ -1,9 +1,4 @@
-"""The daemon's half of an archive: it opens a take, and stores each event and each section's latents.
-
-The renderer's half of an archive: the sound as it was played.
-
-A thread that waits for the disk, so that the music does not.
-"""
+"""Writes a take to an archive: the daemon stores its events and latents, and the renderer its audio."""
 
 import contextlib
 import fcntl
@@ -11,9 +6,7 @@ import functools
 import hashlib
 import logging
 import os
-import queue
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -22,176 +15,150 @@ import safetensors.numpy
 
 from ace_tiny.audio.files import AudioWriter
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput
 from ace_tiny.system.files import replacing
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer import events
 from composer.archive import schema
 from composer.archive.reader import Take, read_takes
 from composer.archive.schema import AUDIO, LATENTS, LATENTS_KEY, LOG, TakePaths
+from composer.archive.writer_thread import WriterThread
 from composer.protocol.worker import Section
+
+SEGMENT_SAMPLES = 10 * SAMPLE_RATE  # the most that a power cut loses
+MAX_QUEUED_SEGMENTS = 12  # 46 MB
+MAX_QUEUED_EVENTS = 1024
 
 log = logging.getLogger(__name__)
 
 
-class WriterThread:
-  """Does its jobs in order. After one fails it does no more, so what is stored has no holes.
+class Unwritable(BadInput):
+  """The archive's folder cannot be written, as on a full disk."""
 
-  It holds a shared lock on the folder, which tells another `play` that the archive is in use.
-  """
 
-  def __init__(self, place: TakePaths, what: str, *, most_jobs: int, paced: bool):
-    self._place, self._what, self._most_jobs, self._paced = place, what, most_jobs, paced
-    self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(0 if paced else most_jobs)
-    self.error: str | None = None  # why it has stopped
-    self._lock = os.open(place.folder, os.O_RDONLY)
+class _TakeWriter:
+  """Stores one part of a take on a writer thread. Its shared lock on the folder keeps any other `play` out."""
+
+  def __init__(self, paths: TakePaths, contents: str, *, max_jobs: int, paced: bool):
+    self.paths = self.place = paths
+    self._lock = os.open(paths.folder, os.O_RDONLY)
     fcntl.flock(self._lock, fcntl.LOCK_SH)
-    self._thread = threading.Thread(target=self._work, daemon=True)
-    self._thread.start()
+    warn = functools.partial(log.warning, "The archive %s stores no more %s, and the music goes on. %s", paths.folder, contents)
+    self._thread = WriterThread(max_jobs=max_jobs, paced=paced, on_stop=warn)
 
-  def do(self, job: Callable[[], None]) -> None:
-    """A paced run never waits here. Any other slows down to the disk's speed."""
-    if self._paced and not self.error and self._jobs.qsize() >= self._most_jobs:
-      self._stop("The disk does not keep up.")
-    if not self.error:
-      self._jobs.put(job)
+  @property
+  def error(self) -> str | None:
+    """Why it stores no more."""
+    return self._thread.error
 
   def close(self) -> None:
-    self._jobs.put(None)
-    self._thread.join()
+    self._thread.close()
     os.close(self._lock)
 
-  def _work(self) -> None:
-    while job := self._jobs.get():
-      try:
-        if not self.error:
-          job()
-      except OSError as error:
-        self._stop(f"{error.strerror or error}. Check that the disk has room.")
-      except Failure as error:
-        self._stop(str(error))
 
-  def _stop(self, reason: str) -> None:
-    self.error = reason
-    log.warning("The archive %s stores no more %s, and the music goes on. %s", self._place.folder, self._what, reason)
+class AudioRecorder(_TakeWriter):
+  """Stores a take's audio as FLAC segments, and logs each segment once it is on the disk."""
+
+  def __init__(self, paths: TakePaths, *, paced: bool):
+    super().__init__(paths, "sound", max_jobs=MAX_QUEUED_SEGMENTS, paced=paced)
+    self._blocks: list[Floats] = []  # of the segment that is being filled
+    self._missing_samples = SEGMENT_SAMPLES
+    # Only the writer thread uses the rest.
+    self._digest = hashlib.sha256()
+    self._stored_segments = self._stored_samples = 0
+
+  def write(self, pcm: Floats) -> None:
+    while len(pcm):
+      block, pcm = pcm[: self._missing_samples], pcm[self._missing_samples :]
+      self._blocks.append(block)
+      self._missing_samples -= len(block)
+      if not self._missing_samples:
+        self._submit_segment()
+
+  def close(self) -> None:
+    if self._blocks:
+      self._submit_segment()
+    super().close()
+
+  def _submit_segment(self) -> None:
+    self._thread.submit(functools.partial(self._store_segment, self._blocks))
+    self._blocks = []
+    self._missing_samples = SEGMENT_SAMPLES
+
+  def _store_segment(self, blocks: list[Floats]) -> None:
+    pcm = np.concatenate(blocks)
+    path = self.paths.segment(self._stored_segments + 1)
+    with AudioWriter(path) as writer:
+      writer.write(pcm)
+    sync_to_disk(path)
+
+    self._digest.update(pcm.data)
+    self._stored_segments += 1
+    self._stored_samples += len(pcm)
+    schema.append(self.paths.log, schema.Segment(until_sample=self._stored_samples, pcm_sha256=self._digest.hexdigest()))
+    sync_to_disk(self.paths.log)
+
+
+class EventWriter(_TakeWriter):
+  """An event listener that stores the events and latents of a take that is already open."""
+
+  def __init__(self, paths: TakePaths, *, paced: bool):
+    super().__init__(paths, "events or latents", max_jobs=MAX_QUEUED_EVENTS, paced=paced)
+
+  def __call__(self, event: events.Event, section: Section | None) -> None:
+    if section:
+      self._thread.submit(functools.partial(_store_latents, self.paths.latents(section.serial), section.state))
+    self._thread.submit(functools.partial(schema.append, self.paths.log, event))
+
+  def close(self) -> None:
+    self._thread.submit(functools.partial(sync_to_disk, self.paths.log))
+    super().close()
+
+
+class ArchiveWriter(EventWriter):
+  """Opens a new take in a folder and stores its events. It keeps any other `play` out until it is closed."""
+
+  def __init__(
+    self, folder: Path, composer: str, choice: ModelChoice, *, resumed: bool, paced: bool, music: schema.Music | None = None
+  ):
+    model = {name: value for name, value in msgspec.structs.asdict(choice).items() if name in schema.Opened.__struct_fields__}
+    try:
+      folder.mkdir(parents=True, exist_ok=True)
+      with _exclusive_lock(folder) as lock:
+        takes = _earlier_takes(folder, resumed)
+        paths = TakePaths(str(folder.absolute()), len(takes) + 1)
+        for name in (AUDIO, LATENTS):
+          (folder / name).mkdir(exist_ok=True)
+        schema.append(paths.log, schema.Opened(version=schema.VERSION, composer=composer, music=music, **model))
+        fcntl.flock(lock, fcntl.LOCK_SH)  # so that the writer's own lock takes over with no gap
+        super().__init__(paths, paced=paced)
+    except OSError as error:
+      cause = error.strerror or error
+      raise Unwritable(f"Cannot write an archive in {folder}: {cause}. Make room, or name another place.") from error
+
+  def judge(self, verdicts: events.Judged) -> None:
+    """Append a soak's or a replay's verdicts to the log. Call it after `close`."""
+    try:
+      schema.append(self.paths.log, verdicts)
+    except OSError as error:
+      log.warning("The archive lacks the verdicts: %s. Check that the disk has room.", error.strerror or error)
+
+
+def require_room(folder: Path | None, *, resumed: bool = False) -> None:
+  """Refuse, before a long download, a folder that is in use or that holds an archive which is not being resumed."""
+  if folder and os.access(folder, os.R_OK):
+    with _exclusive_lock(folder):
+      _earlier_takes(folder, resumed)
 
 
 def sync_to_disk(path: Path) -> None:
-  """Put a file and its name on the disk itself, before the log speaks of them."""
+  """Flush a file and its folder entry to the disk, before the log refers to them."""
   for part in (path, path.parent):
     descriptor = os.open(part, os.O_RDONLY)
     try:
       os.fsync(descriptor)
     finally:
       os.close(descriptor)
-
-
-SEGMENT_SAMPLES = 10 * SAMPLE_RATE  # the most that a power cut loses
-MAX_QUEUED_SEGMENTS = 12  # segments, or 46 MB
-
-
-class AudioRecorder:
-  def __init__(self, place: TakePaths, *, paced: bool):
-    self._place, self._scribe = place, WriterThread(place, "sound", most_jobs=MAX_QUEUED_SEGMENTS, paced=paced)
-    self._blocks: list[Floats] = []
-    self._room = SEGMENT_SAMPLES
-    self._digest, self._segments, self._stored = hashlib.sha256(), 0, 0  # the scribe's
-
-  @property
-  def error(self) -> str | None:
-    return self._scribe.error
-
-  def write(self, pcm: Floats) -> None:
-    while len(pcm):
-      block, pcm = pcm[: self._room], pcm[self._room :]
-      self._blocks.append(block)
-      self._room -= len(block)
-      if not self._room:
-        self._hand_over()
-
-  def close(self) -> None:
-    if self._blocks:
-      self._hand_over()
-    self._scribe.close()
-
-  def _hand_over(self) -> None:
-    self._scribe.do(functools.partial(self._store, self._blocks))
-    self._blocks, self._room = [], SEGMENT_SAMPLES
-
-  def _store(self, blocks: list[Floats]) -> None:
-    pcm, path = np.concatenate(blocks), self._place.segment(self._segments + 1)
-    with AudioWriter(path) as writer:
-      writer.write(pcm)
-    sync_to_disk(path)
-    self._digest.update(pcm.data)
-    self._segments, self._stored = self._segments + 1, self._stored + len(pcm)
-    schema.append(self._place.log, schema.Segment(until_sample=self._stored, pcm_sha256=self._digest.hexdigest()))
-    sync_to_disk(self._place.log)
-
-
-MAX_QUEUED_EVENTS = 1024
-
-logger = logging.getLogger(__name__)
-
-
-class Unwritable(BadInput):
-  pass
-
-
-class EventWriter:
-  """A listener that stores the events and latents of a take."""
-
-  def __init__(self, place: TakePaths, *, paced: bool):
-    self.place, self._scribe = place, WriterThread(place, "events or latents", most_jobs=MAX_QUEUED_EVENTS, paced=paced)
-
-  def __call__(self, event: events.Event, section: Section | None) -> None:
-    if section:
-      self._scribe.do(functools.partial(_store_latents, self.place.latents(section.serial), section.state))
-    self._scribe.do(functools.partial(schema.append, self.place.log, event))
-
-  @property
-  def error(self) -> str | None:
-    return self._scribe.error
-
-  def close(self) -> None:
-    self._scribe.do(functools.partial(sync_to_disk, self.place.log))
-    self._scribe.close()
-
-
-class ArchiveWriter(EventWriter):
-  """Making one adds a take to the folder, and keeps any other `play` out until it is closed."""
-
-  def __init__(
-    self, folder: Path, composer: str, choice: ModelChoice, *, resumed: bool, paced: bool, music: schema.Music | None = None
-  ):
-    try:
-      folder.mkdir(parents=True, exist_ok=True)
-      with _alone_in(folder) as lock:
-        takes = _earlier_takes(folder, resumed)
-        place = TakePaths(str(folder.absolute()), len(takes) + 1)
-        for name in (AUDIO, LATENTS):
-          (folder / name).mkdir(exist_ok=True)
-        model = {name: value for name, value in msgspec.structs.asdict(choice).items() if name in schema.Opened.__struct_fields__}
-        schema.append(place.log, schema.Opened(version=schema.VERSION, composer=composer, music=music, **model))
-        fcntl.flock(lock, fcntl.LOCK_SH)  # and so over to the scribe's lock, with no gap
-        super().__init__(place, paced=paced)
-    except OSError as error:
-      cause = f"Cannot write an archive in {folder}: {error.strerror or error}."
-      raise Unwritable(f"{cause} Make room, or name another place.") from error
-
-  def judge(self, verdicts: events.Judged) -> None:
-    """Once it is closed."""
-    try:
-      schema.append(self.place.log, verdicts)
-    except OSError as error:
-      logger.warning("The archive lacks the verdicts: %s. Check that the disk has room.", error.strerror or error)
-
-
-def require_room(folder: Path | None, *, resumed: bool = False) -> None:
-  """Refuse, before a long download, a folder that a Journal would refuse."""
-  if folder and os.access(folder, os.R_OK):
-    with _alone_in(folder):
-      _earlier_takes(folder, resumed)
 
 
 def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
@@ -202,7 +169,7 @@ def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[int]:
+def _exclusive_lock(folder: Path) -> Iterator[int]:
   descriptor = os.open(folder, os.O_RDONLY)
   try:
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

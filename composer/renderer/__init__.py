@@ -1,1 +1,1 @@
-"""The process that owns the sample clock. It mixes, limits and writes, and outlives the other two."""
+"""The process that owns the sample clock. It mixes, limits and writes the audio, and outlives the daemon and the worker."""

@@ -1,43 +1,65 @@
-"""A gain and a filter that change without a click. Each takes effect within the block that follows."""
+"""Crossfades, gains and a low-pass filter that change without a click. A change takes effect within the next block."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from ace_tiny.units import SAMPLE_RATE, Floats
+from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer.protocol.renderer import OPEN_HZ
-from composer.renderer.playback_buffer import silence
 
 COMMAND_SAMPLES = 384  # 8 ms: too long to click, and it leaves most of a command's 50 ms for its way here.
 FILTER_TAPS = 1024  # The response at the lowest cutoff has died away by then.
 FFT_SAMPLES = 2048  # room for those and one block
 
 
-def glide(start: float, stop: float, samples: int, within: int | None = None) -> Floats:
-  moving = min(samples, within or samples)
-  return np.pad(np.linspace(start, stop, moving, dtype=np.float32), (0, samples - moving), "edge")[:, None]
+def silence(samples: int) -> Floats:
+  return np.zeros((samples, CHANNELS), np.float32)
 
 
+def amplitude(level_db: float) -> float:
+  return float(10 ** (level_db / 20))
+
+
+def crossfade(leaving: Floats, coming: Floats, start: float = 0.0, stop: float = 1.0) -> Floats:
+  """Fade from one sound to another at equal power. `start` and `stop` say which part of a longer fade this is."""
+  angle = np.linspace(start, stop, len(leaving), endpoint=False, dtype=np.float32)[:, None].clip(0, 1) * np.float32(np.pi / 2)
+  mixed: Floats = leaving * np.cos(angle) + coming * np.sin(angle)
+  return mixed
+
+
+@dataclass
 class Fader:
-  def __init__(self, level: float, within: int | None = None):
-    self.level, self._within = level, within
+  """A gain that ramps to each new level."""
+
+  level: float
+  ramp_samples: int | None = None  # or else the whole block
 
   def __call__(self, pcm: Floats, level: float) -> Floats:
-    before, self.level = self.level, level
-    return pcm * (np.float32(level) if before == level else glide(before, level, len(pcm), self._within))
+    gain = np.float32(level) if level == self.level else _ramp(self.level, level, len(pcm), self.ramp_samples)
+    self.level = level
+    return pcm * gain
 
 
 class LowPass:
   """Two poles, critically damped, 6 dB down at the cutoff. Applied as its impulse response, since NumPy has no recursion."""
 
   def __init__(self) -> None:
-    self._past, self._cutoff_hz = silence(FILTER_TAPS), OPEN_HZ
+    self._history = silence(FILTER_TAPS)
+    self._cutoff_hz = OPEN_HZ
 
   def __call__(self, pcm: Floats, cutoff_hz: float) -> Floats:
-    stream = np.concatenate([self._past, pcm])
-    before_hz, self._cutoff_hz, self._past = self._cutoff_hz, cutoff_hz, stream[len(pcm) :]
+    stream = np.concatenate([self._history, pcm])
+    self._history = stream[len(pcm) :]
     out = _filtered(stream, cutoff_hz)
-    if before_hz != cutoff_hz:
-      out = out + (_filtered(stream, before_hz) - out) * glide(1, 0, len(pcm), COMMAND_SAMPLES)
+    if cutoff_hz != self._cutoff_hz:
+      out = out + (_filtered(stream, self._cutoff_hz) - out) * _ramp(1, 0, len(pcm), COMMAND_SAMPLES)
+      self._cutoff_hz = cutoff_hz
     return out
+
+
+def _ramp(start: float, stop: float, samples: int, ramp_samples: int | None) -> Floats:
+  moving = min(samples, ramp_samples or samples)
+  return np.pad(np.linspace(start, stop, moving, dtype=np.float32), (0, samples - moving), "edge")[:, None]
 
 
 def _filtered(stream: Floats, cutoff_hz: float) -> Floats:

@@ -1,6 +1,6 @@
-"""From the tape to the limiter's input. It always works in the same blocks, so the sound does not depend on who asks when.
+"""Mixes the buffered music with its cues, and applies levelling, ducking, the listener's controls and the fades.
 
-Sounds laid over the music, each from its own sample.
+It always works in the same blocks, so the audio does not depend on who asks for it when.
 """
 
 import math
@@ -10,186 +10,208 @@ import numpy as np
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer.music.loudness import BandPowers
 from composer.protocol.renderer import LATE_S, Controls, Cue, Duck, Position, Release, Rest, Splice, Start, Wake
-from composer.renderer.effects import COMMAND_SAMPLES, Fader, LowPass
-from composer.renderer.playback_buffer import PlaybackBuffer, crossfade, silence
-
-MAX_CUES = 16
-
-
-class Cues:
-  def __init__(self) -> None:
-    self._placed: list[tuple[int, Floats]] = []
-    self.timed = self.late = self.latest = 0
-
-  def add(self, cue: Cue, played: int) -> None:
-    """One whose time has passed starts at once. One that finds no room counts as late."""
-    if cue.at_sample is not None:
-      behind = max(0, played - cue.at_sample)
-      self.timed, self.latest = self.timed + 1, max(self.latest, behind)
-      self.late += behind > LATE_S * SAMPLE_RATE or len(self._placed) >= MAX_CUES
-    if len(self._placed) < MAX_CUES:
-      self._placed.append((max(played, cue.at_sample or 0), cue.pcm))
-
-  def read(self, played: int, samples: int) -> Floats | None:
-    """None if nothing sounds."""
-    if not (begun := [(at - played, pcm) for at, pcm in self._placed if at < played + samples]):
-      return None
-    out = silence(samples)
-    for offset, pcm in begun:
-      part = pcm[max(0, -offset) : samples - offset]
-      out[max(0, offset) :][: len(part)] += part
-    self._placed = [(at, pcm) for at, pcm in self._placed if at + len(pcm) > played + samples]
-    return out
-
+from composer.renderer.effects import COMMAND_SAMPLES, Fader, LowPass, amplitude, crossfade, silence
+from composer.renderer.playback_buffer import PlaybackBuffer
 
 BLOCK_SAMPLES = SAMPLE_RATE // 50
 LEVELLING_DB = 1.0 * BLOCK_SAMPLES / SAMPLE_RATE  # a block, which is too slow to hear as a move
 QUICK_LEVELLING_DB = 20 * LEVELLING_DB
-MOST_EXCESS_DB = 2.0  # by which a section may come in too loud
+MAX_EXCESS_DB = 2.0  # by which a section may come in too loud
 DUCK_DB = -15.0
 UNDUCK_DB = 30.0 * BLOCK_SAMPLES / SAMPLE_RATE
 HANDOVER_SAMPLES = 2 * SAMPLE_RATE  # from the warm-up sound to the music
 ENDING_SAMPLES = 2 * SAMPLE_RATE
 WAKE_SAMPLES = SAMPLE_RATE
+MAX_CUES = 16
 
 
-def amplitude(level_db: float) -> float:
-  return float(10 ** (level_db / 20))
-
-
-def mixed(stems: Floats) -> Floats:
+def mixdown(stems: Floats) -> Floats:
+  """Add up a block from `Mixer.stems`."""
   return stems if stems.shape[1] == CHANNELS else stems[:, :CHANNELS] + stems[:, CHANNELS:]
 
 
+class CueTrack:
+  """Plays short sounds over the music, each from its own sample, and counts those that start late."""
+
+  def __init__(self) -> None:
+    self._placed: list[tuple[int, Floats]] = []
+    self.timed = self.late = self.max_delay_samples = 0
+
+  def add(self, cue: Cue, played: int) -> None:
+    """A cue whose time has passed starts at once. One that finds no room counts as late."""
+    if cue.at_sample is not None:
+      delay_samples = max(0, played - cue.at_sample)
+      self.timed += 1
+      self.late += delay_samples > LATE_S * SAMPLE_RATE or len(self._placed) >= MAX_CUES
+      self.max_delay_samples = max(self.max_delay_samples, delay_samples)
+    if len(self._placed) < MAX_CUES:
+      self._placed.append((max(played, cue.at_sample or 0), cue.pcm))
+
+  def read(self, played: int, samples: int) -> Floats | None:
+    """The sum of the cues in the next block, or None if none sounds."""
+    begun = [(start - played, pcm) for start, pcm in self._placed if start < played + samples]
+    if not begun:
+      return None
+    out = silence(samples)
+    for offset, pcm in begun:
+      part = pcm[max(0, -offset) : samples - offset]
+      out[max(0, offset) :][: len(part)] += part
+    self._placed = [(start, pcm) for start, pcm in self._placed if start + len(pcm) > played + samples]
+    return out
+
+
 class Mixer:
+  """Turns the daemon's messages into blocks of audio for the limiter. It has no clock, thread or socket."""
+
   def __init__(self, total_samples: int | None = None, warm_up: Floats | None = None):
-    self._tape, self._controls, self._lowpass = PlaybackBuffer(), Controls(), LowPass()
-    self._leveller, self._ducker, self._volume = Fader(1.0), Fader(1.0, COMMAND_SAMPLES), Fader(0.0, COMMAND_SAMPLES)
-    self._level_db = self._duck_db = 0.0
-    self._cues, self._coming = Cues(), self._controls
-    self._rest: Rest | None = None
-    self._rester, self._presence = Fader(1.0), 1.0
-    self._endings = [] if total_samples is None else [(total_samples, min(ENDING_SAMPLES, total_samples / 4))]
-    self._started = False
+    self.played = self._refused_revision = 0
+    self._buffer = PlaybackBuffer()
     self._min_buffer: int | None = None
-    self._played = self._ducked_until = self._refused_revision = self._warm_up_samples = self._handed_over = 0
-    self._warm_up = None
-    if warm_up is not None:
-      self._warm_up = PlaybackBuffer()
-      levelled = warm_up * np.float32(amplitude(BandPowers.of(warm_up).gain_db))
-      self._warm_up.splice(Splice(at_sample=0, pcm=levelled, revision=1, loop_samples=len(warm_up)))
+    self._cues = CueTrack()
+    self._started = False
+    self._endings = [] if total_samples is None else [(total_samples, min(ENDING_SAMPLES, total_samples / 4))]
+
+    # The signal chain, in order.
+    self._leveller = Fader(1.0)
+    self._rest_fader = Fader(1.0)
+    self._lowpass = LowPass()
+    self._ducker = Fader(1.0, COMMAND_SAMPLES)
+    self._volume = Fader(0.0, COMMAND_SAMPLES)
+
+    # What drives it.
+    self._level_db = self._duck_db = 0.0
+    self._rest: Rest | None = None
+    self._awake = 1.0  # falls to 0 as the music fades into a rest
+    self._controls = self._next_controls = Controls()
+    self._ducked_until = self._warm_up_samples = self._handover_samples = 0
+
+    self._warm_up = None if warm_up is None else _looping(warm_up)
 
   def take(self, message: Splice | Start | Controls | Duck | Cue | Rest | Wake | Release) -> None:
+    """Apply a message from the daemon."""
     match message:
-      case Splice() if not self._tape.splice(message):
+      case Splice() if not self._buffer.splice(message):
         self._refused_revision = message.revision
       case Start():
-        self._started, self._level_db = True, self._tape.gain_db
+        self._started = True
+        self._level_db = self._buffer.gain_db
         self._leveller.level = amplitude(self._level_db)
       case Controls():
-        self._coming = message
-        self._controls = message if message.at_sample <= self._played else self._controls
+        self._next_controls = message
+        self._controls = message if message.at_sample <= self.played else self._controls
       case Duck(duration_s):
-        self._ducked_until = self._played + round(duration_s * SAMPLE_RATE)
+        self._ducked_until = self.played + round(duration_s * SAMPLE_RATE)
       case Cue() if self.sounding:
-        self._cues.add(message, self._played)
+        self._cues.add(message, self.played)
       case Rest() | Wake():
         self._rest = message if isinstance(message, Rest) else None
       case Release(fade_s):
         fade_samples = round(fade_s * SAMPLE_RATE) if self.sounding else 0
-        self._endings.append((self._played + fade_samples, fade_samples))
+        self._endings.append((self.played + fade_samples, fade_samples))
 
   def play_out(self) -> None:
     """No more music will come: end with what is queued."""
-    self._tape.final = True
+    self._buffer.final = True
     if not self._started or self._controls.paused or self._rest:
       self.take(Release(1.0))
 
   @property
   def sounding(self) -> bool:
+    """Whether there is music or a warm-up sound to play."""
     return self._started or self._warm_up is not None
 
   @property
-  def played(self) -> int:
-    return self._played
-
-  @property
   def ended(self) -> bool:
-    return any(stop <= self._played for stop, _ in self._all_endings())
+    return any(stop <= self.played for stop, _ in self._all_endings())
 
   def position(self) -> Position:
-    tape = self._tape
     return Position(
-      played=self._played,
-      head=tape.head,
-      committed=tape.committed,
-      queued=tape.end,
-      accepted_revision=tape.revision,
+      played=self.played,
+      head=self._buffer.head,
+      committed=self._buffer.committed,
+      queued=self._buffer.end,
+      accepted_revision=self._buffer.revision,
       refused_revision=self._refused_revision,
       min_buffer=self._min_buffer,
       warm_up=self._warm_up_samples,
-      fallback_loops=tape.loops,
-      underruns=tape.underruns,
+      fallback_loops=self._buffer.loops,
+      underruns=self._buffer.underruns,
       timed_cues=self._cues.timed,
       late_cues=self._cues.late,
-      latest_cue=self._cues.latest,
+      latest_cue=self._cues.max_delay_samples,
     )
 
   def block(self) -> Floats:
-    return mixed(self.stems())
+    """The next block, in stereo."""
+    return mixdown(self.stems())
 
   def stems(self) -> Floats:
     """The next block's music and, if any sound, its cues, side by side: two columns or four."""
     endings = self._all_endings()
-    samples = min([BLOCK_SAMPLES, *(stop - self._played for stop, _ in endings)])
-    if self._coming.at_sample <= self._played + samples // 2:
-      self._controls = self._coming
-    cues = self._cues.read(self._played, samples)
+    samples = min([BLOCK_SAMPLES, *(stop - self.played for stop, _ in endings)])
+    if self._next_controls.at_sample <= self.played + samples // 2:
+      self._controls = self._next_controls
+
+    cues = self._cues.read(self.played, samples)
     if self._controls.paused and self._volume.level == 0:
       pcm = silence(samples)
     else:
-      ducked = self._played < self._ducked_until
-      self._duck_db = DUCK_DB if ducked else min(0.0, self._duck_db + UNDUCK_DB)
-      pcm = self._lowpass(self._rested(samples), self._controls.lowpass_hz)
+      self._duck_db = DUCK_DB if self.played < self._ducked_until else min(0.0, self._duck_db + UNDUCK_DB)
+      pcm = self._lowpass(self._music_or_rest(samples), self._controls.lowpass_hz)
       pcm = self._ducker(pcm if cues is None else np.hstack([pcm, cues]), amplitude(self._duck_db))
       pcm = self._volume(pcm, 0.0 if self._controls.paused else amplitude(self._controls.gain_db))
-    if fading := [(stop, fade) for stop, fade in endings if stop - self._played - samples < fade]:
-      next_samples = self._played + 1 + np.arange(samples)[:, None]
+
+    if fading := [(stop, fade) for stop, fade in endings if stop - self.played - samples < fade]:
+      next_samples = self.played + 1 + np.arange(samples)[:, None]
       left = np.min([(stop - next_samples) / fade for stop, fade in fading], axis=0).clip(0, 1)
       pcm = pcm * np.square(np.sin(np.pi / 2 * left), dtype=np.float32)
-    self._played += samples
+    self.played += samples
     return pcm
 
   def _all_endings(self) -> list[tuple[int, float]]:
     """Each as the output sample at which it is over, and the length of its fade."""
-    if self._started and self._tape.final:
-      return [*self._endings, (self._played + self._tape.end - self._tape.head, ENDING_SAMPLES)]
+    if self._started and self._buffer.final:
+      return [*self._endings, (self.played + self._buffer.end - self._buffer.head, ENDING_SAMPLES)]
     return self._endings
 
-  def _rested(self, samples: int) -> Floats:
-    if self._rest and self._played >= self._rest.at_sample:
-      self._presence = max(0.0, self._presence - samples / (self._rest.fade_s * SAMPLE_RATE))
+  def _music_or_rest(self, samples: int) -> Floats:
+    """The music, faded into and out of a rest. While it rests, the buffer keeps its place."""
+    if self._rest and self.played >= self._rest.at_sample:
+      self._awake = max(0.0, self._awake - samples / (self._rest.fade_s * SAMPLE_RATE))
     elif not self._rest:
-      self._presence = min(1.0, self._presence + samples / WAKE_SAMPLES)
-    if not self._presence and not self._rester.level:
+      self._awake = min(1.0, self._awake + samples / WAKE_SAMPLES)
+    if not self._awake and not self._rest_fader.level:
       return silence(samples)
-    return self._rester(self._music(samples), math.sin(math.pi / 2 * self._presence) ** 2)
+    return self._rest_fader(self._music(samples), math.sin(math.pi / 2 * self._awake) ** 2)
 
   def _music(self, samples: int) -> Floats:
+    """The warm-up sound until the start, and then the levelled music, with a crossfade between the two."""
     if self._warm_up and not self._started:
       self._warm_up_samples += samples
       return self._warm_up.read(samples)
-    self._level_db += min(max(self._tape.gain_db - self._level_db, -LEVELLING_DB), LEVELLING_DB)
-    excess_db = self._level_db - self._tape.gain_db - MOST_EXCESS_DB
+
+    self._level_db += min(max(self._buffer.gain_db - self._level_db, -LEVELLING_DB), LEVELLING_DB)
+    excess_db = self._level_db - self._buffer.gain_db - MAX_EXCESS_DB
     if excess_db > 0:  # A soft section left the gain high. It falls quickly, but only as the louder music really comes.
-      self._level_db -= min(max(excess_db - max(self._tape.softer_db(), 0), 0), QUICK_LEVELLING_DB)
-    pcm = self._leveller(self._tape.read(samples), amplitude(self._level_db))
-    if self._min_buffer is None or not self._tape.final:
-      buffer = self._tape.end - self._tape.committed
-      self._min_buffer = buffer if self._min_buffer is None else min(buffer, self._min_buffer)
+      self._level_db -= min(max(excess_db - max(self._buffer.softer_db(), 0), 0), QUICK_LEVELLING_DB)
+    pcm = self._leveller(self._buffer.read(samples), amplitude(self._level_db))
+
+    buffered = self._buffer.end - self._buffer.committed
+    if self._min_buffer is None or (buffered < self._min_buffer and not self._buffer.final):
+      self._min_buffer = buffered
+
     if self._warm_up:
-      before, self._handed_over = self._handed_over, self._handed_over + samples
-      pcm = crossfade(self._warm_up.read(samples), pcm, before / HANDOVER_SAMPLES, self._handed_over / HANDOVER_SAMPLES)
-      if self._handed_over >= HANDOVER_SAMPLES:
+      start = self._handover_samples / HANDOVER_SAMPLES
+      self._handover_samples += samples
+      pcm = crossfade(self._warm_up.read(samples), pcm, start, self._handover_samples / HANDOVER_SAMPLES)
+      if self._handover_samples >= HANDOVER_SAMPLES:
         self._warm_up = None
     return pcm
+
+
+def _looping(pcm: Floats) -> PlaybackBuffer:
+  """A buffer that repeats a sound at the target loudness."""
+  buffer = PlaybackBuffer()
+  levelled = pcm * np.float32(amplitude(BandPowers.of(pcm).gain_db))
+  buffer.splice(Splice(at_sample=0, pcm=levelled, revision=1, loop_samples=len(pcm)))
+  return buffer

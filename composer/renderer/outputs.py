@@ -1,10 +1,9 @@
-"""Everything that receives the finished sound.
-
-The music and the gestures as two files, aligned with the mix. They add up to it wherever no limiter acts.
-"""
+"""Writes the finished audio to a speaker, a pipe, a recording, stems and the archive. Encoders run on writer threads."""
 
 import contextlib
+import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,70 +12,109 @@ import numpy as np
 from ace_tiny.audio.files import AudioWriter, round_to_24_bits
 from ace_tiny.audio.levels import Limiter
 from ace_tiny.audio.recording import RecordingWriter
+from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, Floats
 from composer.archive.writer import AudioRecorder
-from composer.renderer.pace import Pace
-from composer.renderer.speaker import Speaker
+from composer.archive.writer_thread import WriterThread
+from composer.renderer.speaker import Pacer, Speaker
 from composer.renderer.spec import PIPE, Destination
 
-STEMS = ("music.flac", "gestures.flac")
-
-
-class Stems:
-  def __init__(self, folder: Path, stack: contextlib.ExitStack, open_file: Callable[[Path], RecordingWriter]):
-    folder.mkdir(parents=True, exist_ok=True)
-    self._files = [(stack.enter_context(open_file(folder / name)), Limiter()) for name in STEMS]
-
-  def write(self, blocks: list[Floats]) -> None:
-    """As the mixer gives them."""
-    stems = np.concatenate([np.pad(block, ((0, 0), (0, 2 * CHANNELS - block.shape[1]))) for block in blocks])
-    for (file, limiter), pcm in zip(self._files, np.hsplit(stems, 2), strict=True):
-      file.write(limiter.process(pcm))
-
-  def flush(self) -> None:
-    for file, limiter in self._files:
-      file.write(limiter.flush())
-
-
+STEMS = ("music.flac", "gestures.flac")  # aligned with the mix. They add up to it wherever no limiter acts.
 STDOUT = 1
+MAX_PACED_WRITES = 6000  # of 20 ms each: two minutes or 46 MB, as for the archive
+MAX_UNPACED_WRITES = 2  # of a second or more each, which is enough to keep the encoder busy
 
-OpenFile = Callable[[Path], RecordingWriter | AudioWriter]
+log = logging.getLogger(__name__)
+
+
+class BackgroundEncoder:
+  """Encodes one audio file on a writer thread, until `stack` is closed.
+
+  A recording that fails or falls behind keeps what was written, and `error` says so while the music goes on.
+  An `atomic` file appears whole or not at all, and its failure is raised.
+  """
+
+  def __init__(self, path: Path, stack: contextlib.ExitStack, *, paced: bool, atomic: bool):
+    self._path = path
+    self._atomic = atomic
+    self._file: AudioWriter | RecordingWriter = (
+      stack.enter_context(AudioWriter(path, keep_earlier=True)) if atomic else stack.enter_context(RecordingWriter(path))
+    )
+    self._thread = WriterThread(max_jobs=MAX_PACED_WRITES if paced else MAX_UNPACED_WRITES, paced=paced, on_stop=self._warn)
+    stack.callback(self._raise_if_atomic)  # The stack unwinds in reverse: the queue drains, this runs, and the file closes.
+    stack.callback(self._thread.close)
+
+  @property
+  def error(self) -> str | None:
+    if isinstance(self._file, RecordingWriter) and self._file.error:
+      return self._file.error
+    return self._thread.error and f"The recording {self._path} stopped, and keeps what was written. {self._thread.error}"
+
+  def write(self, pcm: Floats) -> None:
+    self._thread.submit(functools.partial(self._file.write, pcm))
+    self._raise_if_atomic()
+
+  def _warn(self, reason: str) -> None:
+    if not self._atomic:
+      log.warning("%s The music goes on.", self.error)
+
+  def _raise_if_atomic(self) -> None:
+    if self._atomic and self._thread.error:
+      raise Failure(self._thread.error)
 
 
 class Outputs:
-  """Each gets the same samples, already rounded to 24 bits, so the digest holds for a lossless file too."""
+  """Opens a destination's outputs, until `stack` is closed, and gives each the same samples.
 
-  def __init__(self, destination: Destination, stack: contextlib.ExitStack, open_file: OpenFile):
+  The samples are already rounded to 24 bits, so `digest` holds for a lossless file too.
+  """
+
+  def __init__(self, destination: Destination, stack: contextlib.ExitStack, atomic: bool = False):
     self.digest = hashlib.sha256()
-    self.marked_sha256, self._until_mark = "", destination.mark_sample or 0
-    self._sinks: list[Callable[[Floats], object]] = []
+    self.marked_sha256 = ""
+    self._until_mark = destination.mark_sample or 0
     self._speaker = stack.enter_context(Speaker(destination.speaker)) if destination.speaker else None
-    self._pace = Pace() if destination.realtime and not self._speaker else None
-    self._late = 0
-    self._recorder = AudioRecorder(destination.archive, paced=destination.paced) if destination.archive else None
-    if self._recorder:
-      self._sinks.append(stack.enter_context(contextlib.closing(self._recorder)).write)
+    self._pacer = Pacer() if destination.realtime and not self._speaker else None
+    self._sinks: list[Callable[[Floats], object]] = []
+    self._encoders: list[BackgroundEncoder] = []
+
+    def open_encoder(path: Path) -> BackgroundEncoder:
+      self._encoders.append(BackgroundEncoder(path, stack, paced=destination.paced, atomic=atomic))
+      return self._encoders[-1]
+
+    self._archive = AudioRecorder(destination.archive, paced=destination.paced) if destination.archive else None
+    if self._archive:
+      self._sinks.append(stack.enter_context(contextlib.closing(self._archive)).write)
+
     if destination.out == PIPE:
       pipe = stack.enter_context(open(STDOUT, "wb", closefd=False))  # noqa: SIM115
       self._sinks += [lambda pcm: pipe.write(pcm.data), lambda _: pipe.flush()]
     elif destination.out:
-      stack.enter_context(file := open_file(Path(destination.out)))
-      self._sinks.append(file.write)
+      self._sinks.append(open_encoder(Path(destination.out)).write)
+
+    if destination.stems:
+      Path(destination.stems).mkdir(parents=True, exist_ok=True)
+    self._stems = [(open_encoder(Path(destination.stems, name)), Limiter()) for name in STEMS if destination.stems]
 
   @property
   def underruns(self) -> int:
-    return self._speaker.underruns if self._speaker else self._late
-
-  @property
-  def archive_error(self) -> str | None:
-    return self._recorder.error if self._recorder else None
+    clock = self._speaker or self._pacer
+    return clock.underruns if clock else 0
 
   @property
   def latency_s(self) -> float:
     return self._speaker.latency_s if self._speaker else 0.0
 
+  @property
+  def recording_errors(self) -> list[str]:
+    return [encoder.error for encoder in self._encoders if encoder.error]
+
+  @property
+  def archive_error(self) -> str | None:
+    return self._archive.error if self._archive else None
+
   def write(self, pcm: Floats) -> None:
-    """Blocks for as long as the sound lasts, if the run is paced."""
+    """Write the mix. In a paced run, this blocks for as long as the audio lasts."""
     if not len(pcm):
       return
     pcm = round_to_24_bits(pcm)
@@ -86,9 +124,21 @@ class Outputs:
       self.marked_sha256 = marked.hexdigest()
     self._until_mark -= len(pcm)
     self.digest.update(pcm.data)
+
     for sink in self._sinks:
       sink(pcm)
     if self._speaker:
       self._speaker.write(pcm)
-    elif self._pace:
-      self._late += self._pace.wait(len(pcm))
+    elif self._pacer:
+      self._pacer.wait(len(pcm))
+
+  def write_stems(self, blocks: list[Floats]) -> None:
+    """Write blocks from `Mixer.stems` to the stem files, if there are any, each through a limiter of its own."""
+    if self._stems:
+      stems = np.concatenate([np.pad(block, ((0, 0), (0, 2 * CHANNELS - block.shape[1]))) for block in blocks])
+      for (encoder, limiter), pcm in zip(self._stems, np.hsplit(stems, 2), strict=True):
+        encoder.write(limiter.process(pcm))
+
+  def flush_stems(self) -> None:
+    for encoder, limiter in self._stems:
+      encoder.write(limiter.flush())

@@ -1,4 +1,4 @@
-"""The timeline's PCM, and the head that reads it."""
+"""Buffers decoded audio for playback, and loops the last bars when it runs dry."""
 
 import math
 from collections import deque
@@ -6,31 +6,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
+from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.protocol.renderer import Splice
+from composer.renderer.effects import crossfade, silence
 
-SEAM_SAMPLES = SAMPLE_RATE * 80 // 1000
+SEAM_SAMPLES = SAMPLE_RATE * 80 // 1000  # a loop's crossfade
 KEPT_SAMPLES = 20 * SAMPLE_RATE  # behind the head, for the longest loop
 LOOK_AHEAD_SAMPLES = SAMPLE_RATE
 
 
-def silence(samples: int) -> Floats:
-  return np.zeros((samples, CHANNELS), np.float32)
-
-
-def crossfade(leaving: Floats, coming: Floats, start: float = 0.0, stop: float = 1.0) -> Floats:
-  """At equal power. `start` and `stop` say which part of a longer fade this is."""
-  angle = np.linspace(start, stop, len(leaving), endpoint=False, dtype=np.float32)[:, None].clip(0, 1) * np.float32(np.pi / 2)
-  mixed: Floats = leaving * np.cos(angle) + coming * np.sin(angle)
-  return mixed
-
-
-def _power(pcm: Floats) -> float:
-  return float(np.einsum("sc,sc->", pcm, pcm)) / max(pcm.size, 1) + 1e-12
-
-
 @dataclass(frozen=True)
 class BufferedAudio:
+  """What remains of one splice, from its start sample on the timeline."""
+
   start: int
   pcm: Floats
   gain_db: float
@@ -42,50 +30,46 @@ class BufferedAudio:
 
 
 class PlaybackBuffer:
-  """When the music runs out, the head jumps back a few bars through a crossfade, while `committed` stays put.
+  """The timeline's audio and the play head. `head`, `committed` and `end` are as `Position` describes them.
 
+  When the music runs out, the head jumps back a few bars through a crossfade, while `committed` stays put.
   Fresh music is appended where the old ended, so the head simply runs on into it: the way back in has no seam.
   """
 
   def __init__(self) -> None:
     self._pieces: deque[BufferedAudio] = deque()
     self._seam = silence(0)  # the rest of a crossfade under way
-    self._loop_samples, self._starved = 0, False
-    self.head = self.committed = self.end = self.revision = self.loops = self.underruns = 0
-    self.final = False
+    self.head = self.committed = self.end = self._loop_samples = 0
+    self.revision = self.loops = self.underruns = 0
+    self.final = self._starved = False
 
   def splice(self, splice: Splice) -> bool:
+    """Replace everything after the splice's start sample. False if it is stale, too late, or would leave a hole."""
     if splice.revision <= self.revision:
       return splice.revision == self.revision
     if not self.committed <= splice.at_sample <= self.end:
       return False
+
     while self._pieces and self._pieces[-1].stop > splice.at_sample:
-      if (last := self._pieces.pop()).start < splice.at_sample:
+      last = self._pieces.pop()
+      if last.start < splice.at_sample:
         self._pieces.append(replace(last, pcm=last.pcm[: splice.at_sample - last.start]))
     self._pieces.append(BufferedAudio(splice.at_sample, splice.pcm, splice.gain_db, _power(splice.pcm)))
-    self.end, self.revision, self.final = self._pieces[-1].stop, splice.revision, splice.final
+    self.end = self._pieces[-1].stop
+    self.revision = splice.revision
+    self.final = splice.final
     self._loop_samples = splice.loop_samples
     return True
 
-  @property
-  def gain_db(self) -> float:
-    return piece.gain_db if (piece := self._playing()) else 0.0
-
-  def softer_db(self) -> float:
-    """How far the music that is about to play lies under the mean of its section."""
-    piece, coming = self._playing(), self._between(self.head, self.head + LOOK_AHEAD_SAMPLES)
-    return 10 * math.log10((piece.power if piece else 1) / _power(coming))
-
-  def _playing(self) -> BufferedAudio | None:
-    return next((piece for piece in reversed(self._pieces) if piece.start <= self.head), None)
-
   def read(self, samples: int) -> Floats:
+    """Play this many samples. With nothing to play or to loop they are silence, which counts as an underrun."""
     parts = []
-    while samples and len(part := self._next(samples)):
+    while samples and len(part := self._next_part(samples)):
       parts.append(part)
       samples -= len(part)
       self.head += len(part)
       self.committed = max(self.committed, self.head)
+
     starved = samples > 0 and not self.final
     self.underruns += starved and not self._starved
     self._starved = starved
@@ -93,24 +77,44 @@ class PlaybackBuffer:
       self._pieces.popleft()
     return np.concatenate([*parts, silence(samples)])
 
-  def _next(self, most: int) -> Floats:
+  @property
+  def gain_db(self) -> float:
+    """The gain that brings the playing section to the target loudness."""
+    piece = self._playing()
+    return piece.gain_db if piece else 0.0
+
+  def softer_db(self) -> float:
+    """How far the music that is about to play lies under the mean of its section."""
+    piece = self._playing()
+    return 10 * math.log10((piece.power if piece else 1) / _power(self._between(self.head, self.head + LOOK_AHEAD_SAMPLES)))
+
+  def _playing(self) -> BufferedAudio | None:
+    return next((piece for piece in reversed(self._pieces) if piece.start <= self.head), None)
+
+  def _next_part(self, max_samples: int) -> Floats:
     if not len(self._seam):
       left = self.end - self.head
-      reach = min(self._loop_samples, self.end - SEAM_SAMPLES - self._pieces[0].start) if self._pieces else 0
-      if self.final or reach < 2 * SEAM_SAMPLES:
-        return self._between(self.head, self.head + min(most, left))
+      loop_samples = min(self._loop_samples, self.end - SEAM_SAMPLES - self._pieces[0].start) if self._pieces else 0
+      if self.final or loop_samples < 2 * SEAM_SAMPLES:
+        return self._between(self.head, self.head + min(max_samples, left))
       if left > SEAM_SAMPLES:
-        return self._between(self.head, self.head + min(most, left - SEAM_SAMPLES))
-      self._jump_back(reach)
+        return self._between(self.head, self.head + min(max_samples, left - SEAM_SAMPLES))
+      self._jump_back(loop_samples)
       if not len(self._seam):
-        return self._next(most)
-    part, self._seam = self._seam[:most], self._seam[most:]
+        return self._next_part(max_samples)
+    part, self._seam = self._seam[:max_samples], self._seam[max_samples:]
     return part
 
   def _jump_back(self, samples: int) -> None:
     self._seam = crossfade(self._between(self.head, self.end), self._between(self.head - samples, self.end - samples))
-    self.head, self.committed, self.loops = self.head - samples, self.end, self.loops + 1
+    self.head -= samples
+    self.committed = self.end
+    self.loops += 1
 
   def _between(self, start: int, stop: int) -> Floats:
     overlapping = (piece for piece in self._pieces if piece.start < stop and start < piece.stop)
     return np.concatenate([silence(0), *(piece.pcm[max(0, start - piece.start) : stop - piece.start] for piece in overlapping)])
+
+
+def _power(pcm: Floats) -> float:
+  return float(np.einsum("sc,sc->", pcm, pcm)) / max(pcm.size, 1) + 1e-12

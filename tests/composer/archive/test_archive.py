@@ -73,7 +73,7 @@ def archive(played, tmp_path):
   return shutil.copytree(played[0], tmp_path / "archive")
 
 
-def journal(folder, **options):
+def open_take(folder, **options):
   return contextlib.closing(ArchiveWriter(folder, "ace", ModelChoice(), **{"resumed": False, "paced": True} | options))
 
 
@@ -223,10 +223,10 @@ def resumed_opening(take, **named):
 
 
 def test_a_restart_keeps_what_was_steered_unless_the_command_line_names_something_new(archive, tmp_path):
-  def take_of(music, **wish):
+  def take_of(music, **target):
     (take,) = read_takes(archive)
     steered = events.Commanded(
-      Steer(), None, events.TargetRecord(**{"bpm": None, "key": None, "role": "auto", "state": None} | wish)
+      Steer(), None, events.TargetRecord(**{"bpm": None, "key": None, "role": "auto", "state": None} | target)
     )
     return replace(take, opened=msgspec.structs.replace(take.opened, music=music), events=[*take.events, steered])
 
@@ -243,9 +243,9 @@ def test_a_restart_keeps_what_was_steered_unless_the_command_line_names_somethin
 
 
 def test_a_take_of_nothing_but_warm_up_sound_is_passed_over(archive):
-  with journal(archive, resumed=True) as opened:
+  with open_take(archive, resumed=True) as opened:
     opened(Segment(until_sample=10 * RATE, pcm_sha256=""), None)
-  assert last_take(archive).place.take == 1
+  assert last_take(archive).paths.take == 1
 
 
 def test_resume_stays_clear_of_the_outro(archive):
@@ -284,8 +284,8 @@ def test_a_restart_obeys_an_edited_score_and_else_keeps_what_was_steered(table, 
   (score := tmp_path / "s.toml").write_text(f"{table}caption = 'old'\nbpm = 80\nkey = 'C major'")
   state = ("--state", "one") if table else ()
   play("--score", score, *state, "--archive", tmp_path / "a", "--seconds", 5, "--out", tmp_path / "out.wav")
-  wished = events.TargetRecord(caption="old", bpm=99, key="C major", role="auto", state="one" if table else None)
-  append(tmp_path / "a/log.jsonl", events.Commanded(Steer(bpm=99), None, wished))
+  target = events.TargetRecord(caption="old", bpm=99, key="C major", role="auto", state="one" if table else None)
+  append(tmp_path / "a/log.jsonl", events.Commanded(Steer(bpm=99), None, target))
   score.write_text(score.read_text() + "\n# Only a comment.")
   assert opening() == ("old", 99, "C major")
   score.write_text(f"{table}caption = 'new'\nbpm = 140\nkey = 'A minor'")
@@ -317,11 +317,11 @@ def test_resume_refuses_another_model(archive, tmp_path):
 
 def test_an_archive_is_neither_overwritten_nor_shared(archive, tmp_path):
   with pytest.raises(BadInput, match="already holds"):
-    journal(archive)
-  with journal(tmp_path / "new"), pytest.raises(BadInput, match="still writing"):
-    journal(tmp_path / "new", resumed=True)
-  with journal(tmp_path / "new") as retry:  # A run that made no sound is not in the way.
-    assert retry.place.take == 2
+    open_take(archive)
+  with open_take(tmp_path / "new"), pytest.raises(BadInput, match="still writing"):
+    open_take(tmp_path / "new", resumed=True)
+  with open_take(tmp_path / "new") as retry:  # A run that made no sound is not in the way.
+    assert retry.paths.take == 2
 
 
 def test_a_full_disk_stops_the_archive_and_not_the_music(tmp_path):
@@ -338,15 +338,15 @@ def test_a_full_disk_stops_the_archive_and_not_the_music(tmp_path):
 def test_the_audio_thread_never_waits_for_the_disk(monkeypatch, tmp_path, caplog, trouble):
   freed = threading.Event()
 
-  def settle(path):
+  def sync_to_disk(path):
     if trouble == "stuck":
       freed.wait()
     raise OSError(errno.ENOSPC, "No space left on device")
 
   monkeypatch.setattr(writer, "SEGMENT_SAMPLES", 100)
-  monkeypatch.setattr(writer, "settle", settle)
-  with journal(tmp_path) as opened, contextlib.closing(writer.AudioRecorder(opened.place, paced=True)) as sink:
-    sink.write(np.zeros((100 * (1 if trouble == "full" else 2 * writer.MOST_WAITING), 2), np.float32))
+  monkeypatch.setattr(writer, "sync_to_disk", sync_to_disk)
+  with open_take(tmp_path) as opened, contextlib.closing(writer.AudioRecorder(opened.paths, paced=True)) as sink:
+    sink.write(np.zeros((100 * (1 if trouble == "full" else 2 * writer.MAX_QUEUED_SEGMENTS), 2), np.float32))
     freed.set()
   assert ("No space" if trouble == "full" else "does not keep up") in caplog.records[0].getMessage()
   assert caplog.records[0].name == writer.__name__

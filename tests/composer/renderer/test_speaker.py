@@ -1,6 +1,7 @@
 """Against a mock of PortAudio, on a mock clock."""
 
 import builtins
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from ace_tiny.errors import BadInput, Failure
-from composer.renderer import outputs, speaker
+from composer.renderer import speaker
 
 BLOCK = np.zeros((960, 2), np.float32)
 
@@ -71,7 +72,7 @@ def clock(monkeypatch):
   clock = Clock()
   monkeypatch.setattr(speaker, "time", clock)
   monkeypatch.setattr(speaker, "awake_s", clock.monotonic)
-  monkeypatch.setattr(speaker, "Pace", lambda: outputs.Pace(clock.monotonic, clock.sleep))
+  monkeypatch.setattr(speaker, "Pacer", functools.partial(speaker.Pacer, clock.monotonic, clock.sleep))
   return clock
 
 
@@ -125,12 +126,12 @@ def test_the_default_output_opens_though_another_has_its_name(card):
 
 def test_a_stall_counts_once_and_adds_no_lasting_delay():
   clock = Clock()
-  paced = outputs.Pace(clock.monotonic, clock.sleep)
-  assert not any(paced.wait(960) for _ in range(50))
-  clock.sleep(0.2)
-  assert not any(paced.wait(960) for _ in range(50)) and clock.now_s == pytest.approx(102)
-  clock.sleep(5)
-  assert sum(paced.wait(960) for _ in range(50)) == 1 and clock.now_s == pytest.approx(108)
+  pacer = speaker.Pacer(clock.monotonic, clock.sleep)
+  for stall_s, underruns, until_s in [(0, 0, 101), (0.2, 0, 102), (5, 1, 108)]:
+    clock.sleep(stall_s)
+    for _ in range(50):
+      pacer.wait(960)
+    assert (pacer.underruns, clock.now_s) == (underruns, pytest.approx(until_s))
 
 
 def test_the_speaker_is_described_or_its_cure_is_named(card):
