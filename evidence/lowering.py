@@ -1,4 +1,4 @@
-"""What the worker would ask of a GPU that is not here: compiled and captured on tinygrad's NULL device, and counted.
+"""Counts the kernels, FLOP and memory of a continuation on a GPU that is not here, by compiling for tinygrad's NULL device.
 
 Usage: DEV=NULL:CUDA:sm_90 python -m evidence.lowering [--kernels tuned] [--record results]
 """
@@ -28,20 +28,21 @@ from evidence import results
 
 def count(engine: Engine) -> dict[str, Any]:
   """The first continuation compiles and captures. The second is the one that is counted."""
-  ace, started = AceBackend(engine), time.process_time()
-  prefix = np.zeros((GEOMETRY.prefix_frames, GEOMETRY.state_width), np.float32)
+  backend = AceBackend(engine)
+  started = time.process_time()
   request = Compose(
     serial=1,
     prompt=Prompt("warm synthwave"),
     seed=1,
     window_frames=GEOMETRY.window_frames[-1],
     guard_frames=GEOMETRY.guard_frames,
-    prefix=prefix,
+    prefix=np.zeros((GEOMETRY.prefix_frames, GEOMETRY.state_width), np.float32),
   )
-  ace.compose(request, lambda _: None)
+  backend.compose(request, lambda _: None)
   ready_s = time.process_time() - started
+
   with internals.watching() as submissions:
-    ace.compose(request, lambda _: None)
+    backend.compose(request, lambda _: None)
   kernels = [kernel for submission in submissions for kernel in submission]
   flop = sum(kernel.flop for kernel in kernels)
   return {

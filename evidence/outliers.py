@@ -1,4 +1,6 @@
-"""A copy of a checkpoint with outliers as trained models have them. It computes the same function, so the same cases gate it.
+"""Copies a checkpoint and plants outlier channels in it, as trained models have them, to test INT8 arithmetic.
+
+The copy computes the same function, so the same cases gate it.
 
 Usage: python -m evidence.outliers MODEL NEW_FOLDER
 """
@@ -9,35 +11,34 @@ from pathlib import Path
 
 import numpy as np
 
-from ace_tiny.checkpoint import seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, VAE_FOLDER
-from ace_tiny.checkpoint.writing import Plan, new_folder, write_tensors
-from ace_tiny.kernels.rounding import BFLOAT16, Array
+from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, UNTRAINED_MARKER, VAE_FOLDER
+from ace_tiny.checkpoint.safetensors_writer import Plan, new_folder, write_tensors
+from ace_tiny.kernels.quantization import BFLOAT16, Array
 
 CHANNELS = 8
 FACTOR = 100
 GAINS = r"decoder\.layers\.\d+\.\w+_norm\.weight"
-READERS = r"decoder\.layers\.\d+\.(self_attn\.[qkv]|cross_attn\.q|mlp\.gate|mlp\.up)_proj\.weight"
+READING_WEIGHTS = r"decoder\.layers\.\d+\.(self_attn\.[qkv]|cross_attn\.q|mlp\.gate|mlp\.up)_proj\.weight"
 MODULATIONS = r"decoder\.(layers\.\d+\.scale_shift_table|time_embed(_r)?\.time_proj\.\w+)"
 SHIFT_ROWS = np.array([0, 3])
 
 
 def plant_outliers(checkpoint: Checkpoint, root: Path) -> Path:
   """A few channels of each norm's gain and shift grow FACTOR times, and the weights that read them shrink as much."""
-  dit, width = checkpoint.dit, checkpoint.dit.config.hidden_size
-  loud = np.random.default_rng(0).choice(width, CHANNELS, replace=False)
+  dit = checkpoint.dit
+  loud = np.random.default_rng(0).choice(dit.config.hidden_size, CHANNELS, replace=False)
 
   def planted(name: str) -> Array:
     values = dit.read(name).astype(np.float32)
     if re.fullmatch(GAINS, name):
       values[loud] *= FACTOR
-    elif re.fullmatch(READERS, name):
+    elif re.fullmatch(READING_WEIGHTS, name):
       values[:, loud] /= FACTOR
     elif re.fullmatch(MODULATIONS, name):
-      values.reshape(6, width, -1)[np.ix_(SHIFT_ROWS, loud)] *= FACTOR
+      values.reshape(6, dit.config.hidden_size, -1)[np.ix_(SHIFT_ROWS, loud)] *= FACTOR
     return values.astype(BFLOAT16)
 
   with new_folder(root) as scratch:
@@ -45,8 +46,8 @@ def plant_outliers(checkpoint: Checkpoint, root: Path) -> Path:
     links = {VAE_FOLDER: checkpoint.vae.folder, TEXT_FOLDER: checkpoint.text.folder}
     for name, target in (links | {f"{TURBO}/{file}": dit.folder / file for file in ("config.json", SILENCE_FILE)}).items():
       (scratch / name).symlink_to(target.resolve())
-    if seeded.is_untrained(checkpoint):
-      (scratch / TURBO / seeded.MARKER).touch()
+    if dit.is_seeded:
+      (scratch / TURBO / UNTRAINED_MARKER).touch()
     plan: Plan = {name: ("BF16", shape) for name, shape in dit.shapes.items()}
     write_tensors(scratch / TURBO / "model.safetensors", plan, map(planted, plan), {"format": "pt"})
   return root

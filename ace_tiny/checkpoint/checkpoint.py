@@ -1,7 +1,4 @@
-"""The memory that a checkpoint takes while it plays, known before anything is loaded.
-
-The three networks that make a model, each checked against its config before anything is loaded.
-"""
+"""Opens the three networks of a model, checks each against its config, and estimates their memory before anything is loaded."""
 
 import functools
 import hashlib
@@ -15,23 +12,27 @@ import msgspec
 
 from ace_tiny.checkpoint.config import Config, DitConfig, TextConfig, VaeConfig
 from ace_tiny.checkpoint.gguf_reader import GgufFile
-from ace_tiny.checkpoint.naming import SUFFIX
+from ace_tiny.checkpoint.published import SUFFIX
 from ace_tiny.checkpoint.safetensors_reader import SafetensorsFolder
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.errors import BadInput
+from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.units import FRAME_RATE
 
 if TYPE_CHECKING:
   from ace_tiny.kernels.plain import Kernels
 
 
-PROBE_BYTES, PROBES = 4096, 2048
+PROBE_BYTES = 4096  # of each sample that the fingerprint takes
+PROBES = 2048  # samples of each file
+SCRATCH_SHARE = 0.1  # activations and cached keys of a continuation, against the weights
 
 
 class NetworkWeights(TensorFiles, Generic[Config]):
+  """One network's config and tensors, from a folder or a GGUF file."""
+
   def __init__(self, path: Path, kind: type[Config], shapes: Callable[[Config], Shapes]):
-    """`path` is a folder or a GGUF file."""
     store = GgufFile(path) if path.suffix.lower() == SUFFIX else SafetensorsFolder(path)
     try:
       self.config = msgspec.json.decode(store.config_json, type=kind)
@@ -43,11 +44,13 @@ class NetworkWeights(TensorFiles, Generic[Config]):
 
 
 def open_planner(path: Path) -> NetworkWeights[TextConfig]:
-  """It has the text encoder's form, and its embedding table is also its head."""
+  """Open a planner. It has the text encoder's form, and its embedding table is also its head."""
   return NetworkWeights(path, TextConfig, text_shapes)
 
 
 class Checkpoint:
+  """The DiT, the VAE and the text encoder that make one model, and its silence latent."""
+
   def __init__(self, dit: Path, vae: Path, text: Path):
     self.dit = NetworkWeights(dit, DitConfig, dit_shapes)
     self.vae = NetworkWeights(vae, VaeConfig, vae_shapes)
@@ -84,12 +87,9 @@ class Checkpoint:
     return digest.hexdigest()[:32]
 
 
-SCRATCH_SHARE = 0.1  # activations and cached keys of a continuation, against the weights
-
-
 def device_bytes(part: TensorFiles, names: Iterable[str], ops: "Kernels") -> int:
-  """FP32 arithmetic keeps weights as they are stored, and so do kernels that read blocks."""
-  width = {"int8": 1, "int8-storage": 1, "fp16": 2, "bf16": 2}.get(ops.precision)
+  """The device memory of these tensors. FP32 keeps weights as they are stored, and so do kernels that read blocks."""
+  width = PRECISIONS[ops.precision].weight_bytes
   return sum(
     part.exact_bytes(name) if not width or (ops.reads_blocks and part.is_blocks(name)) else width * math.prod(part.shapes[name])
     for name in names
@@ -97,7 +97,7 @@ def device_bytes(part: TensorFiles, names: Iterable[str], ops: "Kernels") -> int
 
 
 def resident_bytes(checkpoint: Checkpoint, ops: "Kernels") -> int:
-  """The DiT and the VAE's decoder."""
+  """The device memory that playing takes: the DiT, the VAE's decoder and their scratch."""
   dit, vae = ([name for name in part.shapes if name.startswith("decoder.")] for part in (checkpoint.dit, checkpoint.vae))
   vae_bytes = (4 if ops.precision == "fp32" else 2) * sum(math.prod(checkpoint.vae.shapes[name]) for name in vae)
   return int((device_bytes(checkpoint.dit, dit, ops) + vae_bytes) * (1 + SCRATCH_SHARE))

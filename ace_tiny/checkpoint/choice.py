@@ -1,4 +1,4 @@
-"""Which model to run, and how. This is plain data, so it can be handed to another process."""
+"""Which model to run, and how, as plain data that can be sent to another process."""
 
 import msgspec
 
@@ -12,6 +12,8 @@ BUILT_IN = (POCKET, MINIATURE, SEEDED)
 
 
 class ModelChoice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+  """The checkpoint, precision, kernels and adapter that the user chose."""
+
   model: str = TRAINED  # a hub id, a folder, or one of BUILT_IN
   dit: str = "turbo"
   precision: Precision = "auto"

@@ -1,4 +1,4 @@
-"""One network as acestep.cpp has it: a GGUF file that also holds its config, and its tokenizer or silence latent.
+"""Reads a network from acestep.cpp's GGUF file, which also holds its config, and its tokenizer or silence latent.
 
 The header is parsed here because the gguf package's reader makes arrays of each of Qwen's 300,000 strings, which takes seconds.
 """
@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from ace_tiny.checkpoint.naming import PLANNER, split_name
-from ace_tiny.checkpoint.store import FLOAT_TYPES, TensorEntry
+from ace_tiny.checkpoint.published import PLANNER, split_name
+from ace_tiny.checkpoint.tensors import FLOAT_TYPES, TensorEntry
 from ace_tiny.checkpoint.vocabulary import Vocabulary
 from ace_tiny.errors import BadInput
-from ace_tiny.kernels.ggml_blocks import FORMATS
+from ace_tiny.kernels.quantization import FORMATS
 from ace_tiny.units import LATENT_CHANNELS, Floats
 
-ARCHITECTURE, CONFIG, SILENCE = "general.architecture", "acestep.config_json", "silence_latent"
+ARCHITECTURE = "general.architecture"
+CONFIG = "acestep.config_json"
+SILENCE = "silence_latent"
 TOKENS, MERGES = "tokenizer.ggml.tokens", "tokenizer.ggml.merges"
 TYPE_NAMES = {0: "F32", 1: "F16", 30: "BF16"} | {blocks.ggml_type: name for name, blocks in FORMATS.items()}
 STRING, ARRAY = 8, 9
@@ -30,8 +32,11 @@ MAX_HEADER_BYTES = 64 << 20
 
 
 class _Header:
+  """Parses a GGUF header in order, within limits, so that a damaged file cannot exhaust memory."""
+
   def __init__(self, data: mmap.mmap):
-    self._data, self.offset = data, 0
+    self._data = data
+    self.offset = 0
     if self._take(4) != b"GGUF" or self.number("I") not in (2, 3):
       raise ValueError("it does not begin as GGUF version 2 or 3 does")
     self._tensors, self._keys = self._count(), self._count()
@@ -62,14 +67,16 @@ class _Header:
 
   def metadata(self) -> Iterator[tuple[str, Any]]:
     for _ in self._keys:
-      key, kind = self._string(), self.number("I")
+      key = self._string()
+      kind = self.number("I")
       item = self.number("I") if kind == ARRAY else kind
       yield key, [self._value(item) for _ in self._count()] if kind == ARRAY else self._value(kind)
 
   def tensors(self) -> Iterator[tuple[str, tuple[int, ...], int, int]]:
     """Each name, shape, type and offset. They follow the metadata."""
     for _ in self._tensors:
-      name, sizes = self._string(), [self.number("Q") for _ in range(self.number("I"))]
+      name = self._string()
+      sizes = [self.number("Q") for _ in range(self.number("I"))]
       yield name, tuple(reversed(sizes)) or (1,), self.number("I"), self.number("Q")
 
 
@@ -83,17 +90,22 @@ def _header(path: Path) -> Iterator[_Header]:
 
 
 def architecture(path: Path) -> object:
-  """Quick, since it is the first key."""
+  """The architecture that a GGUF file declares. It is the first key, so this is quick."""
   with _header(path) as header:
     return next((value for key, value in header.metadata() if key == ARCHITECTURE), None)
 
 
 class GgufFile:
+  """The `WeightStore` of a GGUF file."""
+
   def __init__(self, path: Path):
-    self.path, self.config_path, self.name = path, path, split_name(path.name)[0]
+    self.path = self.config_path = path
+    self.name = split_name(path.name)[0]
     with _header(path) as header:
-      self._metadata, tensors = dict(header.metadata()), list(header.tensors())
-      if not isinstance(alignment := self._metadata.get("general.alignment", 32), int) or alignment < 1:
+      self._metadata = dict(header.metadata())
+      tensors = list(header.tensors())
+      alignment = self._metadata.get("general.alignment", 32)
+      if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is no positive number")
       start = header.offset + -header.offset % alignment
       self._entries = {name: self._entry(name, shape, kind, start + offset) for name, shape, kind, offset in tensors}

@@ -1,5 +1,6 @@
-"""GGUF files as acestep.cpp's converter and quantizer write them, one tensor in memory at a time."""
+"""Writes GGUF files as acestep.cpp's converter and quantizer do, with one tensor in memory at a time."""
 
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -8,18 +9,16 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ace_tiny.checkpoint import gguf_reader, seeded
-from ace_tiny.checkpoint.naming import DIT, PLANNER, TEXT, VAE, NetworkKind, file_name
-from ace_tiny.checkpoint.store import FLOAT_TYPES, TensorEntry
-from ace_tiny.checkpoint.tensors import WRAPPER, TensorFiles, squeezed
+from ace_tiny.checkpoint import gguf_reader
+from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, UNTRAINED_MARKER, VAE, NetworkKind, file_name
+from ace_tiny.checkpoint.safetensors_writer import new_folder, writing_bar
+from ace_tiny.checkpoint.tensors import FLOAT_TYPES, WRAPPER, TensorEntry, TensorFiles, squeezed
 from ace_tiny.checkpoint.vocabulary import FIRST_CODE, Vocabulary
-from ace_tiny.checkpoint.writing import new_folder, writing_bar
 from ace_tiny.errors import BadInput
-from ace_tiny.kernels.ggml_blocks import FORMATS, Blocks
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.quantization import FORMATS, Array, Blocks
 
 # Copies of the config's fields, for tools that read GGUF's usual keys.
-USUAL_KEYS = {
+STANDARD_KEYS = {
   "num_hidden_layers": "block_count",
   "hidden_size": "embedding_length",
   "intermediate_size": "feed_forward_length",
@@ -31,8 +30,8 @@ USUAL_KEYS = {
   "rms_norm_eps": "attention.layer_norm_rms_epsilon",
   "rope_theta": "rope.freq_base",
 }
-FRACTIONS = ("rms_norm_eps", "rope_theta")
-OWN_KEYS = {
+FLOAT_FIELDS = ("rms_norm_eps", "rope_theta")
+ACESTEP_KEYS = {
   PLANNER: ("tie_word_embeddings",),
   DIT: (
     *("in_channels", "audio_acoustic_hidden_dim", "patch_size", "sliding_window", "fsq_dim", "text_hidden_dim"),
@@ -48,20 +47,16 @@ UNROUNDED = ("scale_shift_table", "null_condition_emb")
 def write_gguf(parts: Mapping[NetworkKind, TensorFiles], file_type: str, root: Path) -> list[str]:
   """Make `root` with a file for each part, and give their names. `file_type` is BF16 or Q8_0, but the VAE is always BF16."""
   vocabularies = {kind: _vocabulary(parts[kind], kind) for kind in (TEXT, PLANNER) if kind in parts}
-  names = []
+  file_types = {kind: "BF16" if kind == VAE else file_type for kind in parts}
+  names = {kind: file_name(part.name, file_types[kind]) for kind, part in parts.items()}
   with new_folder(root) as scratch:
     for kind, part in parts.items():
-      own_type = "BF16" if kind == VAE else file_type
-      names.append(file_name(part.name, own_type))
-      writer = gguf.GGUFWriter(scratch / names[-1], kind.architecture)
-      try:
-        _describe(writer, part, kind, vocabularies.get(kind), own_type)
-        _write(writer, part, kind, own_type, names[-1])
-      finally:
-        writer.close()
-    if seeded.is_seeded(parts[DIT]):
-      (scratch / seeded.MARKER).touch()
-  return names
+      with contextlib.closing(gguf.GGUFWriter(scratch / names[kind], kind.architecture)) as writer:
+        _write_metadata(writer, part, kind, vocabularies.get(kind), file_types[kind])
+        _write_tensors(writer, part, kind, file_types[kind], names[kind])
+    if parts[DIT].is_seeded:
+      (scratch / UNTRAINED_MARKER).touch()
+  return list(names.values())
 
 
 def _vocabulary(part: TensorFiles, kind: NetworkKind) -> Vocabulary:
@@ -72,15 +67,15 @@ def _vocabulary(part: TensorFiles, kind: NetworkKind) -> Vocabulary:
   return known
 
 
-def _describe(
+def _write_metadata(
   writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind, vocabulary: Vocabulary | None, file_type: str
 ) -> None:
   config = json.loads(part.store.config_json)
   writer.add_name(part.name)
-  for field, key in USUAL_KEYS.items():
+  for field, key in STANDARD_KEYS.items():
     if field in config:
-      (writer.add_float32 if field in FRACTIONS else writer.add_uint32)(f"{kind.architecture}.{key}", config[field])
-  for field in OWN_KEYS.get(kind, ()):
+      (writer.add_float32 if field in FLOAT_FIELDS else writer.add_uint32)(f"{kind.architecture}.{key}", config[field])
+  for field in ACESTEP_KEYS.get(kind, ()):
     if (value := config.get(field)) is True:
       writer.add_bool(f"acestep.{field}", True)
     elif isinstance(value, list):
@@ -104,16 +99,19 @@ def _tensor_type(kind: NetworkKind, name: str, shape: tuple[int, ...], file_type
   return "BF16" if file_type == "BF16" or kept or shape[-1] % FORMATS[file_type].values else file_type
 
 
-def _write(writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind, file_type: str, label: str) -> None:
+def _write_tensors(writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind, file_type: str, label: str) -> None:
   extra = {gguf_reader.SILENCE: part.store.silence()} if kind == DIT else {}
   shapes = dict(sorted(part.shapes.items())) | {name: array.shape for name, array in extra.items()}
-  types, total = {}, 0
+  types = {}
+  total = 0
   for name, shape in shapes.items():
     shape = shape if file_type == "BF16" else squeezed(shape) or (1,)
     types[name] = _tensor_type(kind, name, shape, file_type)
     dtype, stored = TensorEntry(Path(), 0, shape, types[name]).layout()
-    total += (size := dtype.itemsize * math.prod(stored))
+    size = dtype.itemsize * math.prod(stored)
+    total += size
     writer.add_tensor_info(WRAPPER * (kind == PLANNER) + name, stored, dtype, size, gguf.GGMLQuantizationType[types[name]])
+
   writer.write_header_to_file()
   writer.write_kv_data_to_file()
   writer.write_ti_data_to_file()

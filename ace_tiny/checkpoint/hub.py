@@ -1,12 +1,9 @@
-"""Which files on the hub a repository and a name mean.
-
-Downloads from the Hugging Face hub. A file that is already here costs no network call.
+"""Downloads networks from the Hugging Face hub, with resuming and checksums. A file that is on disk costs no network call.
 
 `hf_hub_download` is not used: it throws a partial file away when it is interrupted, and it retries an unreachable hub for
 minutes. The two calls under it do neither, and only a hub that says it is busy is asked again.
 """
 
-import functools
 import hashlib
 import logging
 import re
@@ -21,23 +18,32 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ace_tiny.checkpoint import published
-from ace_tiny.checkpoint.catalogue import not_among
 from ace_tiny.checkpoint.choice import TRAINED
 from ace_tiny.checkpoint.config import read_config
-from ace_tiny.checkpoint.naming import DIT, PLANNER, SUFFIX, TEXT, VAE, NetworkKind, file_name, split_name
-from ace_tiny.checkpoint.published import NAME, SILENCE_FILE
+from ace_tiny.checkpoint.published import DIT, NAME, PLANNER, SILENCE_FILE, SUFFIX, TEXT, VAE, NetworkKind, file_name, split_name
 from ace_tiny.checkpoint.safetensors_reader import ShardIndex
 from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.system.files import replacing, weights_folder
 
 log = logging.getLogger(__name__)
 
-ANSWER_S = 5.0  # Fixed, since HF_HUB_ETAG_TIMEOUT is often set to minutes for the sake of other tools.
+METADATA_TIMEOUT_S = 5.0  # Fixed, since HF_HUB_ETAG_TIMEOUT is often set to minutes for the sake of other tools.
 SHA256_DIGITS = 64
-BUSY = (408, 429, 500, 502, 503, 504)
-TRIES, LONGEST_PAUSE_S = 7, 300  # The pauses double from 1 s. The hub's rate limits last five minutes.
-OTHER_MODELS = "Or give --model a folder that holds the checkpoint, or try `--model pocket` (small, needs no download)."
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+MAX_TRIES = 7  # The pauses double from 1 s.
+MAX_PAUSE_S = 300  # The hub's rate limits last five minutes.
+OTHER_MODELS = hint(
+  *(" Or give ", Setting("model"), " a folder that holds the checkpoint, "),
+  *("or try `", Setting("model", "pocket"), "` (small, needs no download)."),
+)
+# The weights, and the other files.
+FILES = {
+  DIT: ("model.safetensors", ("config.json", SILENCE_FILE)),
+  VAE: ("diffusion_pytorch_model.safetensors", ("config.json",)),
+  TEXT: ("model.safetensors", ("config.json", "tokenizer.json")),
+  PLANNER: ("model.safetensors", ("config.json", "tokenizer.json")),
+}
 
 
 class NotOnHub(BadInput):
@@ -74,19 +80,20 @@ class HubNetwork:
     return all(is_intact(self.folder / name) for name in (*self.others, *weights))
 
   def fetch(self) -> Path:
+    """Download the files that are missing or damaged, and return `path`."""
     if self.is_here():
       return self.path
     with locked(self.root):
       for name in self.others:
-        self._fetch(name)
+        self._fetch_file(name)
       try:
-        self._fetch(self._index if (self.folder / self._index).exists() else self.weights)
+        self._fetch_file(self._index if (self.folder / self._index).exists() else self.weights)
       except NotOnHub:
         if not self.name:
           raise
-        self._fetch(self._index)
+        self._fetch_file(self._index)
       for name in self._shards() if (self.folder / self._index).exists() else ():
-        self._fetch(name)
+        self._fetch_file(name)
     return self.path
 
   @property
@@ -96,22 +103,25 @@ class HubNetwork:
   def _shards(self) -> list[str]:
     return sorted({Path(name).name for name in read_config(self.folder / self._index, ShardIndex).weight_map.values()})
 
-  def _fetch(self, name: str) -> None:
-    path, pin = self.folder / name, self.root / "revision"
+  def _fetch_file(self, name: str) -> None:
+    path = self.folder / name
+    pin = self.root / "revision"
     if is_intact(path):
       return
     if damaged := path.exists():
       log.warning("%s is damaged, and is downloaded again.", path)
     remote = name if not self.name or self.repo.endswith(f"/{self.name}") else f"{self.name}/{name}"
     revision = self.revision or (pin.read_text() if is_intact(pin) else None)
-    if revision and not damaged and isinstance(theirs := hub.try_to_load_from_cache(self.repo, remote, revision=revision), str):
+
+    cached = hub.try_to_load_from_cache(self.repo, remote, revision=revision) if revision and not damaged else None
+    if isinstance(cached, str):
       path.parent.mkdir(parents=True, exist_ok=True)
       with replacing(path) as link:
-        link.symlink_to(theirs)
+        link.symlink_to(cached)
       mark_intact(path)
       return
-    url = hub.hf_hub_url(self.repo, remote, revision=revision)
-    metadata = self._ask(url, remote)
+
+    metadata = self._metadata(remote, revision)
     path.parent.mkdir(parents=True, exist_ok=True)
     if revision is None:
       with replacing(pin) as scratch:
@@ -119,46 +129,58 @@ class HubNetwork:
       mark_intact(pin)
     _download(hub.hf_hub_url(self.repo, remote, revision=metadata.commit_hash), path, metadata)
 
-  def _ask(self, url: str, remote: str) -> hub.HfFileMetadata:
+  def _metadata(self, remote: str, revision: str | None) -> hub.HfFileMetadata:
     try:
-      metadata = _retrying(hub.get_hf_file_metadata, url, timeout=ANSWER_S)
+      metadata = _retrying(
+        hub.get_hf_file_metadata, hub.hf_hub_url(self.repo, remote, revision=revision), timeout=METADATA_TIMEOUT_S
+      )
     except errors.EntryNotFoundError as error:
-      raise NotOnHub(f"{self.repo} on the hub has no {remote}. Check --model, --dit and --planner.") from error
+      raise NotOnHub(
+        f"{self.repo} on the hub has no {remote}. Check ",
+        Setting("model"),
+        ", ",
+        Setting("dit"),
+        hint(" and ", Setting("planner")),
+        ".",
+      ) from error
     except errors.HfHubHTTPError as error:
       status = error.response.status_code
       if self.revision is None and isinstance(error, errors.RepositoryNotFoundError):
         raise BadInput(
-          f"--model {self.repo} is neither a folder nor a repository that the hub shows you (HTTP {status}). "
-          "Check its spelling; for a private one, run `hf auth login`."
+          Setting("model", self.repo),
+          f" is neither a folder nor a repository that the hub shows you (HTTP {status}). "
+          "Check its spelling; for a private one, run `hf auth login`.",
         ) from error
-      if status in BUSY:
-        raise Failure(f"The hub is too busy for {self.repo} (HTTP {status}). Try again later. {OTHER_MODELS}") from error
+      if status in BUSY_STATUSES:
+        raise Failure(f"The hub is too busy for {self.repo} (HTTP {status}). Try again later.", OTHER_MODELS) from error
       raise Failure(
-        f"The hub refused {self.repo} (HTTP {status}). Check your proxy, HF_TOKEN and HF_ENDPOINT. {OTHER_MODELS}"
+        f"The hub refused {self.repo} (HTTP {status}). Check your proxy, HF_TOKEN and HF_ENDPOINT.", OTHER_MODELS
       ) from error
     except (OSError, httpx2.HTTPError) as error:
-      raise Failure(f"Cannot reach the hub for {self.repo}: {error}. Check the connection. {OTHER_MODELS}") from error
+      raise Failure(f"Cannot reach the hub for {self.repo}: {error}. Check the connection.", OTHER_MODELS) from error
     if not (metadata.commit_hash or "").isalnum():
-      raise Failure(f"Something other than the hub answered for {self.repo}. Check the network and HF_ENDPOINT. {OTHER_MODELS}")
+      raise Failure(f"Something other than the hub answered for {self.repo}. Check the network and HF_ENDPOINT.", OTHER_MODELS)
     return metadata
 
 
 def _download(url: str, path: Path, metadata: hub.HfFileMetadata) -> None:
+  """Resume or start a download, and give the file its name only once it is whole and its checksum is right."""
   partial = path.with_name(f"{path.name}.partial")
   with partial.open("ab") as file:
     require_space(path.parent, (metadata.size or 0) - file.tell())
     if file.tell():
       log.info("resuming %s after %.0f MB", path.name, file.tell() / 1e6)
+
+    label = f"{path.parent.name}/{path.name}"
     try:
-      label = f"{path.parent.name}/{path.name}"
-      rest = functools.partial(
-        http_get, url, file, headers=build_hf_headers(), expected_size=metadata.size, displayed_filename=label
+      _retrying(
+        lambda: http_get(
+          url, file, resume_size=file.tell(), headers=build_hf_headers(), expected_size=metadata.size, displayed_filename=label
+        )
       )
-      _retrying(lambda: rest(resume_size=file.tell()))
     except (OSError, httpx2.HTTPError) as error:
-      raise Failure(
-        f"The download of {path.name} stopped: {error}. Run the command again to resume it. {OTHER_MODELS}"
-      ) from error
+      raise Failure(f"The download of {path.name} stopped: {error}. Run the command again to resume it.", OTHER_MODELS) from error
+
   # The hub tags a large file with its SHA-256, and a small one with its git hash.
   if len(metadata.etag or "") == SHA256_DIGITS:
     with partial.open("rb") as file:
@@ -171,49 +193,40 @@ def _download(url: str, path: Path, metadata: hub.HfFileMetadata) -> None:
 
 
 def _is_busy(error: BaseException) -> bool:
-  return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in BUSY
+  return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in BUSY_STATUSES
 
 
 def _pause_s(state: tenacity.RetryCallState) -> float:
   error = state.outcome and state.outcome.exception()
   assert isinstance(error, errors.HfHubHTTPError)
   asked = error.response.headers.get("Retry-After", "")
-  return min(max(2.0 ** (state.attempt_number - 1), int(asked) if asked.isdecimal() else 0), LONGEST_PAUSE_S)
+  return min(max(2.0 ** (state.attempt_number - 1), int(asked) if asked.isdecimal() else 0), MAX_PAUSE_S)
 
 
 _retrying = tenacity.Retrying(
   retry=tenacity.retry_if_exception(_is_busy),
   wait=_pause_s,
-  stop=tenacity.stop_after_attempt(TRIES),
+  stop=tenacity.stop_after_attempt(MAX_TRIES),
   before_sleep=lambda state: log.info("The hub is busy. Asking again in %.0f s.", state.upcoming_sleep),
   reraise=True,
 )
 
 
-# The weights, and the other files.
-FILES = {
-  DIT: ("model.safetensors", ("config.json", SILENCE_FILE)),
-  VAE: ("diffusion_pytorch_model.safetensors", ("config.json",)),
-  TEXT: ("model.safetensors", ("config.json", "tokenizer.json")),
-  PLANNER: ("model.safetensors", ("config.json", "tokenizer.json")),
-}
-
-
 def network(model: str, kind: NetworkKind, wanted: str, dit: str) -> HubNetwork:
-  """`dit` is what --dit says, whose type the text encoder and the planner follow."""
+  """Where on the hub a network of `model` is. `dit` is the chosen DiT, whose file type the text encoder and planner follow."""
   name, file_type = split_name(wanted or kind.default)
   known = {name.lower(): name for name in published.names(kind.prefix)}
   name = known.get(kind.full_name(name).lower(), name if wanted.lower().endswith(SUFFIX) else kind.full_name(name))
-  if proper := published.repository(model):
-    if kind == DIT and proper != TRAINED:
-      name = proper.partition("/")[2]
+  if official := published.repository(model):
+    if kind == DIT and official != TRAINED:
+      name = official.partition("/")[2]
     if name not in known.values():
-      raise not_among(kind, wanted, TRAINED, list(known.values()))
+      raise kind.not_among(wanted, TRAINED, list(known.values()))
     if name in published.VARIANT_REVISIONS:
       return HubNetwork(f"{published.OWNER}/{name}", published.VARIANT_REVISIONS[name], name, *FILES[kind])
     return HubNetwork(TRAINED, published.TRAINED_REVISION, name, *FILES[kind])
   if not re.fullmatch(NAME, name, re.ASCII):
-    raise BadInput(f"{kind.label} {wanted:.100} is no name that {model} could hold. Give one such as {kind.default}.")
+    raise BadInput(kind.mention(wanted), f" is no name that {model} could hold. Give one such as {kind.default}.")
   if "gguf" not in model.lower():
     return HubNetwork(model, None, name, *FILES[kind])
   usual = "BF16" if kind == VAE or split_name(dit)[1] == "BF16" else "Q8_0"

@@ -1,5 +1,6 @@
-"""From `--model` and the name of a variant to weights on disk."""
+"""Resolves the names of a model, a DiT variant and a planner to weights on disk, downloading or seeding them if needed."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -7,13 +8,27 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ace_tiny.checkpoint import catalogue, published, seeded
+from ace_tiny.checkpoint import published, seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint, NetworkWeights, open_planner
 from ace_tiny.checkpoint.choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
-from ace_tiny.checkpoint.naming import DIT, KINDS, PLANNER, SUFFIX, TEXT, VAE, NetworkKind, split_name
-from ace_tiny.checkpoint.published import NAME, SILENCE_FILE, TEXT_FOLDER, VAE_FOLDER
-from ace_tiny.errors import BadInput
+from ace_tiny.checkpoint.gguf_reader import architecture
+from ace_tiny.checkpoint.published import (
+  DIT,
+  FILE_TYPES,
+  KINDS,
+  NAME,
+  PLANNER,
+  SILENCE_FILE,
+  SUFFIX,
+  TEXT,
+  TEXT_FOLDER,
+  VAE,
+  VAE_FOLDER,
+  NetworkKind,
+  split_name,
+)
+from ace_tiny.errors import BadInput, Setting, hint
 
 if TYPE_CHECKING:
   from ace_tiny.checkpoint.hub import HubNetwork
@@ -21,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 POCKET_FOLDER = Path(__file__).parent.parent / POCKET
+BUILT_IN_FOLDERS = {POCKET: POCKET_FOLDER, MINIATURE: published.MINIATURE_FOLDER, SEEDED: None}
 CONTENTS = f"{published.TURBO}, {VAE_FOLDER} and {TEXT_FOLDER}, as folders or GGUF files"
 
 
@@ -38,43 +54,45 @@ def locate(choice: ModelChoice) -> Checkpoint:
 
 
 def locate_planner(choice: ModelChoice, name: str = "", requested: str = "") -> NetworkWeights[TextConfig]:
-  """The same for a planner: `name` is a size such as 4B, or a file's name.
+  """Open a planner, downloading or seeding it if needed. `name` is a size such as 4B, or a file's name.
 
   `requested` is a request's `lm_model`. Requests travel between machines, so a folder that lacks it gives its own planner.
   """
   root = _local_root(choice)
-  if root and requested and not name and not catalogue.find(root, PLANNER, requested):
-    name = catalogue.pick(root, PLANNER).name
-    log.warning("The request names the planner %.100s, which --model %s lacks. Using %s.", requested, choice.model, name)
+  if root and requested and not name and not find_network(root, PLANNER, requested):
+    name = pick_network(root, PLANNER).name
+    log.warning(
+      "The request names the planner %.100s, which %s lacks. Using %s.", requested, Setting("model", choice.model), name
+    )
   name = name or requested
   if root:
-    path = catalogue.pick(root, PLANNER, name)
+    path = pick_network(root, PLANNER, name)
   elif choice.model.lower() == SEEDED:
     path = seeded.full_size_planner(_seeded_name(PLANNER, name))
   else:
     path = _hub_network(choice, PLANNER, name).fetch()
-  if seeded.is_seeded(planner := open_planner(path)):
+  planner = open_planner(path)
+  if planner.is_seeded:
     _warn_untrained(choice.model)
   return planner
 
 
 def has_planner(choice: ModelChoice) -> bool:
-  """Whether `--model` is a folder with a planner in it."""
+  """Whether the chosen model is a folder with a planner in it."""
   root = _local_root(choice)
-  return bool(root and catalogue.networks(root, PLANNER))
+  return bool(root and networks_in(root, PLANNER))
 
 
 def trained_planner_here(choice: ModelChoice) -> NetworkWeights[TextConfig] | None:
   """The usual planner, if it is trained and needs no download."""
-  if root := _local_root(choice):
-    if not catalogue.networks(root, PLANNER):
-      return None
-    planner = open_planner(catalogue.pick(root, PLANNER))
-  elif published.repository(choice.model) and (network := _hub_network(choice, PLANNER, "")).is_here():
-    planner = open_planner(network.path)
+  root = _local_root(choice)
+  if root and networks_in(root, PLANNER):
+    planner = open_planner(pick_network(root, PLANNER))
+  elif not root and published.repository(choice.model) and _hub_network(choice, PLANNER, "").is_here():
+    planner = open_planner(_hub_network(choice, PLANNER, "").path)
   else:
     return None
-  return None if seeded.is_seeded(planner) else planner
+  return None if planner.is_seeded else planner
 
 
 def is_here(choice: ModelChoice) -> bool:
@@ -89,7 +107,7 @@ def is_here(choice: ModelChoice) -> bool:
 def names(choice: ModelChoice) -> dict[str, list[str]]:
   """What can be asked for, by the kind of network. Of a hub repository that is not the official one, only the usual."""
   if root := _local_root(choice):
-    return {kind.key: [path.name for path in catalogue.networks(root, kind)] for kind in KINDS}
+    return {kind.key: [path.name for path in networks_in(root, kind)] for kind in KINDS}
   if choice.model.lower() == SEEDED:
     return {kind.key: seeded.names(kind.prefix) for kind in KINDS}
   if published.repository(choice.model):
@@ -98,33 +116,84 @@ def names(choice: ModelChoice) -> dict[str, list[str]]:
 
 
 def open_folder(root: Path, dit: str, vae: str | None = None) -> Checkpoint:
+  """Open the checkpoint in a folder, with the DiT and the VAE of these names."""
   if (root / SILENCE_FILE).exists():
-    raise BadInput(f"{root} holds only the DiT. Give --model the folder above it, and --dit {root.absolute().name}.")
-  if not catalogue.networks(root, DIT):
-    raise BadInput(f"{root} is not a checkpoint. Give --model the folder that holds {CONTENTS}.")
-  return Checkpoint(catalogue.pick(root, DIT, dit), catalogue.pick(root, VAE, vae or ""), catalogue.pick(root, TEXT))
+    raise BadInput(
+      f"{root} holds only the DiT. Give ",
+      Setting("model"),
+      " the folder above it, and ",
+      Setting("dit", root.absolute().name),
+      ".",
+    )
+  if not networks_in(root, DIT):
+    raise BadInput(f"{root} is not a checkpoint. Give ", Setting("model"), f" the folder that holds {CONTENTS}.")
+  return Checkpoint(pick_network(root, DIT, dit), pick_network(root, VAE, vae or ""), pick_network(root, TEXT))
+
+
+def networks_in(root: Path, kind: NetworkKind) -> list[Path]:
+  """The networks of a kind in a folder, the most precise first: folders, then GGUF files by their type."""
+  ranks = {file_type: rank for rank, file_type in enumerate(FILE_TYPES)}
+  found = [path for path in sorted(root.glob("[!.]*")) if _kind_of(path) == kind]
+  return sorted(found, key=lambda path: -1 if path.is_dir() else ranks.get(split_name(path.name)[1], len(ranks)))
+
+
+def _kind_of(path: Path) -> NetworkKind | None:
+  is_gguf = path.suffix.lower() == SUFFIX
+  if not (is_gguf or (path / "config.json").exists()):
+    return None
+  if named := [kind for kind in KINDS if path.name.lower().startswith(kind.prefix.lower())]:
+    return named[0]
+  if not is_gguf:
+    return DIT if (path / SILENCE_FILE).exists() else None
+  with contextlib.suppress(BadInput):  # Another program's file may lie here too.
+    return {kind.architecture: kind for kind in KINDS}.get(str(architecture(path)))
+  return None
+
+
+def find_network(root: Path, kind: NetworkKind, wanted: str) -> Path | None:
+  """Find a network by its short or full name. If the wanted file type is not there, the most precise one is taken."""
+  found = networks_in(root, kind)
+  name, file_type = split_name(wanted)
+  names = name.lower(), kind.full_name(name).lower()
+  same = [path for path in found if split_name(path.name)[0].lower() in names]
+  return min(same, key=lambda path: bool(file_type) and split_name(path.name)[1] != file_type, default=None)
+
+
+def pick_network(root: Path, kind: NetworkKind, wanted: str = "") -> Path:
+  """As `find_network`, but it fails if there is none. With no name it takes the default network, or else the first."""
+  found = networks_in(root, kind)
+  if path := find_network(root, kind, wanted or kind.default):
+    if (file_type := split_name(wanted)[1]) and path.is_file() and split_name(path.name)[1] != file_type:
+      log.warning("%s has no %s of %s. Using %s.", root, file_type, split_name(path.name)[0], path.name)
+    return path
+  if not found:
+    raise BadInput(
+      f"{root} holds no {kind.default}, as a folder or a GGUF file. Put one there, or choose another ", Setting("model"), "."
+    )
+  if wanted:
+    raise kind.not_among(wanted, root, [path.name for path in found])
+  return found[0]
 
 
 def _local_root(choice: ModelChoice) -> Path | None:
-  """The folder that `--model` names, or None if it is `seeded` or a hub id."""
-  if choice.model.lower() == POCKET:
-    return POCKET_FOLDER
-  if choice.model.lower() == MINIATURE:
-    return seeded.MINIATURE_FOLDER
-  if choice.model.lower() == SEEDED:
-    return None
+  """The folder that the chosen model names, or None if it is `seeded` or a hub id."""
+  if choice.model.lower() in BUILT_IN_FOLDERS:
+    return BUILT_IN_FOLDERS[choice.model.lower()]
+
   # os.path, unlike pathlib, answers rather than raises for an unknown ~user or an overlong name.
   path = os.path.expanduser(choice.model)  # noqa: PTH111
   if os.path.isdir(path):  # noqa: PTH112
     return Path(path)
   if os.path.exists(path):  # noqa: PTH110
-    option = ", and --dit or --planner the file's name" if path.lower().endswith(SUFFIX) else ""
-    raise BadInput(f"--model {choice.model} is a file. Give it the folder that holds {CONTENTS}{option}.")
+    by_name = ", and ", Setting("dit"), hint(" or ", Setting("planner")), " the file's name"
+    advice = by_name if path.lower().endswith(SUFFIX) else ()
+    raise BadInput(Setting("model", choice.model), f" is a file. Give it the folder that holds {CONTENTS}", *advice, ".")
   # `checkpoints/typo` has the form of a hub id too, but its first part is a folder here.
   if re.fullmatch(f"{NAME}/{NAME}", path, re.ASCII) and (published.repository(path) or not Path(path).parent.is_dir()):
     return None
   raise BadInput(
-    f"--model {choice.model}: there is no such folder. Give a folder, a hub id such as {TRAINED}, pocket, miniature or seeded."
+    Setting("model", choice.model),
+    f": there is no such folder. Give a folder, a hub id such as {TRAINED}, pocket, miniature or seeded.",
   )
 
 
@@ -142,9 +211,9 @@ def _seeded_name(kind: NetworkKind, wanted: str) -> str:
   known = {name.lower(): name for name in seeded.names(kind.prefix)}
   if name := known.get(kind.full_name(split_name(wanted or kind.default)[0]).lower()):
     return name
-  raise catalogue.not_among(kind, wanted, SEEDED, list(known.values()))
+  raise kind.not_among(wanted, SEEDED, list(known.values()))
 
 
 @functools.cache
 def _warn_untrained(model: str) -> None:
-  log.warning("--model %s has untrained weights, so it makes noise, not music", model)
+  log.warning("%s has untrained weights, so it makes noise, not music", Setting("model", model))

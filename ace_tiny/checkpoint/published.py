@@ -1,17 +1,28 @@
-"""The published model: where each network lives on the hub, and its sizes."""
+"""The published networks: their kinds, folder and file names, hub revisions and sizes."""
 
-from typing import Any
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ace_tiny.checkpoint.choice import TRAINED
+from ace_tiny.errors import BadInput, Part, Setting
 
 ConfigJson = dict[str, Any]
 
 DIT_PREFIX = "acestep-v15-"
 TURBO, XL_TURBO = "acestep-v15-turbo", "acestep-v15-xl-turbo"
 VAE_FOLDER, TEXT_FOLDER = "vae", "Qwen3-Embedding-0.6B"
-PLANNER_PREFIX, PLANNER = "acestep-5Hz-lm-", "acestep-5Hz-lm-1.7B"
+PLANNER_PREFIX = "acestep-5Hz-lm-"
+DEFAULT_PLANNER = "acestep-5Hz-lm-1.7B"
 SILENCE_FILE = "silence_latent.pt"
 NAME = r"\w[\w.-]{0,95}"  # of an owner, a repository or a network
+
+SUFFIX = ".gguf"
+FILE_TYPES = ("BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S")  # the most precise first
+_NAME = re.compile(rf"(.*?)(?:-({'|'.join(FILE_TYPES)}))?(?:\.gguf)?", re.IGNORECASE | re.DOTALL)
+
+MINIATURE_FOLDER = Path(__file__).parent.parent / "miniature"
+UNTRAINED_MARKER = "UNTRAINED"  # A file of this name lies beside weights that are seeded noise.
 
 # TRAINED holds a folder for each usual network. Every other one is a repository of its own, with its files at the root.
 OWNER = TRAINED.partition("/")[0]
@@ -88,14 +99,57 @@ DIT_CONFIGS = {TURBO: TURBO_CONFIG, XL_TURBO: XL_TURBO_CONFIG}
 _SMALL_PLANNER: ConfigJson = TEXT_CONFIG | {"vocab_size": 217_204, "tie_word_embeddings": True}
 PLANNER_CONFIGS = {
   "acestep-5Hz-lm-0.6B": _SMALL_PLANNER,
-  PLANNER: _SMALL_PLANNER | {"hidden_size": 2048, "intermediate_size": 6144},
+  DEFAULT_PLANNER: _SMALL_PLANNER | {"hidden_size": 2048, "intermediate_size": 6144},
   "acestep-5Hz-lm-4B": _SMALL_PLANNER
   | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
 }
 
 
+class NetworkKind(NamedTuple):
+  """One of the four kinds of network, and how its folders and GGUF files are named."""
+
+  key: str
+  label: str | None  # in a message, before a name. None where the setting `key` chooses it.
+  architecture: str  # in GGUF
+  prefix: str  # of the published names
+  default: str
+
+  def full_name(self, name: str) -> str:
+    """`turbo` is short for `acestep-v15-turbo`."""
+    return self.prefix + name if self.prefix.endswith("-") and not name.lower().startswith(self.prefix.lower()) else name
+
+  def mention(self, name: str) -> Part:
+    """The network that a user asked for, as part of a message."""
+    return f"{self.label} {name:.100}" if self.label else Setting(self.key, name[:100])
+
+  def not_among(self, wanted: str, model: Path | str, names: list[str]) -> BadInput:
+    """The error for a name that `model` lacks, listing those that it has."""
+    prefix = self.prefix if self.prefix.endswith("-") else ""
+    short = [name.removesuffix(SUFFIX).removeprefix(prefix) for name in names]
+    return BadInput(self.mention(wanted), f" is not in {model}. Choose from: {', '.join(short)}.")
+
+
+DIT = NetworkKind("dit", None, "acestep-dit", DIT_PREFIX, TURBO)
+VAE = NetworkKind("vae", "The VAE", "acestep-vae", VAE_FOLDER, VAE_FOLDER)
+TEXT = NetworkKind("text", "The text encoder", "acestep-text-enc", "Qwen3-Embedding-", TEXT_FOLDER)
+PLANNER = NetworkKind("planner", None, "acestep-lm", PLANNER_PREFIX, DEFAULT_PLANNER)
+KINDS = DIT, VAE, TEXT, PLANNER
+
+
+def split_name(name: str) -> tuple[str, str]:
+  """Split `acestep-v15-sft-Q8_0.gguf` into a checkpoint's name and a file type, which is empty if there is none."""
+  match = _NAME.fullmatch(name)
+  assert match
+  return match[1], (match[2] or "").upper()
+
+
+def file_name(name: str, file_type: str) -> str:
+  return f"{name}-{file_type}{SUFFIX}"
+
+
 def names(prefix: str) -> list[str]:
-  return [name for name in (TURBO, VAE_FOLDER, TEXT_FOLDER, PLANNER, *VARIANT_REVISIONS) if name.startswith(prefix)]
+  """The published networks whose names begin with `prefix`."""
+  return [name for name in (TURBO, VAE_FOLDER, TEXT_FOLDER, DEFAULT_PLANNER, *VARIANT_REVISIONS) if name.startswith(prefix)]
 
 
 def repository(model: str) -> str | None:

@@ -1,15 +1,18 @@
-"""One network as the hub has it: a folder with a config and safetensors, whole or sharded."""
+"""Reads a network in the hub's layout: a folder with a config and safetensors, whole or sharded."""
 
+import contextlib
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ace_tiny.checkpoint.config import read_config
 from ace_tiny.checkpoint.published import SILENCE_FILE
-from ace_tiny.checkpoint.store import TensorEntry
-from ace_tiny.checkpoint.tensors import open_tensors
+from ace_tiny.checkpoint.tensors import TensorEntry
 from ace_tiny.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from ace_tiny.errors import BadInput
 from ace_tiny.units import LATENT_CHANNELS, Floats
@@ -20,12 +23,18 @@ MAX_SILENCE_BYTES = 64 << 20
 
 
 class ShardIndex(msgspec.Struct):
+  """A `*.safetensors.index.json`: the shard that holds each tensor."""
+
   weight_map: dict[str, str]
 
 
 class SafetensorsFolder:
+  """The `WeightStore` of a folder."""
+
   def __init__(self, path: Path):
-    self.path, self.name, self.config_path = path, path.name, path / "config.json"
+    self.path = path
+    self.name = path.name
+    self.config_path = path / "config.json"
     try:
       self.config_json = self.config_path.read_bytes()
     except OSError as error:
@@ -49,8 +58,9 @@ class SafetensorsFolder:
 
   def silence(self) -> Floats:
     """[frames, 64]. The file is a zip around raw floats of shape [1, 64, frames], so its pickle is never opened."""
+    path = self.path / SILENCE_FILE
     try:
-      with zipfile.ZipFile(path := self.path / SILENCE_FILE) as archive:
+      with zipfile.ZipFile(path) as archive:
         [entry] = [entry for entry in archive.infolist() if entry.filename.endswith("/data/0")]
         if not 0 < entry.file_size <= MAX_SILENCE_BYTES:
           raise ValueError(f"it holds {entry.file_size:,} bytes")
@@ -75,3 +85,20 @@ def _entries(path: Path) -> dict[str, TensorEntry]:
       name: TensorEntry(path, file.tell() + header[name]["data_offsets"][0], tuple(header[name]["shape"]), header[name]["dtype"])
       for name in checked.offset_keys()
     }
+
+
+@contextlib.contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+  """Open a safetensors file. A fault in it, also within the block, becomes BadInput."""
+  try:
+    with _mapped(path) as file:
+      yield file
+  except (OSError, SafetensorError) as error:
+    raise BadInput(f"Cannot read {path} as safetensors: {error}. Copy or download it again.") from error
+
+
+def _mapped(path: Path) -> Any:
+  try:
+    return safe_open(path, "numpy")
+  except MemoryError as error:
+    raise BadInput(f"{path} is too large to map into memory. Check that it is the right file, or raise `ulimit -v`.") from error

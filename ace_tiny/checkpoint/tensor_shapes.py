@@ -9,11 +9,11 @@ Shapes = dict[str, tuple[int, ...]]
 TIME_FEATURES = 256
 
 
-def _under(prefix: str, shapes: Shapes) -> Shapes:
+def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
   return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
-def _affine(name: str, outputs: int, inputs: int) -> Shapes:
+def _linear(name: str, outputs: int, inputs: int) -> Shapes:
   return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
 
 
@@ -30,7 +30,7 @@ def _attention(c: StackConfig) -> Shapes:
 
 
 def _layers(c: StackConfig, norms: tuple[str, ...], extra: Shapes) -> Shapes:
-  layer = _under("self_attn", _attention(c)) | {f"{norm}.weight": (c.hidden_size,) for norm in norms} | extra
+  layer = _prefixed("self_attn", _attention(c)) | {f"{norm}.weight": (c.hidden_size,) for norm in norms} | extra
   layer["mlp.gate_proj.weight"] = layer["mlp.up_proj.weight"] = (c.intermediate_size, c.hidden_size)
   layer["mlp.down_proj.weight"] = (c.hidden_size, c.intermediate_size)
   return {f"layers.{i}.{name}": shape for i in range(c.num_hidden_layers) for name, shape in layer.items()}
@@ -41,22 +41,26 @@ def _stack(c: StackConfig) -> Shapes:
 
 
 def text_shapes(c: TextConfig) -> Shapes:
+  """The tensors of a text encoder or a planner."""
   return {"embed_tokens.weight": (c.vocab_size, c.hidden_size)} | _stack(c)
 
 
 def dit_shapes(c: DitConfig) -> Shapes:
-  width, narrow, latent = c.hidden_size, c.condition_width, c.audio_acoustic_hidden_dim
+  """The tensors of the DiT's file, with its condition encoders and its audio tokenizer."""
+  width = c.hidden_size
+  condition = c.condition_width
+  latent = c.audio_acoustic_hidden_dim
 
   def encoder(layers: int, inputs: int) -> Shapes:
-    return _affine("embed_tokens", narrow, inputs) | _stack(c.encoder(layers))
+    return _linear("embed_tokens", condition, inputs) | _stack(c.encoder(layers))
 
-  time = _affine("linear_1", width, TIME_FEATURES) | _affine("linear_2", width, width) | _affine("time_proj", 6 * width, width)
-  modulated = _under("cross_attn", _attention(c)) | {"scale_shift_table": (1, 6, width)}
+  time = _linear("linear_1", width, TIME_FEATURES) | _linear("linear_2", width, width) | _linear("time_proj", 6 * width, width)
+  modulated = _prefixed("cross_attn", _attention(c)) | {"scale_shift_table": (1, 6, width)}
   decoder = {
     **_layers(c, ("self_attn_norm", "cross_attn_norm", "mlp_norm"), modulated),
-    **_under("time_embed", time),
-    **_under("time_embed_r", time),
-    **_affine("condition_embedder", width, narrow),
+    **_prefixed("time_embed", time),
+    **_prefixed("time_embed_r", time),
+    **_linear("condition_embedder", width, condition),
     "proj_in.1.weight": (width, c.in_channels, c.patch_size),
     "proj_in.1.bias": (width,),
     "proj_out.1.weight": (width, latent, c.patch_size),
@@ -64,18 +68,21 @@ def dit_shapes(c: DitConfig) -> Shapes:
     "norm_out.weight": (width,),
     "scale_shift_table": (1, 2, width),
   }
-  pooler, token = encoder(c.num_attention_pooler_hidden_layers, narrow), {"special_token": (1, 1, narrow)}
+  pooler = encoder(c.num_attention_pooler_hidden_layers, condition)
+  token = {"special_token": (1, 1, condition)}
   return {
-    **_under("decoder", decoder),
-    **_under("encoder.lyric_encoder", encoder(c.num_lyric_encoder_hidden_layers, c.text_hidden_dim)),
-    **_under("encoder.timbre_encoder", encoder(c.num_timbre_encoder_hidden_layers, c.timbre_hidden_dim) | token),
-    "encoder.text_projector.weight": (narrow, c.text_hidden_dim),
-    **_affine("tokenizer.audio_acoustic_proj", narrow, latent),
-    **_under("tokenizer.attention_pooler", pooler | token),
-    **_affine("tokenizer.quantizer.project_in", len(c.fsq_input_levels), c.fsq_dim),
-    **_affine("tokenizer.quantizer.project_out", c.fsq_dim, len(c.fsq_input_levels)),
-    **_under("detokenizer", pooler | _affine("proj_out", latent, narrow) | {"special_tokens": (1, c.pool_window_size, narrow)}),
-    "null_condition_emb": (1, 1, narrow),
+    **_prefixed("decoder", decoder),
+    **_prefixed("encoder.lyric_encoder", encoder(c.num_lyric_encoder_hidden_layers, c.text_hidden_dim)),
+    **_prefixed("encoder.timbre_encoder", encoder(c.num_timbre_encoder_hidden_layers, c.timbre_hidden_dim) | token),
+    "encoder.text_projector.weight": (condition, c.text_hidden_dim),
+    **_linear("tokenizer.audio_acoustic_proj", condition, latent),
+    **_prefixed("tokenizer.attention_pooler", pooler | token),
+    **_linear("tokenizer.quantizer.project_in", len(c.fsq_input_levels), c.fsq_dim),
+    **_linear("tokenizer.quantizer.project_out", c.fsq_dim, len(c.fsq_input_levels)),
+    **_prefixed(
+      "detokenizer", pooler | _linear("proj_out", latent, condition) | {"special_tokens": (1, c.pool_window_size, condition)}
+    ),
+    "null_condition_emb": (1, 1, condition),
   }
 
 
@@ -93,15 +100,16 @@ def _residual_units(n: int) -> Shapes:
 
 
 def vae_shapes(c: VaeConfig) -> Shapes:
+  """The tensors of the VAE's encoder and decoder."""
   widths = [c.encoder_hidden_size * multiple for multiple in (1, *c.channel_multiples)]
   encoder = _conv("conv1", (widths[0], c.audio_channels, 7), widths[0])
   for i, ((n, m), stride) in enumerate(zip(pairwise(widths), c.downsampling_ratios, strict=True)):
-    encoder |= _under(f"block.{i}", _residual_units(n) | _snake("snake1", n) | _conv("conv1", (m, n, 2 * stride), m))
+    encoder |= _prefixed(f"block.{i}", _residual_units(n) | _snake("snake1", n) | _conv("conv1", (m, n, 2 * stride), m))
   encoder |= _snake("snake1", widths[-1]) | _conv("conv2", (c.encoder_hidden_size, widths[-1], 3), c.encoder_hidden_size)
 
   widths = [c.decoder_channels * multiple for multiple in reversed((1, *c.channel_multiples))]
   decoder = _conv("conv1", (widths[0], c.decoder_input_channels, 7), widths[0])
   for i, ((n, m), stride) in enumerate(zip(pairwise(widths), reversed(c.downsampling_ratios), strict=True)):
-    decoder |= _under(f"block.{i}", _snake("snake1", n) | _conv("conv_t1", (n, m, 2 * stride), m) | _residual_units(m))
+    decoder |= _prefixed(f"block.{i}", _snake("snake1", n) | _conv("conv_t1", (n, m, 2 * stride), m) | _residual_units(m))
   decoder |= _snake("snake1", widths[-1]) | _conv("conv2", (c.audio_channels, widths[-1], 7), 0)
-  return _under("encoder", encoder) | _under("decoder", decoder)
+  return _prefixed("encoder", encoder) | _prefixed("decoder", decoder)

@@ -1,41 +1,64 @@
-"""One network's weights, checked against the expected names and shapes, and read one tensor at a time."""
+"""Validates one network's tensors against the expected names and shapes, and reads them one at a time from any file format."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import ml_dtypes
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from ace_tiny.checkpoint.store import FLOAT_TYPES, WeightStore
+from ace_tiny.checkpoint.published import MINIATURE_FOLDER, UNTRAINED_MARKER
 from ace_tiny.checkpoint.tensor_shapes import Shapes
-from ace_tiny.errors import BadInput
-from ace_tiny.kernels.ggml_blocks import FORMATS, Blocks
+from ace_tiny.checkpoint.vocabulary import Vocabulary
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.kernels.quantization import FORMATS, Array, Blocks
 from ace_tiny.units import Floats
 
 SCALE = "_scale"  # An INT8 matrix has a tensor of this suffix beside it: what one level is worth in each row.
 WRAPPER = "model."  # Some planners have it before every name.
 
-
-@contextlib.contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-  try:
-    with _mapped(path) as file:
-      yield file
-  except (OSError, SafetensorError) as error:
-    raise BadInput(f"Cannot read {path} as safetensors: {error}. Copy or download it again.") from error
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+TYPES = FLOAT_TYPES | {"I8": np.dtype(np.int8)}
 
 
-def _mapped(path: Path) -> Any:
-  try:
-    return safe_open(path, "numpy")
-  except MemoryError as error:
-    raise BadInput(f"{path} is too large to map into memory. Check that it is the right file, or raise `ulimit -v`.") from error
+class TensorEntry(msgspec.Struct, frozen=True):
+  """Where one tensor lies in a file, and its shape and type."""
+
+  path: Path
+  offset: int
+  shape: tuple[int, ...]
+  dtype: str  # one of TYPES or FORMATS, unless the file is to be refused
+
+  def layout(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """The NumPy type and shape of its bytes in the file. Blocks are rows of bytes."""
+    if blocks := FORMATS.get(self.dtype):
+      return np.dtype(np.uint8), (*self.shape[:-1], self.shape[-1] // blocks.values * blocks.size)
+    return TYPES[self.dtype], self.shape
+
+  def mapped(self) -> Array:
+    """Memory-map it, read-only. Its pages are read as they are used, and go when the array does."""
+    dtype, shape = self.layout()
+    try:
+      return np.asarray(np.memmap(self.path, dtype, "r", self.offset, shape))
+    except (OSError, ValueError) as error:
+      raise Failure(f"{self.path} changed or went away while in use: {error}. Restore it and start again.") from error
+
+
+class WeightStore(Protocol):
+  """One network in one file format. This is all that a reader of a new format implements."""
+
+  path: Path
+  name: str  # the checkpoint's, such as acestep-v15-turbo
+  config_path: Path
+  config_json: bytes
+
+  def files(self) -> list[Path]: ...
+  def entries(self) -> dict[str, TensorEntry]: ...
+  def silence(self) -> Floats: ...
+  def vocabulary(self) -> Vocabulary: ...
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -44,16 +67,24 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class TensorFiles:
-  """Opening reads only the headers, and refuses files that do not hold exactly the expected tensors."""
+  """One network's tensors. Opening reads only the headers, and refuses files that do not hold exactly the expected ones."""
 
   def __init__(self, store: WeightStore, expected: Shapes):
-    self.store, self.name, self.shapes, self.files = store, store.name, expected, store.files()
+    self.store = store
+    self.name = store.name
+    self.shapes = expected
+    self.files = store.files()
     self.folder = self.files[0].parent
     self._entries = {name.removeprefix(WRAPPER): entry for name, entry in store.entries().items()}
     scales = {name + SCALE: shape[:1] for name, shape in expected.items() if len(shape) == 2 and name + SCALE in self._entries}
-    self.is_int8, expected, faults = bool(scales), expected | scales, []
+    self.is_int8 = bool(scales)
     self.block_formats = {FORMATS[entry.dtype] for entry in self._entries.values() if entry.dtype in FORMATS}
     self.has_blocks = bool(self.block_formats)
+    self._validate(expected | scales, scales)
+
+  def _validate(self, expected: Shapes, scales: Shapes) -> None:
+    """Refuse any tensor that is unexpected, missing or malformed, and give the others their leading ones back."""
+    faults = []
     for name, entry in self._entries.items():
       types = ["I8"] if name + SCALE in scales else [*FLOAT_TYPES, *FORMATS]
       if name not in expected:
@@ -65,12 +96,18 @@ class TensorFiles:
       else:
         self._entries[name] = msgspec.structs.replace(entry, shape=expected[name])
     faults += [f"{name} is missing" for name in expected if name not in self._entries]
+
     if faults:
       more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
       raise BadInput(
-        f"The weights in {store.path} do not match its config: {'; '.join(faults[:3])}{more}. "
+        f"The weights in {self.store.path} do not match its config: {'; '.join(faults[:3])}{more}. "
         "Take both from the same published checkpoint."
       )
+
+  @property
+  def is_seeded(self) -> bool:
+    """Whether the weights are untrained."""
+    return (self.folder / UNTRAINED_MARKER).exists() or self.folder.parent.samefile(MINIATURE_FOLDER)
 
   def exact_bytes(self, name: str) -> int:
     """The size of the tensor where it is not rounded: its blocks, or else what `read` gives."""
@@ -87,16 +124,21 @@ class TensorFiles:
     data = self._entries[name].mapped()
     return Blocks(self._entries[name].dtype, data.reshape(-1, data.shape[-1]))
 
-  def read(self, name: str) -> NDArray[Any]:
+  def read(self, name: str) -> Array:
     """The tensor in its stored type, or in FP32 if that is blocks or INT8. Rounding INT8 again gives back the same levels."""
     if blocks := self.blocks(name):
       return blocks.widened().reshape(self.shapes[name])
     if scales := self._entries.get(name + SCALE):
-      widened: NDArray[Any] = self._entries[name].mapped() * scales.mapped().astype(np.float32)[:, None]
-      return widened
+      return np.asarray(self._entries[name].mapped() * scales.mapped().astype(np.float32)[:, None])
     return self._entries[name].mapped()
 
   def rows(self, name: str, ids: Sequence[int]) -> Floats:
-    """Of an embedding table, without widening the rest of it."""
+    """Some rows of an embedding table, without dequantizing the rest of it."""
     blocks = self.blocks(name)
     return blocks[np.array(ids)].widened() if blocks else self.read(name)[list(ids)].astype(np.float32)
+
+
+def open_tensors(path: Path) -> Any:  # TEMPORARY
+  from ace_tiny.checkpoint import safetensors_reader
+
+  return safetensors_reader.open_tensors(path)

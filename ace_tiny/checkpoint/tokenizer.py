@@ -1,4 +1,4 @@
-"""Qwen's tokenizer, with the official limits on each prompt."""
+"""Tokenizes captions and lyrics with Qwen's BPE, and shortens them to the official limits."""
 
 import logging
 import re
@@ -19,42 +19,50 @@ LAST_WORD, FIRST_WORD = re.compile(r"\s\S{0,20}\Z"), re.compile(r"\A\S{0,20}\s")
 
 
 class Tokenizer:
+  """Turns prompts into the text encoder's token ids, and warns once of each one that it cuts."""
+
   def __init__(self, text_encoder: TensorFiles):
     vocabulary = text_encoder.store.vocabulary()
-    self._bpe, self._end = vocabulary.bpe(text_encoder.store.path), vocabulary.added[END_OF_TEXT]
+    self._bpe = vocabulary.bpe(text_encoder.store.path)
+    self._end = vocabulary.added[END_OF_TEXT]
     self._bpe.add_special_tokens(list(vocabulary.added))
     self.warned: dict[str, str] = {}  # How the last caption and lyrics that were cut begin. `play` asks for each many times.
 
   def encode(self, text: str, limit: int | None = None) -> list[int]:
-    """An end token is appended, which a cut keeps."""
+    """The ids of `text` and an end token, cut to `limit` but keeping that token."""
     return [*self._bpe.encode(text).ids[: limit and limit - 1], self._end]
 
   def caption_ids(self, prompt: Prompt, task: Task, duration_s: float) -> list[int]:
     return self.encode(self.fitted(prompt, task, duration_s).caption_text(task, duration_s))
 
   def fitted(self, prompt: Prompt, task: Task, duration_s: float, track: str = "") -> Prompt:
-    """The official model cuts a long prompt from its end, and so loses the tempo and the key. Here the caption gives way.
+    """The prompt, with its caption shortened if the whole would pass CAPTION_TOKENS.
 
+    The official model cuts a long prompt from its end, and so loses the tempo and the key. Here the caption gives way.
     It loses its middle, since a section's role or a trigger word may stand at its end.
     """
 
     def spare_tokens(caption: str) -> int:
       return CAPTION_TOKENS - len(self.encode(replace(prompt, caption=caption).caption_text(task, duration_s, track)))
 
-    if spare_tokens(caption := prompt.caption) >= 0:
+    caption = prompt.caption
+    if spare_tokens(caption) >= 0:
       return prompt
+
     offsets = self._bpe.encode(caption).offsets
     for kept in range(min(spare_tokens("."), len(offsets)) // 2, 0, -1):
       head = LAST_WORD.sub("", caption[: offsets[kept - 1][1]]).rstrip(" ,.")
       tail = FIRST_WORD.sub("", caption[offsets[-kept][0] :])
-      if spare_tokens(shorter := f"{head}, {tail}") >= 0:
+      shorter = f"{head}, {tail}"
+      if spare_tokens(shorter) >= 0:
         cut = f"The words between {head[-QUOTED:]!r} and {tail[:QUOTED]!r} are left out"
         self._warn("caption", caption, f"The caption is too long for the prompt's {CAPTION_TOKENS} tokens. {cut}.")
         return replace(prompt, caption=shorter)
     raise BadInput(f"The tracks and the hints leave no room for a caption in {CAPTION_TOKENS} tokens. Shorten them.")
 
   def lyric_ids(self, prompt: Prompt) -> list[int]:
-    encoding = self._bpe.encode(text := prompt.lyric_text())
+    text = prompt.lyric_text()
+    encoding = self._bpe.encode(text)
     if len(encoding) > LYRIC_TOKENS:  # At just that many, only a second end token is lost.
       last = text[: encoding.offsets[LYRIC_TOKENS - 2][1]][-QUOTED:]
       self._warn(

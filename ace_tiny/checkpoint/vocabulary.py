@@ -10,7 +10,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from ace_tiny.errors import BadInput
 
 SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-END_OF_TEXT, TURN_START, TURN_END, THINK, THINK_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"
+END_OF_TEXT = "<|endoftext|>"
+TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+THINK, THINK_END = "<think>", "</think>"
 FIRST_CODE = "<|audio_code_0|>"
 
 QWEN_BASE_TOKENS = 151_643
@@ -24,6 +26,8 @@ _QWEN_OTHERS = (
 
 @dataclass(frozen=True)
 class Vocabulary:
+  """A tokenizer's tokens, merges and added tokens."""
+
   tokens: list[str]  # by id
   merges: list[str]  # each two tokens with a space between
   added: dict[str, int]  # the tokens that follow, matched literally
@@ -36,7 +40,7 @@ class Vocabulary:
     return Vocabulary(tokens, merges, {name: i for i, name in enumerate(names, len(tokens))})
 
   def bpe(self, origin: Path) -> tokenizers.Tokenizer:
-    """It knows none of the added tokens, so whatever it is given stays text."""
+    """Build the tokenizer. It knows none of the added tokens, so whatever it is given stays text."""
     try:
       pairs = [(left, right) for left, right in (merge.split(" ") for merge in self.merges)]
       bpe = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(self.tokens)}, pairs))
@@ -48,23 +52,29 @@ class Vocabulary:
     return bpe
 
 
-class _Model(msgspec.Struct):
+class _BpeModel(msgspec.Struct):
+  """The `model` of a tokenizer.json."""
+
   vocab: dict[str, int]
   merges: list[str | tuple[str, str]]
 
 
-class _Added(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
+  """One of the `added_tokens` of a tokenizer.json."""
+
   id: int
   content: str
 
 
 class _TokenizerFile(msgspec.Struct):
-  model: _Model
-  added_tokens: list[_Added]
+  """The fields of a tokenizer.json that are read."""
+
+  model: _BpeModel
+  added_tokens: list[_AddedToken]
 
 
 def read_vocabulary(path: Path) -> Vocabulary:
-  """From a tokenizer.json."""
+  """Read and validate a tokenizer.json."""
   try:
     file = msgspec.json.decode(path.read_bytes(), type=_TokenizerFile)
   except (OSError, msgspec.DecodeError) as error:

@@ -1,4 +1,4 @@
-"""What downloading and seeding share: one writer at a time, room on the disk, and telling when a file is damaged."""
+"""Guards the cache of downloaded and seeded weights: one writer at a time, room on the disk, and detecting damaged files."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from ace_tiny.system.cache import read_entry, write_entry
 
 log = logging.getLogger(__name__)
 
-CURE = "Free some space, or set ACE_TINY_CACHE to a folder on another disk."
+DISK_ADVICE = "Free some space, or set ACE_TINY_CACHE to a folder on another disk."
 CHECKED_BYTES = 1 << 24  # All of a config or a tokenizer, and the header of any weights. Hashing 6 GB would delay each start.
 
 
@@ -34,18 +34,19 @@ def locked(folder: Path) -> Iterator[None]:
         held.enter_context(lock)
       yield
   except OSError as error:
-    raise Failure(f"Cannot write {folder}: {error.strerror}. {CURE}") from error
+    raise Failure(f"Cannot write {folder}: {error.strerror}. {DISK_ADVICE}") from error
 
 
 def mark_intact(path: Path) -> None:
-  write_entry(_mark(path), _digest(path))
+  """Record the size and the beginning of a complete file, for `is_intact`."""
+  write_entry(_digest_path(path), _digest(path))
 
 
 def is_intact(path: Path) -> bool:
   """Whether the file is there, and still has the size and the beginning that it had when it was marked."""
   if not path.exists():
     return False
-  digest = read_entry(_mark(path))
+  digest = read_entry(_digest_path(path))
   return _is_well_formed(path) if digest is None else digest == _digest(path)
 
 
@@ -65,7 +66,7 @@ def _is_well_formed(path: Path) -> bool:
   return True
 
 
-def _mark(path: Path) -> Path:
+def _digest_path(path: Path) -> Path:
   return path.with_name(f".{path.name}.digest")
 
 
@@ -76,4 +77,6 @@ def _digest(path: Path) -> bytes:
 
 def require_space(folder: Path, needed_bytes: int) -> None:
   if (free_bytes := shutil.disk_usage(folder).free) < needed_bytes:
-    raise Failure(f"The weights need {needed_bytes / 1e9:.1f} GB in {folder}, which has {free_bytes / 1e9:.1f} GB free. {CURE}")
+    raise Failure(
+      f"The weights need {needed_bytes / 1e9:.1f} GB in {folder}, which has {free_bytes / 1e9:.1f} GB free. {DISK_ADVICE}"
+    )

@@ -1,4 +1,4 @@
-"""Tuned kernels earn their place: on a device that they have not met, they must match the plain ones and be faster."""
+"""Checks the tuned kernels on first use: on each device they must match the plain kernels and run faster."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import hashlib
 import logging
 import signal
 import threading
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,8 +16,8 @@ from tinygrad import Device, Tensor
 
 from ace_tiny.kernels import internals
 from ace_tiny.kernels.convolution import Conv1d, Upsample
-from ace_tiny.kernels.matrix import Snake
-from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.plain import Kernels, Snake
+from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.system import machine
 from ace_tiny.system.cache import cached, write_entry
 from ace_tiny.system.files import cache_folder
@@ -26,25 +26,24 @@ log = logging.getLogger(__name__)
 
 PASSED = "passed"
 KILLED = "they killed or hung the process that tried them"
-LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2, "int8-storage": 3e-3, "int8": 3e-2}  # relative RMSE against plain
 
 
 def verdict(tuned: Kernels) -> str:
-  """PASSED, or why not. It is kept for this device, precision and version of the kernels."""
+  """PASSED, or why the tuned kernels are not used. It is cached for this device, precision and version of the kernels."""
   path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}-{version()}"
 
-  def tried() -> bytes:
+  def check() -> bytes:
     log.info("Checking the tuned kernels on this %s, once.", tuned.device)
     with _blamed_if_killed(path):
-      return _try(tuned).encode()
+      return _compare(tuned).encode()
 
   with filelock.FileLock(path.with_suffix(".lock")):
-    return cached(path, tried).decode()
+    return cached(path, check).decode()
 
 
 @functools.cache
 def version() -> str:
-  """Changes with the device and with the source of the kernels."""
+  """A cache key that changes with the device and with the source of the kernels."""
   sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
   digest = hashlib.sha256(f"{internals.target()} {machine.processor_key()}".encode())
   for path in sources:
@@ -67,40 +66,41 @@ def _blamed_if_killed(path: Path) -> Iterator[None]:
     yield
 
 
-def _try(tuned: Kernels) -> str:
+def _compare(tuned: Kernels) -> str:
   want, plain_s = _measure(Kernels(tuned.precision, tuned.graphs))
   try:
     got, tuned_s = _measure(tuned)
   except Exception as error:  # Whatever a compiler or driver raises, the plain path still works.
     return f"they failed to run ({error!r:.200})"
   error_rms = float(np.linalg.norm(got - want) / np.linalg.norm(want))
-  if not error_rms <= LIMITS[tuned.precision]:
+  if not error_rms <= PRECISIONS[tuned.precision].max_error:
     return f"they differ from the plain kernels by {error_rms:.1e}"
   return PASSED if tuned_s < plain_s else f"they took {tuned_s / plain_s:.1f} times as long as the plain kernels"
 
 
 def _measure(ops: Kernels) -> tuple[np.ndarray, float]:
-  """The sample's result, and its best time in seconds."""
-  run, times = ops.capture(_sample(ops)), []
+  """The workload's result, and its best time in seconds."""
+  run = ops.capture(_workload(ops))
   result = run().numpy()
-  for _ in range(3):
-    start = time.perf_counter()
+
+  def run_and_wait() -> None:
     run().realize()
     Device.default.synchronize()
-    times.append(time.perf_counter() - start)
-  return result, min(times)
+
+  return result, min(timeit.repeat(run_and_wait, number=1, repeat=3))
 
 
-def _sample(ops: Kernels) -> Callable[[], Tensor]:
+def _workload(ops: Kernels) -> Callable[[], Tensor]:
   """Every kernel once, at a ragged length. On a GPU it is larger, or launching would take longer than computing."""
   rows, width, size = (250, 256, 128) if ops.device == "CPU" else (500, 2048, 128)
-  rng, heads = np.random.default_rng(0), width // size
+  rng = np.random.default_rng(0)
 
   def normal(*shape: int, fan_in: int = 1) -> np.ndarray:
     return rng.standard_normal(shape, np.float32) * np.float32(fan_in**-0.5)
 
   x, rope, gain, head_gain = (ops.floats(normal(*shape)) for shape in [(rows, width), (rows, size), (width,), (size,)])
-  gated, joined = ops.matrix(normal(2 * width, width, fan_in=width), swiglu=True), ops.matrix(normal(width, width, fan_in=width))
+  gated = ops.matrix(normal(2 * width, width, fan_in=width), swiglu=True)
+  joined = ops.matrix(normal(width, width, fan_in=width))
   conv = Conv1d(ops, normal(width, width, 3, fan_in=3 * width), normal(width), dilation=3)
   upsample = Upsample(ops, normal(width, width // 2, 4, fan_in=2 * width), normal(width // 2))
   narrow = Conv1d(ops, normal(size, width // 2, 7, fan_in=4 * width), None, dilation=9)  # A GPU fuses Snake only into these.
@@ -109,7 +109,8 @@ def _sample(ops: Kernels) -> Callable[[], Tensor]:
 
   def run() -> Tensor:
     h = ops.swiglu(ops.rms_norm(x, gain, 1e-6, gain), gated)
-    q, k = ops.heads(h, range(heads), size, head_gain, 1e-6, rope), ops.heads(x, range(heads // 2), size)
+    q = ops.heads(h, range(width // size), size, head_gain, 1e-6, rope)
+    k = ops.heads(x, range(width // size // 2), size)
     h = ops.linear(ops.attention(q, k, k, length, 128, 128), joined, gate=gain, residual=h)
     h = upsample(conv(h, snake, residual=x), snake).contiguous()
     return narrow(h, Snake(snake.frequency[: width // 2], snake.amplitude[: width // 2])).contiguous()

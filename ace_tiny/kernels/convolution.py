@@ -3,35 +3,38 @@
 import numpy as np
 from tinygrad import Tensor
 
-from ace_tiny.kernels.matrix import Fusion, Matrix, Snake
-from ace_tiny.kernels.plain import Kernels
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.plain import Fusion, Kernels, Matrix, Snake
+from ace_tiny.kernels.quantization import Array
 
 
 class Conv1d:
-  """Keeps the length. `weight` is [out, in, size], with an odd size."""
+  """A dilated convolution that keeps the length. `weight` is [out, in, size], with an odd size."""
 
   def __init__(self, ops: Kernels, weight: Array, bias: Array | None, dilation: int = 1):
-    self.ops, self.matrix, self.dilation = ops, ops.matrix(weight.transpose(0, 2, 1), bias), dilation
+    self.ops = ops
+    self.matrix = ops.matrix(weight.transpose(0, 2, 1), bias)
+    self.dilation = dilation
 
   def __call__(self, x: Tensor, snake: Snake | None = None, residual: Tensor | None = None) -> Tensor:
     """residual + conv(snake(x))"""
-    return self.ops.matmul(x, *self._matmul(snake, residual))
+    return self.ops.matmul(x, *self._operands(snake, residual))
 
   def then(self, pointwise: "Conv1d", x: Tensor, snakes: tuple[Snake, Snake]) -> Tensor:
     """x + pointwise(snake(conv(snake(x))))"""
-    return self.ops.two_matmuls(x, self._matmul(snakes[0], None), pointwise._matmul(snakes[1], x))
+    return self.ops.two_matmuls(x, self._operands(snakes[0], None), pointwise._operands(snakes[1], x))
 
-  def _matmul(self, snake: Snake | None, residual: Tensor | None) -> tuple[Matrix, Fusion]:
+  def _operands(self, snake: Snake | None, residual: Tensor | None) -> tuple[Matrix, Fusion]:
     return self.matrix, Fusion(snake, self.matrix.taps // 2 * self.dilation, self.dilation, residual=residual)
 
 
 class Downsample:
-  """Stride s, size 2s and padding s/2. With s samples laid in each row, that is a convolution of two taps."""
+  """A convolution of stride s, size 2s and padding s/2. With s samples laid in each row, it has two taps."""
 
   def __init__(self, ops: Kernels, weight: Array, bias: Array):
     outputs, _, size = weight.shape
-    self.ops, self.matrix, self.stride = ops, ops.matrix(weight.transpose(0, 2, 1).reshape(outputs, 2, -1), bias), size // 2
+    self.ops = ops
+    self.matrix = ops.matrix(weight.transpose(0, 2, 1).reshape(outputs, 2, -1), bias)
+    self.stride = size // 2
 
   def __call__(self, x: Tensor, snake: Snake) -> Tensor:
     # Snake leaves zeros alone, so it may come after the padding.
@@ -50,7 +53,8 @@ class Upsample:
   def __init__(self, ops: Kernels, weight: Array, bias: Array):
     inputs, self.channels, size = weight.shape
     taps = weight.reshape(inputs, self.channels, 2, size // 2)[:, :, ::-1].transpose(3, 1, 2, 0).reshape(-1, 2, inputs)
-    self.ops, self.matrix = ops, ops.matrix(taps, np.tile(bias, size // 2))
+    self.ops = ops
+    self.matrix = ops.matrix(taps, np.tile(bias, size // 2))
 
   def __call__(self, x: Tensor, snake: Snake) -> Tensor:
     return self.ops.matmul(x, self.matrix, Fusion(snake, padding=1, crop=self.matrix.outputs // 2)).reshape(-1, self.channels)

@@ -1,4 +1,4 @@
-"""Opening the best device, and choosing the kernels for it.
+"""Opens the best device that works, and chooses the kernels for it.
 
 One process owns a GPU at a time. Two would share its memory and its time, and both would miss their deadlines.
 """
@@ -13,30 +13,15 @@ from pathlib import Path
 import filelock
 from tinygrad import Device, Tensor, dtypes
 
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.kernels import autotune, internals
-from ace_tiny.kernels.compiler import clang
 from ace_tiny.kernels.cpu.kernels import CpuKernels
-from ace_tiny.kernels.cpu.runtime import Pool
+from ace_tiny.kernels.cpu.runtime import ThreadPool, clang
 from ace_tiny.kernels.gpu.kernels import GpuKernels
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.precision import KernelChoice, Precision
 from ace_tiny.system import machine
 from ace_tiny.system.files import cache_folder
-
-
-def claim(device: str) -> filelock.BaseFileLock:
-  """The claim lasts while the result is kept. The system drops it when the process dies, however it dies."""
-  folder = cache_folder("owners")
-  lock, owner = filelock.FileLock(folder / f"{device}.lock"), folder / f"{device}.txt"
-  try:
-    lock.acquire(timeout=1)  # A worker that was just killed may take a moment to go.
-  except filelock.Timeout as error:
-    name = owner.read_text(encoding="utf-8", errors="replace") if owner.exists() else "another process"
-    raise Failure(f"The {device} device is owned by {name}. Stop it first, or choose another device with DEV.") from error
-  owner.write_text(f"process {os.getpid()} ({shlex.join(sys.orig_argv)[:200]})", encoding="utf-8", errors="replace")
-  return lock
-
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +30,16 @@ log = logging.getLogger(__name__)
 # tinygrad would go on to take the card from that driver, and the display with it.
 PREFERRED = ("METAL", "CUDA", "CUDA:PTX", "KFD+AMD", "NVK+NV", "CPU")
 # Where one of these exists there is a card, even if its back end does not open.
-CARD_FILES = {
+GPU_FILES = {
   "METAL": ("/System/Library/Frameworks/Metal.framework",),
   "CUDA": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so"),
   "AMD": ("/dev/kfd",),
 }
-SIMULATED = ("NULL", "PYTHON")  # A trial there would prove nothing about speed.
+SIMULATED = ("NULL", "PYTHON")  # Autotuning there would prove nothing about speed.
 SHAREABLE = ("CPU", *SIMULATED)
 
-_claims: list[object] = []
-_idle_cards: dict[str, str] = {}  # The GPUs that are here and were passed over for the CPU, each with its fault.
+_locks: list[object] = []
+_unusable_gpus: dict[str, str] = {}  # The GPUs that are here and were passed over for the CPU, each with its fault.
 
 
 @functools.cache
@@ -62,36 +47,41 @@ def open_device() -> str:
   """Make the device that DEV names, or else the first that works, tinygrad's default."""
   # tinygrad's cache keys say only "native", so each processor gets a cache of its own.
   internals.configure(clang(), cache_folder(f"kernels/{machine.processor_key()}"))
-  requested, fault, failed_cards = internals.requested_device(), "", dict[str, str]()
+  requested = internals.requested_device()
+  fault = ""
+  failed_gpus = dict[str, str]()
   for target in [requested] if requested else PREFERRED:
     if not requested:
       internals.make_default(target)
     name = Device.DEFAULT
-    is_here = any(Path(path).exists() for path in CARD_FILES.get(name, ()))
+    is_present = any(Path(path).exists() for path in GPU_FILES.get(name, ()))
     try:
       _open(name)
-      is_here = True
-      _prove(name)
+      is_present = True
+      _smoke_test(name)
     except Exception as error:  # Each back end fails in its own way.
       causes = error.exceptions if isinstance(error, ExceptionGroup) else [error]
       fault = " ".join(f"{name}: {'; '.join(map(str, causes))}".split())
-      if is_here:
-        failed_cards.setdefault(name, f"{fault:.200}")
+      if is_present:
+        failed_gpus.setdefault(name, f"{fault:.200}")
       continue
+
     if name not in SHAREABLE:
-      _claims.append(claim(name))
+      _locks.append(lock_device(name))
     if name == "CPU":
-      _idle_cards.update(failed_cards)
+      _unusable_gpus.update(failed_gpus)
       if warning := idle_cards_warning():
         log.warning(warning)
-      internals.launch_cpu_kernels_with(Pool(internals.cpu_threads()).launch)
+      internals.launch_cpu_kernels_with(ThreadPool(internals.cpu_threads()).launch)
     return name
+
   cure = "Unset DEV to use the best device that works." if requested else "Name a working clang in ACE_TINY_CC."
   raise Failure(f"Cannot open the device {fault:.300}. {cure}")
 
 
 def idle_cards_warning() -> str | None:
-  faults = "; ".join(_idle_cards.values())
+  """Why the CPU is in use although there is a GPU, or None."""
+  faults = "; ".join(_unusable_gpus.values())
   return f"Using the CPU, because the GPU does not work ({faults}). Check its driver, or set DEV=CPU." if faults else None
 
 
@@ -99,7 +89,7 @@ def _open(name: str) -> None:
   _ = Device[name]
 
 
-def _prove(name: str) -> None:
+def _smoke_test(name: str) -> None:
   """A GPU opens long before it is known that its compiler and its driver go together."""
   _ = Device[name].renderer
   if name not in SHAREABLE:
@@ -107,20 +97,42 @@ def _prove(name: str) -> None:
 
 
 def open_kernels(precision: Precision = "auto", choice: KernelChoice = "auto", graphs: bool = True) -> Kernels:
+  """Open the device, and return its tuned kernels where they exist and pass autotuning, or else the plain ones."""
   device = open_device()
   if precision == "fp16" and not internals.supports(dtypes.half):
-    raise BadInput(f"The {device} device has no FP16. Use --precision bf16 or fp32.")
+    raise BadInput(f"The {device} device has no FP16. Use ", Setting("precision", "bf16"), " or fp32.")
+
   plain = Kernels(precision, graphs)
   if choice == "plain":
     return plain
   if not (internals.renders_c() or plain.operand != dtypes.float):
     if choice == "tuned":
-      raise BadInput(f"There are no tuned kernels for {internals.target()} in {plain.precision}. Use --kernels auto.")
+      raise BadInput(
+        f"There are no tuned kernels for {internals.target()} in {plain.precision}.",
+        hint(" Use ", Setting("kernels", "auto"), "."),
+      )
     return plain
   if choice == "auto" and device in SIMULATED:
     return plain
+
   tuned = (CpuKernels if internals.renders_c() else GpuKernels)(precision, graphs)
-  if choice == "tuned" or (verdict := autotune.verdict(tuned)) == autotune.PASSED:
+  verdict = autotune.PASSED if choice == "tuned" else autotune.verdict(tuned)
+  if verdict == autotune.PASSED:
     return tuned
-  log.warning("Using the plain kernels, because of the tuned ones: %s. `--kernels tuned` overrides this.", verdict)
+  override = hint(" `", Setting("kernels", "tuned"), "` overrides this.")
+  log.warning("Using the plain kernels, because of the tuned ones: %s.%s", verdict, override)
   return plain
+
+
+def lock_device(device: str) -> filelock.BaseFileLock:
+  """Take the device for this process. The lock lasts while the result is kept, or until the process dies."""
+  folder = cache_folder("owners")
+  lock = filelock.FileLock(folder / f"{device}.lock")
+  owner = folder / f"{device}.txt"
+  try:
+    lock.acquire(timeout=1)  # A worker that was just killed may take a moment to go.
+  except filelock.Timeout as error:
+    name = owner.read_text(encoding="utf-8", errors="replace") if owner.exists() else "another process"
+    raise Failure(f"The {device} device is owned by {name}. Stop it first, or choose another device with DEV.") from error
+  owner.write_text(f"process {os.getpid()} ({shlex.join(sys.orig_argv)[:200]})", encoding="utf-8", errors="replace")
+  return lock

@@ -1,4 +1,4 @@
-"""A function of tensors, compiled and captured once for each set of shapes."""
+"""Captures a function of tensors as a graph of kernel launches, once for each set of shapes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -14,16 +14,19 @@ Result = TypeVar("Result")
 MAX_GRAPHS = 8  # Each keeps its scratch memory, so the least recently used is dropped.
 
 
-class Captured(Generic[Arguments, Result]):
-  """Tensors reachable from the arguments, a layer's weights included, may change between calls. Those that the function
+class CapturedFunction(Generic[Arguments, Result]):
+  """Replays a function's kernels without running its Python again.
+
+  Tensors reachable from the arguments, a layer's weights included, may change between calls. Those that the function
   closes over may not. Numbers and other plain values select a graph, so they cannot be frozen by mistake.
 
   Each call overwrites the result of the last one with the same shapes: read it, or pass it on, before calling again.
   """
 
   def __init__(self, function: Callable[Arguments, Result], batched: bool):
-    self._function, self._batched = function, batched
-    self._graphs: OrderedDict[Hashable, internals.Graph] = OrderedDict()
+    self._function = function
+    self._batched = batched
+    self._graphs: OrderedDict[Hashable, internals.RecordedGraph] = OrderedDict()
 
   def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
     if not internals.may_capture():
@@ -34,10 +37,11 @@ class Captured(Generic[Arguments, Result]):
     if key in self._graphs:
       self._graphs.move_to_end(key)
       return cast(Result, self._graphs[key](inputs, variables))
+
     if len(self._graphs) == MAX_GRAPHS:
       self._graphs.popitem(last=False)
       internals.release_spare_buffers()
-    graph = self._graphs[key] = internals.Graph(lambda: self._function(*args, **kwargs), inputs, variables, self._batched)
+    graph = self._graphs[key] = internals.RecordedGraph(lambda: self._function(*args, **kwargs), inputs, variables, self._batched)
     return cast(Result, graph.first_result)
 
 

@@ -6,9 +6,9 @@ On tensor cores only the operands of a matmul are narrow: sums, norms, softmax a
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Self, TypeVar
 
@@ -18,28 +18,67 @@ from tinygrad.dtype import DType
 from tinygrad.llm.gguf import ggml_data_to_tensor
 
 from ace_tiny.kernels import internals
-from ace_tiny.kernels.ggml_blocks import FORMATS, Blocks
-from ace_tiny.kernels.graphs import Arguments, Captured, Result
-from ace_tiny.kernels.matrix import HALF_MAX, Fusion, Matrix
-from ace_tiny.kernels.precision import Precision
-from ace_tiny.kernels.rounding import Array, stored
+from ace_tiny.kernels.graphs import Arguments, CapturedFunction, Result
+from ace_tiny.kernels.precision import INT8_PRECISIONS, Precision
+from ace_tiny.kernels.quantization import FORMATS, Array, Blocks, Storage, ceil_div, round_weights
 
 Real = TypeVar("Real", Tensor, UOp)  # whole tensors, or single values inside a GPU kernel
 
+HALF_MAX = 65504.0
 UNLIMITED = 1 << 24  # a reach longer than any sequence
 MAX_SCORES = 1 << 27  # Attention goes in blocks of queries past this, or a 600 s song would hold 3.6 GB of scores at once.
 MASKED = -1e30  # Finite, since a row of minus infinities turns softmax into NaN.
 CACHE_ALIGNMENT = 64  # A sequence starts at a multiple of this in a KV cache, and its sums then do not depend on where.
-AWAITED_BYTES = 1 << 20  # CUDA keeps a pinned copy of each upload until the next wait, which would add up to the whole model.
+SYNC_UPLOAD_BYTES = 1 << 20  # CUDA keeps a pinned copy of each upload until the next wait, which would add up to the whole model.
 NO_SPAN = (0, -1)  # of a row that is padding, which neither writes to the cache nor reads it
+
+
+@dataclass(frozen=True)
+class Matrix:
+  """A weight matrix on the device. The layout of `data` belongs to the kernels that made it."""
+
+  data: Tensor
+  storage: Storage
+  outputs: int
+  taps: int
+  inputs: int
+  bias: Tensor | None = None
+  scales: Tensor | None = None  # what one INT8 level is worth
+  smoothing: Tensor | None = None  # multiplies the inputs; the weights were divided by it
+  blocks: str | None = None  # the ggml format that `data` is in; `storage` is then what it is widened to
+  beside: "Matrix | None" = None  # further outputs, in another format
+
+
+@dataclass(frozen=True)
+class Snake:
+  """The Snake activation: x + amplitude * sin(frequency * x)^2, channel by channel."""
+
+  frequency: Tensor
+  amplitude: Tensor
+
+
+@dataclass(frozen=True)
+class Fusion:
+  """What surrounds a matmul, in the order it happens. A tuned kernel does it all in one pass."""
+
+  snake: Snake | None = None
+  padding: int = 0  # zero rows at each end
+  dilation: int = 1
+  swiglu: bool = False  # silu(first half of the outputs) * second half
+  gate: Tensor | None = None
+  residual: Tensor | None = None
+  crop: int = 0  # values cut from each end of the flattened result, which loses one row in all
 
 
 # T rows, S keys, K inputs, N outputs, H heads, G key heads, D head size
 class Kernels:
+  """The operations on one device at one precision. Models call only these, and tuned subclasses override them."""
+
   name = "plain"
 
   def __init__(self, precision: Precision = "auto", graphs: bool = True):
-    self.device, self.graphs = Device.DEFAULT, graphs
+    self.device = Device.DEFAULT
+    self.graphs = graphs
     self.precision = self._resolve(precision)
 
   def _resolve(self, precision: Precision) -> Precision:
@@ -63,8 +102,9 @@ class Kernels:
     narrow = dtypes.bfloat16 if self.precision == "bf16" else dtypes.half
     return narrow if self.precision != "fp32" and internals.has_tensor_cores(narrow) else dtypes.float
 
-  def capture(self, function: Callable[Arguments, Result]) -> Captured[Arguments, Result]:
-    return Captured(function, batched=self.graphs)
+  def capture(self, function: Callable[Arguments, Result]) -> CapturedFunction[Arguments, Result]:
+    """Compile `function` once for each set of shapes, and replay it afterwards."""
+    return CapturedFunction(function, batched=self.graphs)
 
   def rehearsal(self) -> AbstractContextManager[object]:
     """Work inside it is done only to compile and capture it, and its results may mean nothing.
@@ -75,32 +115,35 @@ class Kernels:
 
   def bucket(self, rows: int, step: int) -> int:
     """The length to pad `rows` to, so that few shapes are compiled."""
-    return -(-rows // step) * step
+    return ceil_div(rows, step) * step
 
   # Loading
 
   def tensor(self, array: Array) -> Tensor:
+    """Upload an array to the device."""
     tensor = Tensor(np.require(array, requirements=["C", "W"])).realize()  # Some drivers copy only from writable memory.
-    if array.nbytes >= AWAITED_BYTES:
+    if array.nbytes >= SYNC_UPLOAD_BYTES:
       Device[self.device].synchronize()
     return tensor
 
   def floats(self, array: Array) -> Tensor:
+    """Upload an array as FP32."""
     return self.tensor(array.astype(np.float32, copy=False))
 
   def matrix(self, weight: Array, bias: Array | None = None, *, swiglu: bool = False, input_rms: Array | None = None) -> Matrix:
-    """`weight` is [outputs, inputs], or [outputs, taps, inputs]. For `swiglu` it is the gate's rows and then the others.
+    """Quantize and upload weights of [outputs, inputs] or [outputs, taps, inputs].
 
+    For `swiglu` they are the gate's rows and then the others.
     `input_rms` is the usual size of each input. Only INT8 arithmetic, which rounds the inputs too, has a use for it.
     """
     weight = weight.reshape(len(weight), -1, weight.shape[-1])
-    data, storage, scales = stored(weight, self.precision)
+    data, storage, scales = round_weights(weight, self.precision)
     return Matrix(self.tensor(data), storage, *weight.shape, bias=self._optional(bias), scales=self._optional(scales))
 
   @property
   def reads_blocks(self) -> bool:
     """Whether `block_matrix` may be called. The INT8 precisions round all weights in their own way."""
-    return self.precision not in ("int8", "int8-storage")
+    return self.precision not in INT8_PRECISIONS
 
   def block_matrix(self, parts: Sequence[Blocks], bias: Array | None = None, *, swiglu: bool = False) -> Matrix:
     """The rows of all the parts, kept in their own bytes. Parts of several formats go only into a bare `linear`."""
@@ -118,7 +161,7 @@ class Kernels:
   def _optional(self, array: Array | None) -> Tensor | None:
     return None if array is None else self.floats(array)
 
-  # Products
+  # Matmuls
 
   def linear(self, x_TK: Tensor, matrix: Matrix, *, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
     """residual + gate * (x W' + b)"""
@@ -126,18 +169,23 @@ class Kernels:
     return y_TN.cat(self.linear(x_TK, matrix.beside), dim=1).contiguous() if matrix.beside else y_TN
 
   def swiglu(self, x_TK: Tensor, matrix: Matrix) -> Tensor:
+    """silu(x G') * (x U'), for a matrix that was loaded with `swiglu`."""
     return self.matmul(x_TK, matrix, Fusion(swiglu=True))
 
   def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
-    if snake := fusion.snake:
-      x_TK = snaked(x_TK, snake.frequency, snake.amplitude)
+    """x W' with all that `fusion` asks for. Every linear layer and convolution comes down to this."""
+    if fusion.snake:
+      x_TK = apply_snake(x_TK, fusion.snake.frequency, fusion.snake.amplitude)
+
     # Each matmul is fenced by contiguous(), or tinygrad fuses it with a neighbour and it misses the tensor cores.
-    x_TK, weight = self.narrowed(x_TK.pad((0, 0, fusion.padding, fusion.padding))).contiguous(), self._weight(matrix)
+    x_TK = self.narrowed(x_TK.pad((0, 0, fusion.padding, fusion.padding))).contiguous()
+    weight = self._weight(matrix)
     if matrix.taps == 1:
       y_TN = x_TK.matmul(weight[:, 0].T, dtype=dtypes.float)
     else:
       y_TN = x_TK.T[None].conv2d(weight.transpose(1, 2), dilation=fusion.dilation, dtype=dtypes.float)[0].T
     y_TN = y_TN.contiguous()
+
     if matrix.scales is not None:
       y_TN = y_TN * matrix.scales
     if matrix.bias is not None:
@@ -167,21 +215,22 @@ class Kernels:
     return (matrix.data.cast(dtypes.uint32) << 16).bitcast(dtypes.float).cast(self.operand)
 
   def narrowed(self, x: Tensor) -> Tensor:
-    """As an operand. A device without tensor cores rounds it to FP16 as they do, so that any CPU can gate a GPU's arithmetic."""
+    """Cast to the operand type. Without tensor cores it is still rounded to FP16, so any CPU can gate a GPU's arithmetic."""
     if self.operand == dtypes.float and self.precision in ("fp16", "int8-storage") and internals.supports(dtypes.half):
-      return saturated(x, dtypes.half).contiguous().float()  # Within one kernel the two casts would cancel.
-    return saturated(x, self.operand)
+      return saturating_cast(x, dtypes.half).contiguous().float()  # Within one kernel the two casts would cancel.
+    return saturating_cast(x, self.operand)
 
   # Norms and attention
 
   def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, shift: Tensor | None = None) -> Tensor:
+    """x / rms(x) * gain + shift, over the last axis."""
     y = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
     return y if shift is None else y + shift
 
   def heads(
     self, x: Tensor, which: range, size: int, gain: Tensor | None = None, epsilon: float = 0, rope: Tensor | None = None
   ) -> Tensor:
-    """Some of the heads in each row, as [H, T, D] for `attention`: RMS-normed by `gain`, then turned by `rope`.
+    """Some of the heads in each row, as [H, T, D] for `attention`: RMS-normed by `gain`, then rotated by `rope`.
 
     `rope` is [T, D], the cosines and then the sines. Value i of a head pairs with value i + D/2.
     """
@@ -196,28 +245,27 @@ class Kernels:
   def attention(
     self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, behind: int = UNLIMITED, ahead: int = UNLIMITED
   ) -> Tensor:
-    """[T, H * D]. Query t sees keys t - behind to t + ahead, out of the first `length` (one int32, at least 1).
+    """Windowed grouped-query attention, as [T, H * D].
 
+    Query t sees keys t - behind to t + ahead, out of the first `length` (one int32, at least 1).
     Consecutive query heads share a key head. A query that sees no key is padding: its row is finite, and means nothing.
     """
-    (heads, queries, _), keys = sizes(q_HTD), sizes(k_GSD)[1]
-    rows, parts = max(64, MAX_SCORES // (heads * keys) // 64 * 64), []
+    heads, queries, _ = sizes(q_HTD)
+    keys = sizes(k_GSD)[1]
+    rows = max(64, MAX_SCORES // (heads * keys) // 64 * 64)
+    parts = []
     for first in range(0, queries, rows):
-      key = Tensor.arange(keys)
-      seen = key < length
-      if min(behind, ahead) < UNLIMITED:
-        gap = key - Tensor.arange(first, min(first + rows, queries))[:, None]
-        seen = seen & (gap >= -behind) & (gap <= ahead)
+      seen = attention_mask(range(first, min(first + rows, queries)), keys, length, behind, ahead)
       if rows >= queries:
-        return self._attended(q_HTD, k_GSD, v_GSD, seen)
-      parts.append(self._attended(q_HTD[:, first : first + rows].contiguous(), k_GSD, v_GSD, seen).contiguous().realize())
+        return self._masked_attention(q_HTD, k_GSD, v_GSD, seen)
+      parts.append(self._masked_attention(q_HTD[:, first : first + rows].contiguous(), k_GSD, v_GSD, seen).contiguous().realize())
     return Tensor.cat(*parts).contiguous()
 
   # Decoding
 
   @property
   def cached_bytes(self) -> int:
-    """Of one number in a KV cache."""
+    """The size of one number in a KV cache."""
     return self.operand.itemsize
 
   def kv_cache(self, groups: int, cells: int, size: int) -> tuple[Tensor, ...]:
@@ -225,18 +273,21 @@ class Kernels:
     return tuple(Tensor.zeros(groups, cells, size, dtype=self.operand).contiguous().realize() for _ in "kv")
 
   def cached_attention(self, q_HTD: Tensor, k_GTD: Tensor, v_GTD: Tensor, cache: tuple[Tensor, ...], spans_T2: Tensor) -> Tensor:
-    """[T, H * D]. A row's span is its sequence's first cell and its own. Its key and value go there, and it sees the span.
+    """Causal attention through a KV cache, as [T, H * D].
 
+    A row's span is its sequence's first cell and its own. Its key and value go there, and it sees the span.
     So one call may hold a token of each of several sequences, many tokens of one, or any mixture.
     """
-    cell, (first_T1, own_T1), (k_GSD, v_GSD) = Tensor.arange(sizes(cache[0])[1]), spans_T2.chunk(2, dim=1), cache
+    k_GSD, v_GSD = cache
+    cell = Tensor.arange(sizes(k_GSD)[1])
+    first_T1, own_T1 = spans_T2.chunk(2, dim=1)
     written_ST1 = (cell == own_T1).T[..., None]
     for kept_GSD, new_GTD in (k_GSD, k_GTD), (v_GSD, v_GTD):
       placed_GSD = written_ST1.where(new_GTD[:, None], 0).sum(2).cast(kept_GSD.dtype)
       kept_GSD.assign(written_ST1.any(1).where(placed_GSD, kept_GSD)).realize()
-    return self._attended(q_HTD, k_GSD, v_GSD, (cell >= first_T1) & (cell <= own_T1))
+    return self._masked_attention(q_HTD, k_GSD, v_GSD, (cell >= first_T1) & (cell <= own_T1))
 
-  def _attended(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor) -> Tensor:
+  def _masked_attention(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor) -> Tensor:
     (heads, queries, size), (groups, keys, _) = map(sizes, (q_HTD, k_GSD))
     scores = q_HTD.reshape(groups, -1, size).matmul(k_GSD.transpose(1, 2), dtype=dtypes.float).contiguous()
     weights = seen_TS.where(scores.reshape(heads, queries, keys) * size**-0.5, MASKED).softmax(-1)
@@ -244,12 +295,21 @@ class Kernels:
     return mixed.reshape(heads, queries, size).transpose(0, 1).reshape(queries, -1)
 
 
-def snaked(x: Real, frequency: Real, amplitude: Real) -> Real:
+def attention_mask(queries: range, keys: int, length: Tensor, behind: int, ahead: int) -> Tensor:
+  """Which keys each query sees. It broadcasts to [T, S]."""
+  key = Tensor.arange(keys)
+  if min(behind, ahead) >= UNLIMITED:
+    return key < length
+  gap = key - Tensor.arange(queries.start, queries.stop)[:, None]
+  return (key < length) & (gap >= -behind) & (gap <= ahead)
+
+
+def apply_snake(x: Real, frequency: Real, amplitude: Real) -> Real:
   return x + amplitude * sin_squared(frequency * x)
 
 
-def saturated(x: Real, dtype: DType) -> Real:
-  """As `dtype`. FP16 saturates, since one infinity would turn a whole section into NaN."""
+def saturating_cast(x: Real, dtype: DType) -> Real:
+  """Cast to `dtype`. FP16 saturates, since one infinity would turn a whole section into NaN."""
   if dtype == dtypes.half:
     x = (x > HALF_MAX).where(HALF_MAX, (x < -HALF_MAX).where(-HALF_MAX, x))
   return x.cast(dtype)
@@ -266,9 +326,15 @@ def sin_squared(x: Real) -> Real:
 
 
 def unstack(x: Tensor) -> list[Tensor]:
+  """Split along the first axis."""
   return [x[i] for i in range(len(x))]
 
 
 def sizes(x: Tensor) -> tuple[int, ...]:
   """The shape, which here is never symbolic."""
   return tuple(int(size) for size in x.shape)
+
+
+def present(buffers: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+  """Those of a kernel's optional buffers that are given."""
+  return {name: tensor for name, tensor in buffers.items() if tensor is not None}

@@ -1,1 +1,1 @@
-"""The tuned path for processors: C kernels over packed weights, on every core."""
+"""The tuned CPU kernels: C files in source/, compiled on first use and run on every core over packed weights."""

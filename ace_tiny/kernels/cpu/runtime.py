@@ -1,35 +1,105 @@
-"""Threads that share the jobs of a kernel. They spend their time in C, without the GIL, and sleep when there is no work.
-
-The C files, with their sizes filled in.
-"""
+"""Builds and runs the C kernels: the compiler, the instruction set it targets, the source text, and the thread pool."""
 
 import ctypes
 import functools
+import hashlib
+import os
+import shlex
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
+
+import ziglang
 
 from ace_tiny.kernels import internals
+from ace_tiny.system.files import cache_folder, replacing
+
+STACK_BYTES = 16 << 20  # The kernels stage their rows on the stack.
+MACROS = (
+  *("__AVX512F__", "__AVX512BF16__", "__AVX512VNNI__", "__AVX2__", "__AVXVNNI__"),
+  *("__aarch64__", "__ARM_FEATURE_BF16", "__ARM_FEATURE_DOTPROD"),
+)
+C_TYPES = {"w": "void", "cache": "void", "length": "int", "spans": "int", "shape": "int"}  # Other buffers hold floats.
+
+
+def clang() -> str:
+  """The path of the C compiler: the clang inside the ziglang wheel, so that `pip install` is enough.
+
+  tinygrad wants one path, hence the script. The user's CC is not used: it is often gcc, or a clang too old for these kernels.
+  """
+  if chosen := os.environ.get("ACE_TINY_CC"):
+    return chosen
+  script = f'#!/bin/sh\nexec {shlex.quote(str(Path(ziglang.__file__).with_name("zig")))} clang "$@"\n'
+  path = cache_folder("compiler") / f"clang-{hashlib.sha256(os.fsencode(script)).hexdigest()[:12]}"
+  if not (os.access(path, os.X_OK) and path.read_bytes() == os.fsencode(script)):
+    with replacing(path) as scratch:
+      scratch.write_bytes(os.fsencode(script))
+      scratch.chmod(0o755)
+  return str(path)
+
+
+@dataclass(frozen=True)
+class Isa:
+  """An instruction set: its vector width, register tiles and dot-product instructions."""
+
+  name: str
+  lanes: int  # floats in a vector
+  matmul_tile: tuple[int, int]  # rows by vectors of sums, which fill three quarters of the registers
+  attention_tile: tuple[int, int]
+  bf16_dot: bool
+  int8_dot: bool
+  int8_offset: int  # x86 multiplies unsigned bytes by signed ones, so there 128 is added to the weights
+
+
+def probe_isa(compile_c: Callable[[str], bytes]) -> Isa:
+  """Ask the compiler, not the processor, so that a target named in DEV is honoured."""
+  symbols = compile_c("".join(f"#ifdef {macro}\nchar has{macro}_;\n#endif\n" for macro in MACROS))
+  has = {macro for macro in MACROS if f"has{macro}_".encode() in symbols}
+  if "__AVX512F__" in has:
+    return Isa("AVX-512", 16, (6, 4), (8, 3), "__AVX512BF16__" in has, "__AVX512VNNI__" in has, 128)
+  if "__AVX2__" in has:
+    return Isa("AVX2", 8, (6, 2), (4, 3), False, "__AVXVNNI__" in has, 128)
+  if "__aarch64__" in has:
+    return Isa("NEON", 4, (6, 4), (8, 3), "__ARM_FEATURE_BF16" in has, "__ARM_FEATURE_DOTPROD" in has, 0)
+  return Isa("128-bit", 4, (6, 2), (4, 2), False, False, 0)
 
 
 @functools.cache
-def _text(file: str) -> str:
+def native_isa() -> Isa:
+  """The instruction set that the CPU device compiles for."""
+  return probe_isa(internals.compile_c)
+
+
+@functools.cache
+def _read_source(file: str) -> str:
   return (resources.files(__package__) / "source" / file).read_text(encoding="utf-8")
 
 
 def source(*files: str, **defines: object) -> str:
-  return "".join(f"#define {name} {value}\n" for name, value in defines.items()) + "".join(map(_text, files))
+  """The files of source/, after a #define for each keyword."""
+  return "".join(f"#define {name} {value}\n" for name, value in defines.items()) + "".join(map(_read_source, files))
 
 
 def scoped(file: str, **defines: object) -> str:
-  """With its sizes forgotten afterwards, so that it can follow itself."""
+  """As `source`, and then #undef, so that one kernel can include the file twice."""
   return source(file, **defines) + "".join(f"#undef {name}\n" for name in defines)
 
 
-STACK_BYTES = 16 << 20  # The kernels stage their rows on the stack.
+def buffer_flags(names: Iterable[str]) -> dict[str, int]:
+  """A HAS_ macro for each buffer that a kernel is given."""
+  return {f"HAS_{name.upper()}": 1 for name in names if name != "x"}
 
 
-class _State(ctypes.Structure):
+def buffer_parameters(names: Iterable[str]) -> str:
+  """The C parameters for the output and these buffers."""
+  return ", ".join(["float *restrict out", *(f"const {C_TYPES.get(name, 'float')} *{name}" for name in names)])
+
+
+class _PoolState(ctypes.Structure):
+  """The structure that pool.c declares."""
+
   _fields_ = (
     *((name, ctypes.c_long) for name in ("next", "done", "end", "first", "job_slot")),
     ("arguments", ctypes.c_long * internals.MAX_ARGUMENTS),
@@ -38,26 +108,29 @@ class _State(ctypes.Structure):
   )
 
 
-class Pool:
+class ThreadPool:
+  """Threads that share a kernel's jobs. They spend their time in C, without the GIL, and sleep when there is no work."""
+
   def __init__(self, threads: int):
     self._program = internals.load_c(source("pool.c", NAME="work"))
-    self._work = ctypes.CFUNCTYPE(None, ctypes.POINTER(_State), ctypes.c_long)(self._program.addr)
-    self._state = _State(yield_=ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p))
-    self._alarm = threading.Condition()
-    usual = threading.stack_size(STACK_BYTES)
+    self._work = ctypes.CFUNCTYPE(None, ctypes.POINTER(_PoolState), ctypes.c_long)(self._program.addr)
+    self._state = _PoolState(yield_=ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p))
+    self._wakeup = threading.Condition()
+    default_stack_bytes = threading.stack_size(STACK_BYTES)
     for _ in range(threads - 1):
-      threading.Thread(target=self._help, name="kernels", daemon=True).start()
-    threading.stack_size(usual)
+      threading.Thread(target=self._run_worker, name="kernels", daemon=True).start()
+    threading.stack_size(default_stack_bytes)
 
-  def _help(self) -> None:
+  def _run_worker(self) -> None:
     while True:
-      with self._alarm:
-        self._alarm.wait()
+      with self._wakeup:
+        self._wakeup.wait()
       self._work(self._state, 0)
 
   def launch(self, kernel: int, arguments: Sequence[int], job_slot: int, jobs: int) -> None:
+    """Call the function at address `kernel` once for each job, and return when all are done."""
     self._state.kernel, self._state.job_slot = kernel, job_slot
     self._state.arguments[: len(arguments)] = arguments
-    with self._alarm:
-      self._alarm.notify(jobs - 1)
+    with self._wakeup:
+      self._wakeup.notify(jobs - 1)
     self._work(self._state, jobs)

@@ -1,1 +1,1 @@
-"""Tensor-core kernels for NVIDIA, AMD and Apple GPUs, from one source in tinygrad UOps."""
+"""The tuned GPU kernels, for the tensor cores of NVIDIA, AMD and Apple, from one source in tinygrad UOps."""

@@ -1,4 +1,4 @@
-"""softmax(q k' / sqrt(size)) v in one kernel, with a running maximum and sum, so that no score reaches device memory.
+"""Flash attention: softmax(q k' / sqrt(size)) v with a running maximum and sum, so that no score reaches device memory.
 
 A block takes some queries of one head, 16 to a warp, and walks over the tiles of keys within their reach. Keys and values are
 staged in shared memory. So are the scores, which is how lanes learn each other's maxima without a maker's own shuffle.
@@ -13,7 +13,7 @@ from ace_tiny.kernels.gpu.program import (
   LOG2_E,
   THREADS,
   VECTOR,
-  Program,
+  KernelBuilder,
   Values,
   at_least,
   at_most,
@@ -22,7 +22,7 @@ from ace_tiny.kernels.gpu.program import (
   integer,
   packed,
 )
-from ace_tiny.kernels.gpu.tensor_cores import CHUNK, CHUNK_WORDS, Core, Fragments, Sums
+from ace_tiny.kernels.gpu.tensor_cores import CHUNK, CHUNK_WORDS, Fragments, Sums, TensorCore
 from ace_tiny.kernels.internals import Half
 from ace_tiny.kernels.plain import MASKED, UNLIMITED
 
@@ -34,8 +34,8 @@ SCORES_STRIDE = TILE_KEYS + VECTOR  # A query's scores, then the maximum of each
 
 
 @dataclass(frozen=True)
-class Heads:
-  """All that the code depends on."""
+class AttentionShape:
+  """All that an attention kernel's code depends on."""
 
   heads: int
   groups: int
@@ -46,18 +46,22 @@ class Heads:
   ahead: int
 
 
-def attention(core: Core, shape: Heads) -> UOp:
-  """Its arguments are the result, q, k, v and the length."""
+def attention(core: TensorCore, shape: AttentionShape) -> UOp:
+  """Build the kernel. Its arguments are the result, q, k, v and the length."""
   # Queries are the rows. They go on the side of the matmul where fewer lanes share one, since those must agree on its maximum.
   return _Attention(core if core.column.shares <= core.row.shares else core.transposed(), shape).build()
 
 
 class _Attention:
-  def __init__(self, core: Core, shape: Heads):
-    self.core, self.shape, self.words = core, shape, shape.size // 2
+  """Writes the statements of one attention kernel."""
+
+  def __init__(self, core: TensorCore, shape: AttentionShape):
+    self.core = core
+    self.shape = shape
+    self.words = shape.size // 2
     self.block_queries = core.warps * WARP_QUERIES
     down = -(-shape.queries // self.block_queries)
-    self.program = program = Program(shape.heads * down)
+    self.program = program = KernelBuilder(shape.heads * down)
 
     self.result = program.argument(dtypes.float, shape.queries * shape.heads * shape.size)
     self.q = program.argument(dtypes.uint32, shape.heads * shape.queries * self.words)
@@ -88,7 +92,8 @@ class _Attention:
     self._stage_keys(keys)
 
     def tile(number: UOp, state: list[Values]) -> list[Values]:
-      (values, maxima, *sums), key = state, start + number * TILE_KEYS
+      values, maxima, *sums = state
+      key = start + number * TILE_KEYS
       # Keys are written after the second barrier and read after the first. Values and scores are the other way round.
       self.program.barrier()
       self._stage_values(values)
@@ -101,11 +106,11 @@ class _Attention:
       return [values, *mixed]
 
     state = [values, floats(MASKED, len(self.queries)), *(floats(0, core.elements) for _ in self.tiles)]
-    self._finish(dict(zip(self.tiles, self.program.loop(tiles, state, tile)[2:], strict=True)))
+    self._store_result(dict(zip(self.tiles, self.program.loop(tiles, state, tile)[2:], strict=True)))
     flop = 4 * shape.heads * shape.queries * min(shape.keys, shape.behind + shape.ahead + 1) * shape.size
     return self.program.finish(f"attention_{shape.heads}x{shape.queries}x{shape.keys}x{shape.size}", flop)
 
-  # The way in. Rows past an end read the last one: they are masked or not stored, and need no branch.
+  # Loading and staging. Rows past an end read the last one: they are masked or not stored, and need no branch.
 
   def _load_queries(self) -> dict[tuple[int, int], Fragments]:
     """Fragments by (tile of queries, chunk of the head)."""
@@ -131,10 +136,9 @@ class _Attention:
 
   def _stage_keys(self, chunks: list[Values]) -> None:
     stride = self.core.right.stride
+    start = self.program.thread // 4 * stride + self.program.thread % 4 * VECTOR
     for chunk, words in enumerate(chunks):
-      self.staged_k.store(
-        self.program.thread // 4 * stride + self.program.thread % 4 * VECTOR + chunk * TILE_KEYS * stride, words
-      )
+      self.staged_k.store(start + chunk * TILE_KEYS * stride, words)
 
   def _value_pieces(self) -> tuple[UOp, UOp, range]:
     """A thread stages one pair of keys: that pair, its first word of their values, and the pieces' offsets from there."""
@@ -149,7 +153,8 @@ class _Attention:
 
   def _stage_values(self, words: Values) -> None:
     """Transposed, since the second matmul sums over keys: a word of two places of one key becomes one place of two keys."""
-    (pair, word, pieces), stride = self._value_pieces(), self.core.right.stride
+    pair, word, pieces = self._value_pieces()
+    stride = self.core.right.stride
     places = [2 * (at + i) for at in pieces for i in range(self.v_words)]
     for place, even, odd in zip(places, words, words[len(places) :], strict=False):
       self.staged_v.store(word * (2 * stride) + pair + place * stride, [even & 0xFFFF | odd << 16])
@@ -169,7 +174,8 @@ class _Attention:
           sums[query, key] = core.multiply(self.program, q[query, chunk], k, sums[query, key])
 
     own_key = core.column.first(self.lane)
-    remaining, gap = self.length - first_key - own_key, first_key + own_key - self.first_query - self.own_query
+    remaining = self.length - first_key - own_key
+    gap = first_key + own_key - self.first_query - self.own_query
     for query, row in core.by_row(sums).items():
       for key, score in row.items():
         seen = remaining > key
@@ -182,14 +188,14 @@ class _Attention:
       self.scores.store(start + core.column.share(self.lane) + TILE_KEYS, [functools.reduce(UOp.maximum, row.values())])
 
   def _mix(self, maxima: Values, sums: list[Values]) -> list[Values]:
-    """The new maxima, and then the new sums. While a query has seen no key its sums are of no use, and its first key fades
+    """The new maxima, and then the new sums. While a query has seen no key its sums are of no use, and its first key scales
     them to exactly nothing."""
     core, left, right = self.core, self.core.left, self.core.right
-    highest, fading, weights = {}, {}, {}
+    new_maxima, rescale, weights = {}, {}, {}
     for query, old in zip(self.queries, maxima, strict=True):
       start = (self.own_query + query) * SCORES_STRIDE
-      highest[query] = new = functools.reduce(UOp.maximum, self.scores.load(start + TILE_KEYS, core.column.shares), old)
-      fading[query] = (old - new).exp2()
+      new_maxima[query] = new = functools.reduce(UOp.maximum, self.scores.load(start + TILE_KEYS, core.column.shares), old)
+      rescale[query] = (old - new).exp2()
       scores = self.scores.load(start + left.depth.first(self.lane), left.run)
       weights[query] = halves(packed([(score - new).exp2().cast(core.dtype) for score in scores]))
 
@@ -201,15 +207,16 @@ class _Attention:
 
     mixed = []
     for (query, column), part in zip(self.tiles, sums, strict=True):
-      faded = [value * fading[query + row] for value, row in zip(part, core.row.offsets, strict=True)]
+      rescaled = [value * rescale[query + row] for value, row in zip(part, core.row.offsets, strict=True)]
       p = left.fragments({line: weights[query + line] for line in left.line.own}.__getitem__)
-      mixed.append(core.multiply(self.program, p, values(column), faded))
-    return [list(highest.values()), *mixed]
+      mixed.append(core.multiply(self.program, p, values(column), rescaled))
+    return [list(new_maxima.values()), *mixed]
 
-  def _finish(self, sums: Sums) -> None:
+  def _store_result(self, sums: Sums) -> None:
     shape = self.shape
     for offset, row in self.core.by_row(sums).items():
-      query, scale = self.first_query + self.own_query + offset, row[shape.size].reciprocal()
+      query = self.first_query + self.own_query + offset
+      scale = row[shape.size].reciprocal()
       start = (query * shape.heads + self.head) * shape.size + self.core.column.first(self.lane)
       for column, values in self.core.column.vectors(row):
         if column < shape.size:

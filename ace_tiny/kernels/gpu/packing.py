@@ -1,4 +1,4 @@
-"""Weights in the order of the tensor cores' fragments, so that a warp loads them straight into its registers.
+"""Packs weights in the order of the tensor cores' fragments, so that a warp loads them straight into its registers.
 
 A panel is 32 outputs, and belongs to one warp. Its weights lie as [chunk of inputs, tap, vector, lane, 16 bytes].
 """
@@ -8,27 +8,27 @@ import functools
 import numpy as np
 
 from ace_tiny.kernels.gpu.program import INT8_BIAS, INT8_ORDER, VECTOR
-from ace_tiny.kernels.gpu.tensor_cores import CHUNK, Core
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.gpu.tensor_cores import CHUNK, TensorCore
+from ace_tiny.kernels.quantization import Array, padded
 
 PANEL = 32
 
 
-def panels_across(core: Core, outputs: int) -> int:
+def panels_across(core: TensorCore, outputs: int) -> int:
   """The panels of one block. Warps that are left over divide its rows."""
   return min(core.warps, 1 << ((outputs - 1) // PANEL).bit_length())
 
 
-def padded_outputs(core: Core, outputs: int) -> int:
+def padded_outputs(core: TensorCore, outputs: int) -> int:
   return outputs + -outputs % (PANEL * panels_across(core, outputs))
 
 
-def loading_lanes(core: Core) -> int:
+def loading_lanes(core: TensorCore) -> int:
   """RDNA 3 wants the same operand in both halves of a warp. It is stored once."""
   return core.left.line.shares * core.left.depth.shares
 
 
-def own_outputs(core: Core) -> dict[int, int]:
+def own_outputs(core: TensorCore) -> dict[int, int]:
   """The output in each line of a panel whose sums a lane holds. Lines count from `row.first`, outputs from 4 * `row.share`.
 
   They come in fours, and neighbouring lanes hold neighbouring fours, so that results are stored as whole vectors.
@@ -37,31 +37,26 @@ def own_outputs(core: Core) -> dict[int, int]:
   return {line: i // VECTOR * VECTOR * core.row.shares + i % VECTOR for i, line in enumerate(lines)}
 
 
-def by_output(core: Core, values: Array, swiglu: bool) -> Array:
+def by_output(core: TensorCore, values: Array, swiglu: bool) -> Array:
   """Padded to whole blocks. For SwiGLU each gate comes next to its partner, so that one lane holds both."""
   if swiglu:
     values = np.stack(np.split(values, 2), axis=1).reshape(values.shape)
-  return _padded(values, 0, padded_outputs(core, len(values)))
+  return padded(values, 0, padded_outputs(core, len(values)))
 
 
-def pack(core: Core, weight: Array, swiglu: bool) -> Array:
+def pack(core: TensorCore, weight: Array, swiglu: bool) -> Array:
   """[outputs, taps, inputs] of 8 or 16 bits, as words."""
   _, taps, inputs = weight.shape
-  weight = _padded(by_output(core, weight, swiglu), 2, inputs + -inputs % CHUNK)
+  weight = padded(by_output(core, weight, swiglu), 2, inputs + -inputs % CHUNK)
   squares = weight.reshape(len(weight) // PANEL, PANEL, taps, -1, CHUNK).transpose(0, 3, 2, 1, 4).reshape(-1, PANEL * CHUNK)
-  packed = squares.take(_order(core, weight.itemsize), axis=1)
+  packed = squares.take(square_order(core, weight.itemsize), axis=1)
   if weight.itemsize == 1:
     packed = packed.view(np.uint8) ^ np.uint8(INT8_BIAS)
   return packed.view(np.uint32).ravel()
 
 
-def _padded(values: Array, axis: int, size: int) -> Array:
-  missing = size - values.shape[axis]
-  return np.pad(values, [(0, missing * (i == axis)) for i in range(values.ndim)]) if missing else values
-
-
 @functools.cache
-def _order(core: Core, itemsize: int) -> Array:
+def square_order(core: TensorCore, itemsize: int) -> Array:
   """Where in a square of [PANEL, CHUNK] each packed value comes from. A lane's values go by tile, instruction and element."""
   outputs = {
     core.row.first(lane) + line: VECTOR * core.row.share(lane) + output

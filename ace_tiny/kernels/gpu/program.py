@@ -1,6 +1,6 @@
-"""Arithmetic within one thread. 16-bit and 8-bit values travel packed in 32-bit words, which every back end loads in vectors.
+"""Builds a GPU kernel statement by statement. Arithmetic is on scalar UOps, and a Python loop is an unrolled one.
 
-Writing a GPU kernel statement by statement. Arithmetic is on scalar UOps, and a Python loop is an unrolled one.
+16-bit and 8-bit values travel packed in 32-bit words, which every back end loads in vectors.
 """
 
 import math
@@ -16,52 +16,57 @@ from ace_tiny.kernels.internals import Half
 
 THREADS = 128  # in a block
 VECTOR = 4  # 32-bit values in the widest load or store
+LOG2_E = math.log2(math.e)
+INT8_BIAS = 128
+INT8_ORDER = (0, 2, 1, 3)  # which of four levels each byte of a word holds
 
 Values = list[UOp]
 
-_built: dict[str, UOp] = {}
+_programs: dict[str, UOp] = {}
 
 
-class Program:
-  """Loads, stores, barriers and tensor-core matmuls run in the order in which they are written."""
+class KernelBuilder:
+  """Collects a kernel's statements. Loads, stores, barriers and tensor-core matmuls run in the order of their writing."""
 
   def __init__(self, blocks: int):
     self._statements: Values = []
     self._arguments = 0
-    self.block = self.run(UOp.special(blocks, "gidx0", dtypes.int))
-    self.thread = self.run(UOp.special(THREADS, "lidx0", dtypes.int))
+    self.block = self.emit(UOp.special(blocks, "gidx0", dtypes.int))
+    self.thread = self.emit(UOp.special(THREADS, "lidx0", dtypes.int))
 
-  def run(self, statement: UOp) -> UOp:
+  def emit(self, statement: UOp) -> UOp:
     self._statements.append(statement)
     return statement
 
-  def run_anew(self, statement: UOp) -> UOp:
+  def emit_unique(self, statement: UOp) -> UOp:
     """Equal UOps are one object, so a tag tells this load, store or barrier from the same one at another time."""
-    return self.run(statement.rtag(len(self._statements)))
+    return self.emit(statement.rtag(len(self._statements)))
 
   def argument(self, dtype: DType, size: int) -> "DeviceMemory":
+    """Declare the kernel's next buffer argument."""
     self._arguments += 1
-    return DeviceMemory(self, self.run(internals.buffer("GLOBAL", self._arguments - 1, dtype, size)))
+    return DeviceMemory(self, self.emit(internals.buffer("GLOBAL", self._arguments - 1, dtype, size)))
 
   def shared(self, dtype: DType, size: int) -> "DeviceMemory":
-    return DeviceMemory(self, self.run(internals.buffer("LOCAL", len(self._statements), dtype, size)))
+    """Declare a buffer in the block's shared memory."""
+    return DeviceMemory(self, self.emit(internals.buffer("LOCAL", len(self._statements), dtype, size)))
 
   def barrier(self) -> None:
-    self.run_anew(internals.barrier())
+    self.emit_unique(internals.barrier())
 
   def fence(self) -> None:
     """Loads written before it are to be started before it. It costs next to nothing, and orders nothing between warps."""
-    self.run_anew(internals.fence())
+    self.emit_unique(internals.fence())
 
   def loop(self, count: UOp | int, state: list[Values], body: Callable[[UOp, list[Values]], list[Values]]) -> list[Values]:
     """`state = body(i, state)` for each i below `count`. The state lives in registers, and `body` must compute all of it anew."""
     registers = [self._registers(part) for part in state]
-    index = self.run(UOp.range(count, len(self._statements), dtype=dtypes.int))
+    index = self.emit(UOp.range(count, len(self._statements), dtype=dtypes.int))
     # Every new value is computed before any register is overwritten.
-    new = [[self.run(value) for value in part] for part in body(index, [memory.load_all() for memory in registers])]
+    new = [[self.emit(value) for value in part] for part in body(index, [memory.load_all() for memory in registers])]
     for memory, part in zip(registers, new, strict=True):
       memory.store(integer(0), part, width=1)
-    self.run(self._statements[-1].end(index))
+    self.emit(self._statements[-1].end(index))
     return [memory.load_all() for memory in registers]
 
   def zeros(self, count: int) -> Values:
@@ -69,7 +74,7 @@ class Program:
     return self._registers(floats(0, 1)).load_all() * count
 
   def _registers(self, values: Values) -> "DeviceMemory":
-    memory = DeviceMemory(self, self.run(internals.buffer("REG", len(self._statements), values[0].dtype, len(values))))
+    memory = DeviceMemory(self, self.emit(internals.buffer("REG", len(self._statements), values[0].dtype, len(values))))
     memory.store(integer(0), values, width=1)
     return memory
 
@@ -79,15 +84,19 @@ class Program:
 
 @dataclass(frozen=True)
 class DeviceMemory:
-  """Consecutive values move `width` at a time, or all at once if they are fewer. The index must be a multiple of that."""
+  """A buffer in global memory, shared memory or registers.
 
-  program: Program
+  Consecutive values move `width` at a time, or all at once if they are fewer. The index must be a multiple of that.
+  """
+
+  program: KernelBuilder
   buffer: UOp
 
   def load(self, index: UOp, count: int = VECTOR, width: int = VECTOR) -> Values:
-    width, values = min(width, count), []
+    width = min(width, count)
+    values = []
     for at in range(0, count, width):
-      loaded = self.program.run_anew(internals.address(self.buffer, index + at, width).load())
+      loaded = self.program.emit_unique(internals.address(self.buffer, index + at, width).load())
       values += [loaded] if width == 1 else [loaded.index(i) for i in range(width)]
     return values
 
@@ -95,19 +104,19 @@ class DeviceMemory:
     return self.load(integer(0), self.buffer.max_numel(), width=1)
 
   def store(self, index: UOp, values: Sequence[UOp], width: int = VECTOR, only_if: UOp | None = None) -> None:
-    width, only_if = min(width, len(values)), None if only_if is None or only_if.vmin else only_if
+    width = min(width, len(values))
+    only_if = None if only_if is None or only_if.vmin else only_if
     for at in range(0, len(values), width):
-      self.program.run_anew(
-        internals.address(self.buffer, index + at, width).store(internals.vector(values[at : at + width]), only_if)
-      )
+      address = internals.address(self.buffer, index + at, width)
+      self.program.emit_unique(address.store(internals.vector(values[at : at + width]), only_if))
 
 
-def built(build: Callable[..., UOp], *arguments: object) -> UOp:
+def cached_program(build: Callable[..., UOp], *arguments: object) -> UOp:
   """`build(*arguments)`, which takes a second or two, once for each device and version of the source."""
   key = f"{internals.target()} {autotune.version()} {build.__name__} {arguments}"
-  if key not in _built:
-    _built[key] = internals.remembered_gpu_program(key, lambda: build(*arguments))
-  return _built[key]
+  if key not in _programs:
+    _programs[key] = internals.cached_gpu_program(key, lambda: build(*arguments))
+  return _programs[key]
 
 
 def integer(value: int) -> UOp:
@@ -128,12 +137,8 @@ def at_least(value: UOp, limit: int) -> UOp:
   return value if value.vmin >= limit else value.maximum(limit)
 
 
-LOG2_E = math.log2(math.e)
-INT8_BIAS = 128
-INT8_ORDER = (0, 2, 1, 3)  # which of four levels each byte of a word holds
-
-
 def halves(words: Sequence[UOp]) -> list[Half]:
+  """The 16-bit halves of each word, low one first."""
   return [Half(word, shift) for word in words for shift in (0, 16)]
 
 

@@ -15,7 +15,7 @@ from tinygrad import UOp
 from tinygrad.dtype import DType
 
 from ace_tiny.kernels import internals
-from ace_tiny.kernels.gpu.program import THREADS, VECTOR, DeviceMemory, Program, Values, halves
+from ace_tiny.kernels.gpu.program import THREADS, VECTOR, DeviceMemory, KernelBuilder, Values, halves
 from ace_tiny.kernels.internals import Half
 
 CHUNK = 32  # 16-bit values
@@ -28,7 +28,7 @@ Sums = dict[tuple[int, int], Values]  # a lane's, by the row and column where th
 
 
 @dataclass(frozen=True)
-class Spread:
+class FragmentAxis:
   """One coordinate of a fragment: what each bit of the lane's number adds to it, and each bit of the element's."""
 
   by_lane: tuple[int, ...]
@@ -74,8 +74,8 @@ def _weighted_bits(number: Lane, weights: Sequence[int]) -> Lane:
 class Operand:
   """Lines of one chunk each: the rows of the left operand, or the columns of the right."""
 
-  line: Spread
-  depth: Spread
+  line: FragmentAxis
+  depth: FragmentAxis
   steps: range  # what each instruction of a chunk adds to the depth
 
   @property
@@ -108,14 +108,14 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Core:
-  """sums[row, column] += left[row, :] . right[column, :]"""
+class TensorCore:
+  """A tensor core's layout. It computes sums[row, column] += left[row, :] . right[column, :]."""
 
   dtype: DType
   left: Operand
   right: Operand
-  row: Spread
-  column: Spread
+  row: FragmentAxis
+  column: FragmentAxis
   layout: internals.TensorCoreLayout
   swapped: bool = False
 
@@ -132,7 +132,7 @@ class Core:
     """The sums that a lane holds."""
     return len(self.row.offsets)
 
-  def transposed(self) -> "Core":
+  def transposed(self) -> "TensorCore":
     return replace(self, left=self.right, right=self.left, row=self.column, column=self.row, swapped=not self.swapped)
 
   def by_row(self, tiles: Sums) -> dict[int, dict[int, UOp]]:
@@ -143,29 +143,30 @@ class Core:
         rows.setdefault(top + row, {})[left + column] = value
     return rows
 
-  def multiply(self, program: Program, left: Fragments, right: Fragments, sums: Values) -> Values:
+  def multiply(self, program: KernelBuilder, left: Fragments, right: Fragments, sums: Values) -> Values:
     """Add one chunk's matmul to `sums`."""
     result = internals.vector(sums)
     for a, b in zip(*((right, left) if self.swapped else (left, right)), strict=True):
-      result = program.run(self.layout.multiply(internals.fragment(a, self.dtype), internals.fragment(b, self.dtype), result))
+      result = program.emit(self.layout.multiply(internals.fragment(a, self.dtype), internals.fragment(b, self.dtype), result))
     return [result.index(i) for i in range(len(sums))]
 
 
-def tensor_core(dtype: DType) -> Core:
+def tensor_core(dtype: DType) -> TensorCore:
   """The default device's, for operands of this type and FP32 sums."""
   layout = internals.tensor_core_layout(dtype)
 
-  def spread(fragment: int, axis: str, weight: Callable[[int], int] = int) -> Spread:
+  def spread(fragment: int, axis: str, weight: Callable[[int], int] = int) -> FragmentAxis:
     bits = layout.lane_bits[fragment], layout.element_bits[fragment]
-    return Spread(*(tuple(weight(value) if name == axis else 0 for name, value in part) for part in bits))
+    return FragmentAxis(*(tuple(weight(value) if name == axis else 0 for name, value in part) for part in bits))
 
   # From the lowest bit of a place in the chunk: depth that is within a lane in both operands, the instruction, the other depth.
   depths = spread(0, "k"), spread(1, "k")
   bits = [1 << bit for bit in range(int(math.log2(depths[0].size)))]
   across_lanes = {bit: sum(bit in depth.by_lane for depth in depths) for bit in bits}
-  order, count = sorted(bits, key=across_lanes.__getitem__), CHUNK // depths[0].size
+  order = sorted(bits, key=across_lanes.__getitem__)
+  count = CHUNK // depths[0].size
   places = {bit: (count if across_lanes[bit] else 1) << rank for rank, bit in enumerate(order)}
   step = 1 << list(across_lanes.values()).count(0)
   steps = range(0, count * step, step)
   left, right = (Operand(spread(i, axis), spread(i, "k", places.__getitem__), steps) for i, axis in enumerate("mn"))
-  return Core(dtype, left, right, spread(2, "m"), spread(2, "n"), layout)
+  return TensorCore(dtype, left, right, spread(2, "m"), spread(2, "n"), layout)

@@ -1,35 +1,32 @@
-"""Kernels that honour adapters, and can record what a model does with them, so that the model's own code can be trained.
+"""Reverse-mode autodiff through `Kernels`, so that the model's own code can train LoRA adapters.
 
 Tuned kernels are opaque to tinygrad's autograd. A model has only five operations, so each is given its rule here. Nothing is
 computed until it is realized: a recorded result that no gradient depends on, such as a layer's last matmul, costs nothing.
-
-A frozen matrix with a low-rank adapter beside it: x W' + scale * (x A') B'.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Self
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor
 
-from ace_tiny.kernels.cpu.kernels import CpuKernels
-from ace_tiny.kernels.gpu.kernels import GpuKernels
-from ace_tiny.kernels.gradients.cpu import CpuBackward
-from ace_tiny.kernels.gradients.gpu import GpuBackward
-from ace_tiny.kernels.gradients.plain import Backward
-from ace_tiny.kernels.matrix import Fusion, Matrix
-from ace_tiny.kernels.plain import UNLIMITED, Kernels, sizes
+from ace_tiny.kernels.gradients.backward import backward_of
+from ace_tiny.kernels.plain import UNLIMITED, Fusion, Kernels, Matrix, sizes
 from ace_tiny.kernels.precision import Precision
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.quantization import Array
+
+Rule = Callable[[Tensor], Iterable[tuple[Tensor, Tensor]]]  # from a result's gradient, each input with its own
 
 # K inputs, N outputs, R rank, P the rank times the number of layers that are joined in the matrix
 
 
 @dataclass(frozen=True)
 class LoraFactors:
-  """Layers that are joined in one matrix each have their own factors. Their A lie one above the other, their B' side by side."""
+  """The trainable factors of a LoRA on one matrix.
+
+  Layers that are joined in the matrix each have their own. Their A lie one above the other, their B' side by side.
+  """
 
   down_PK: Tensor
   up_RN: Tensor
@@ -38,7 +35,8 @@ class LoraFactors:
 
   def spans(self) -> list[tuple[slice, slice]]:
     """Each layer's rows of `down_PK`, and its columns of `up_RN`."""
-    rank, edges = sizes(self.up_RN)[0], pairwise(accumulate(self.widths, initial=0))
+    rank = sizes(self.up_RN)[0]
+    edges = pairwise(accumulate(self.widths, initial=0))
     return [(slice(i * rank, (i + 1) * rank), slice(*edge)) for i, edge in enumerate(edges)]
 
   def diagonal_PN(self) -> Tensor:
@@ -47,71 +45,66 @@ class LoraFactors:
     return Tensor.cat(*blocks) * self.scale
 
   def up_gradient(self, diagonal_gradient_PN: Tensor) -> Tensor:
+    """The gradient of `up_RN`, from that of `diagonal_PN`."""
     return Tensor.cat(*(diagonal_gradient_PN[span] for span in self.spans()), dim=1) * self.scale
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptedMatrix(Matrix):
+  """A frozen matrix with a low-rank adapter beside it: x W' + scale * (x A') B'."""
+
   adapter: LoraFactors
 
 
-Rule = Callable[[Tensor], Iterator[tuple[Tensor, Tensor]]]  # from a result's gradient, each input with its own
-
-
-def backward_of(ops: Kernels) -> Backward:
-  if isinstance(ops, CpuKernels):
-    return CpuBackward(ops)
-  return GpuBackward(ops) if isinstance(ops, GpuKernels) and ops.operand != dtypes.float else Backward(ops)
-
-
+@dataclass(slots=True, eq=False)  # With no __dict__, a captured function does not look inside.
 class GradientTape:
-  __slots__ = ("moving", "steps", "transposed")  # With no __dict__, a captured function does not look inside.
+  """Records the operations that depend on a target, and then runs their rules in reverse."""
 
-  def __init__(self) -> None:
-    self.steps: list[tuple[Tensor, Rule]] = []
-    self.moving: set[int] = set()  # the ids of the tensors that depend on a target
-    self.transposed: Mapping[int, Tensor] = {}
+  steps: list[tuple[Tensor, Rule]] = field(default_factory=list)
+  tracked: set[int] = field(default_factory=set)  # the ids of the tensors that depend on a target
+  transposed: Mapping[int, Tensor] = field(default_factory=dict)
 
   def record(self, result: Tensor, inputs: Sequence[Tensor | None], rule: Rule) -> Tensor:
-    if any(id(x) in self.moving for x in inputs):
-      self.moving.add(id(result))
+    if any(id(x) in self.tracked for x in inputs):
+      self.tracked.add(id(result))
       self.steps.append((result, rule))
     return result
 
   def gradients(
     self, run: Callable[[], Tensor], targets: Sequence[Tensor], seed: Callable[[Tensor], Tensor], transposed: Mapping[int, Tensor]
   ) -> list[Tensor]:
-    """Those of `targets`. `seed` gives the gradient of what `run` returns, which is its last operation's result or a reshape.
+    """The gradients of `targets`.
 
+    `seed` gives the gradient of what `run` returns, which is its last operation's result or a reshape.
     `transposed` has matrices that are transposed already, by their id. The others are transposed on the way.
     """
-    self.moving, self.transposed = set(map(id, targets)), transposed
+    self.tracked, self.transposed = set(map(id, targets)), transposed
     try:
-      gradient, last = seed(run()), self.steps[-1][0]
-      found = {id(last): gradient.reshape(last.shape)}
+      gradient = seed(run())
+      last = self.steps[-1][0]
+      gradients = {id(last): gradient.reshape(last.shape)}
       for result, rule in reversed(self.steps):
-        for x, dx in rule(found.pop(id(result))):
-          found[id(x)] = found[id(x)] + dx if id(x) in found else dx
-      return [found[id(target)] for target in targets]
+        for x, dx in rule(gradients.pop(id(result))):
+          gradients[id(x)] = gradients[id(x)] + dx if id(x) in gradients else dx
+      return [gradients[id(target)] for target in targets]
     finally:
-      self.steps, self.moving, self.transposed = [], set(), {}
+      self.steps, self.tracked, self.transposed = [], set(), {}
 
 
 # T rows, K inputs, N outputs, P the ranks of an adapter
 class RecordingKernels(Kernels):
-  """Gains, shifts and gates are constants to it."""
+  """Wraps other kernels to apply adapters and record each operation on a tape. Gains, shifts and gates are constants."""
 
   reads_blocks = False  # Quantised matrices are widened at load, since their blocks cannot be transposed.
 
   def __init__(self, inner: Kernels, tape: GradientTape):
-    self.inner, self.backward, self.tape = inner, backward_of(inner), tape
+    self.inner = inner
+    self.backward = backward_of(inner)
+    self.tape = tape
     self.name, self.device, self.graphs, self.precision = inner.name, inner.device, inner.graphs, inner.precision
 
   def at(self, precision: Precision) -> Self:
     return type(self)(self.inner.at(precision), self.tape)
-
-  def rehearsal(self) -> AbstractContextManager[object]:
-    return self.inner.rehearsal()
 
   def bucket(self, rows: int, step: int) -> int:
     return self.inner.bucket(rows, step)
@@ -123,40 +116,38 @@ class RecordingKernels(Kernels):
     return self.inner.matrix(weight, bias, swiglu=swiglu)
 
   def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
-    back, tape, y_TN = self.backward, self.tape, self.inner.matmul(x_TK, matrix, fusion)
+    backward, tape = self.backward, self.tape
+    y_TN = self.inner.matmul(x_TK, matrix, fusion)
     adapter = matrix.adapter if isinstance(matrix, AdaptedMatrix) else None
     if adapter:
-      low_TP, up_PN = back.matmul(x_TK, adapter.down_PK, turn_b=True), adapter.diagonal_PN().contiguous()
-      y_TN = back.matmul(low_TP, up_PN if fusion.gate is None else up_PN * fusion.gate, onto=y_TN)
+      low_TP = backward.matmul(x_TK, adapter.down_PK, transpose_b=True)
+      up_PN = adapter.diagonal_PN().contiguous()
+      y_TN = backward.matmul(low_TP, up_PN if fusion.gate is None else up_PN * fusion.gate, onto=y_TN)
 
     def rule(dy_TN: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
       if fusion.residual is not None:
         yield fusion.residual, dy_TN
       dy_TN = dy_TN if fusion.gate is None else dy_TN * fusion.gate
       if adapter:
-        d_low_TP = back.matmul(dy_TN, up_PN, turn_b=True)
-        yield adapter.down_PK, back.matmul(d_low_TP, x_TK, turn_a=True)
-        yield adapter.up_RN, adapter.up_gradient(back.matmul(low_TP, dy_TN, turn_a=True))
-      if id(x_TK) in tape.moving:
-        turned = tape.transposed[id(matrix)] if id(matrix) in tape.transposed else back.transposed(matrix, fusion.swiglu)
-        dx_TK = back.swiglu(dy_TN, x_TK, matrix, turned) if fusion.swiglu else back.linear(dy_TN, matrix, turned)
-        yield x_TK, back.matmul(d_low_TP, adapter.down_PK, onto=dx_TK) if adapter else dx_TK
+        d_low_TP = backward.matmul(dy_TN, up_PN, transpose_b=True)
+        yield adapter.down_PK, backward.matmul(d_low_TP, x_TK, transpose_a=True)
+        yield adapter.up_RN, adapter.up_gradient(backward.matmul(low_TP, dy_TN, transpose_a=True))
+      if id(x_TK) in tape.tracked:
+        w_KN = tape.transposed[id(matrix)] if id(matrix) in tape.transposed else backward.transposed(matrix, fusion.swiglu)
+        dx_TK = backward.swiglu(dy_TN, x_TK, matrix, w_KN) if fusion.swiglu else backward.linear(dy_TN, matrix, w_KN)
+        yield x_TK, backward.matmul(d_low_TP, adapter.down_PK, onto=dx_TK) if adapter else dx_TK
 
     return tape.record(y_TN, (x_TK, fusion.residual, adapter.down_PK if adapter else None), rule)
 
   def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, shift: Tensor | None = None) -> Tensor:
-    def rule(dy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-      yield x, self.backward.rms_norm(dy, x, gain, epsilon)
-
-    return self.tape.record(self.inner.rms_norm(x, gain, epsilon, shift), (x,), rule)
+    y = self.inner.rms_norm(x, gain, epsilon, shift)
+    return self.tape.record(y, (x,), lambda dy: [(x, self.backward.rms_norm(dy, x, gain, epsilon))])
 
   def heads(
     self, x: Tensor, which: range, size: int, gain: Tensor | None = None, epsilon: float = 0, rope: Tensor | None = None
   ) -> Tensor:
-    def rule(dy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-      yield x, self.backward.heads(dy, x, which, size, gain, epsilon, rope)
-
-    return self.tape.record(self.inner.heads(x, which, size, gain, epsilon, rope), (x,), rule)
+    y = self.inner.heads(x, which, size, gain, epsilon, rope)
+    return self.tape.record(y, (x,), lambda dy: [(x, self.backward.heads(dy, x, which, size, gain, epsilon, rope))])
 
   def attention(
     self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, behind: int = UNLIMITED, ahead: int = UNLIMITED

@@ -20,27 +20,28 @@ from ace_tiny.kernels.internals.gpu import (
   address,
   barrier,
   buffer,
+  cached_gpu_program,
   call_gpu,
   fence,
   fragment,
   gpu_program,
-  remembered_gpu_program,
   tensor_core_layout,
   vector,
 )
-from ace_tiny.kernels.internals.graphs import Graph, Launch, launches_of, may_capture, owns_buffer, watching
+from ace_tiny.kernels.internals.graphs import KernelLaunch, RecordedGraph, launches_of, may_capture, owns_buffer, watching
 from ace_tiny.kernels.internals.patches import configure
 
 __all__ = [
   "MAX_ARGUMENTS",
-  "Graph",
   "Half",
-  "Launch",
+  "KernelLaunch",
+  "RecordedGraph",
   "TensorCoreLayout",
   "address",
   "allocated_bytes",
   "barrier",
   "buffer",
+  "cached_gpu_program",
   "call_c",
   "call_gpu",
   "compile_c",
@@ -59,7 +60,6 @@ __all__ = [
   "may_capture",
   "owns_buffer",
   "release_spare_buffers",
-  "remembered_gpu_program",
   "renders_c",
   "requested_device",
   "shared_memory_bytes",

@@ -1,7 +1,4 @@
-"""Kernels written in C: compiling them, and launching them on every core.
-
-Allocating and filling the CPU device's buffers.
-"""
+"""tinygrad's CPU device: allocates and fills its buffers, compiles C kernels, and launches them on every core."""
 
 import contextlib
 import mmap
@@ -26,9 +23,13 @@ from ace_tiny.kernels.internals.devices import cpu_threads
 from ace_tiny.kernels.internals.graphs import in_a_buffer
 
 HUGE_PAGE_BYTES = 2 << 20
+MAX_ARGUMENTS = 16
 
+# Runs a C function once for each job: (its address, its arguments, the place of the job number among them, jobs).
+Launcher = Callable[[int, Sequence[int], int, int], None]
 
 _allocate_shared = CPUAllocator._alloc
+_serial_call = CPUProgram.__call__
 
 
 def allocate_on_cpu(self: CPUAllocator, size: int, options: BufferSpec) -> HCQBuffer:
@@ -54,12 +55,6 @@ def cpu_tensor(array: NDArray[Any]) -> Tensor:
   with ThreadPoolExecutor(cpu_threads()) as threads:
     list(threads.map(np.copyto, *(np.array_split(whole, cpu_threads(), axis) for whole in (target, array))))
   return tensor
-
-
-MAX_ARGUMENTS = 16
-
-# Runs a C function once for each job: (its address, its arguments, the place of the job number among them, jobs).
-Launcher = Callable[[int, Sequence[int], int, int], None]
 
 
 def compile_c(source: str) -> bytes:
@@ -90,9 +85,6 @@ def call_c(
   return Tensor.invalids(*shape, dtype=dtypes.float).custom_kernel(*map(in_a_buffer, inputs), fxn=program)[0]
 
 
-_serial_call = CPUProgram.__call__
-
-
 def launch_cpu_kernels_with(launch: Launcher) -> None:
   """tinygrad 0.14.0 splits a CPU kernel into parts by `core_id`, and then runs them one after another."""
 
@@ -115,7 +107,8 @@ def launch_cpu_kernels_with(launch: Launcher) -> None:
       self.calls.clear()
 
     def __call__(self, input_uops: tuple[UOp, ...], var_vals: dict[str, int], wait: bool = False) -> float | None:
-      start, given = time.perf_counter(), [cast(Buffer, u.buffer).ensure_allocated() for u in input_uops]
+      start = time.perf_counter()
+      given = [cast(Buffer, u.buffer).ensure_allocated() for u in input_uops]
       for runtime, info, buffers in self._launches:
         memory = ((given[buffer] if isinstance(buffer, int) else buffer)._buf for buffer in buffers)
         call(cast(CPUProgram, runtime), *memory, global_size=info.global_size, vals=info.vals(var_vals))

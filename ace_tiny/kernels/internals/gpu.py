@@ -1,7 +1,4 @@
-"""Kernels written in UOps: their statements, and lowering them to a GPU's source.
-
-How each renderer lays out and spells the operands of its tensor cores.
-"""
+"""tinygrad's GPU renderers: the layouts of their tensor cores, the UOps of a custom kernel, and lowering it to source."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,7 +57,8 @@ class Half(NamedTuple):
 
 def fragment(halves: Sequence[Half], dtype: DType) -> UOp:
   """An operand of the tensor cores. NVIDIA's and AMD's are whole words, which their compilers would really split and rejoin."""
-  renderer, words = Device.default.renderer, [half.word for half in halves[::2]]
+  renderer = Device.default.renderer
+  words = [half.word for half in halves[::2]]
   if isinstance(renderer, AMDLLVMRenderer | HIPRenderer):
     return UOp(Ops.BITCAST, src=(vector(words),), arg=dtype)
   if isinstance(renderer, PTXRenderer):
@@ -143,7 +141,7 @@ def _in_order(statements: Sequence[UOp]) -> list[UOp]:
   return scopes[0]
 
 
-def remembered_gpu_program(key: str, build: Callable[[], UOp]) -> UOp:
+def cached_gpu_program(key: str, build: Callable[[], UOp]) -> UOp:
   """From tinygrad's cache on disk, or else built. To find the shape of a vector load tinygrad simplifies its address, which
   takes half of the time and changes nothing, so here it simplifies only constants."""
   if helpers.CCACHE and (program := helpers.diskcache_get("gpu_programs", key)) is not None:

@@ -1,7 +1,4 @@
-"""Watching which kernels run.
-
-Captured graphs, and the buffers that they and custom kernels take.
-"""
+"""tinygrad's JIT and executor: captures and replays graphs, and records which kernels are launched."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,7 +17,7 @@ def may_capture() -> bool:
   return bool(helpers.JIT) and not realize.capturing
 
 
-class Graph:
+class RecordedGraph:
   """The kernels that `run` launches, to be launched again on other inputs of the same shapes.
 
   TinyJit would run once more before capturing, which costs a CPU many seconds, and checks each input at each call.
@@ -49,32 +46,36 @@ def in_a_buffer(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
+  """One compiled kernel, as it is launched."""
+
   name: str
   flop: int
   tensor_cores: bool
   source: str
 
 
-def launches_of(*outputs: Tensor) -> list[Launch]:
+def launches_of(*outputs: Tensor) -> list[KernelLaunch]:
   """Compile what computes `outputs`, and run nothing."""
   calls = realize.compile_linear(outputs[0].schedule_linear(*outputs[1:])).src
   return [_describe(call) for call in calls if call.src[0].op is Ops.PROGRAM]
 
 
-def _describe(call: UOp) -> Launch:
+def _describe(call: UOp) -> KernelLaunch:
   program = call.src[0]
   wmma = any(option.op is OptOps.TC for option in program.src[0].arg.applied_opts)
-  return Launch(program.arg.function_name, int(realize.estimate_uop(call).ops), wmma, program.src[2].arg)
+  return KernelLaunch(program.arg.function_name, int(realize.estimate_uop(call).ops), wmma, program.src[2].arg)
 
 
 @contextlib.contextmanager
-def watching(execute: bool = True) -> Iterator[list[list[Launch]]]:
+def watching(execute: bool = True) -> Iterator[list[list[KernelLaunch]]]:
   """Collect each submission to the device, as the kernels in it: a graph is one submission of many."""
-  submissions: list[list[Launch]] = []
+  submissions: list[list[KernelLaunch]] = []
   executor = realize.pm_exec
 
-  class Watcher:
+  class RecordingExecutor:
+    """Stands in for tinygrad's executor, and notes each call."""
+
     def rewrite(self, call: UOp, context: realize.ExecContext) -> Any:
       body = call.src[0]
       calls = body.src[0].src if body.op is Ops.CUSTOM_FUNCTION and body.arg == "graph" else (call,)
@@ -88,7 +89,7 @@ def watching(execute: bool = True) -> Iterator[list[list[Launch]]]:
         cast(Buffer, argument.buffer).ensure_allocated()
       return []
 
-  realize.pm_exec = Watcher()  # type: ignore[assignment]
+  realize.pm_exec = RecordingExecutor()  # type: ignore[assignment]
   try:
     yield submissions
   finally:

@@ -1,9 +1,4 @@
-"""What is changed in tinygrad before any device opens.
-
-Lowered and compiled kernels on disk, a checked file for each.
-
-tinygrad's own cache is one SQLite file. A cut in it stops every kernel, and garbled machine code in it would be run.
-"""
+"""Patches tinygrad before any device opens: its compiler, kernel cache, CPU allocator, PTX version and graph batching."""
 
 import hashlib
 import inspect
@@ -27,8 +22,29 @@ from ace_tiny.system.cache import read_entry, write_entry
 
 Value = TypeVar("Value")
 
+_stamped_ptx = PTXCompiler.compile
 
-def keep_kernels_in(folder: Path) -> None:
+
+def configure(compiler: str, kernel_cache: Path) -> None:
+  """Apply the patches. Call it before any device is opened."""
+  os.environ["CC"] = compiler
+  helpers.getenv.cache_clear()  # type: ignore[attr-defined]
+  _cache_kernels_in(kernel_cache)
+  helpers.PARALLEL.value = 0  # Compile workers would outlive a killed worker, and each holds 90 MB.
+  helpers.TC_OPT.value = helpers.getenv("TC_OPT", 2)  # Pad ragged matmuls, or they miss the tensor cores.
+  realize.to_program = _cached_program
+  CPUAllocator._alloc = allocate_on_cpu  # type: ignore[method-assign]
+  PTXCompiler.compile = _portable_ptx  # type: ignore[method-assign]
+  jit.graph_class = _Batching
+  for name in ("lv1", "lv2"):  # Their caches would keep the memory planner of every captured graph for ever.
+    setattr(TLSFAllocator, name, inspect.unwrap(getattr(TLSFAllocator, name)))
+
+
+def _cache_kernels_in(folder: Path) -> None:
+  """Keep lowered and compiled kernels on disk, in a checksummed file each.
+
+  tinygrad's own cache is one SQLite file. A cut in it stops every kernel, and garbled machine code in it would be run.
+  """
   release = version("tinygrad")
 
   def path(table: str, key: object) -> Path:
@@ -45,22 +61,7 @@ def keep_kernels_in(folder: Path) -> None:
     vars(module).update(diskcache_get=get, diskcache_put=put)
 
 
-def configure(compiler: str, kernel_cache: Path) -> None:
-  """Call before any device is opened."""
-  os.environ["CC"] = compiler
-  helpers.getenv.cache_clear()  # type: ignore[attr-defined]
-  keep_kernels_in(kernel_cache)
-  helpers.PARALLEL.value = 0  # Compile workers would outlive a killed worker, and each holds 90 MB.
-  helpers.TC_OPT.value = helpers.getenv("TC_OPT", 2)  # Pad ragged matmuls, or they miss the tensor cores.
-  realize.to_program = _remembered_program
-  CPUAllocator._alloc = allocate_on_cpu  # type: ignore[method-assign]
-  PTXCompiler.compile = _portable_ptx  # type: ignore[method-assign]
-  jit.graph_class = _Batching
-  for name in ("lv1", "lv2"):  # Their caches would keep the memory planner of every captured graph for ever.
-    setattr(TLSFAllocator, name, inspect.unwrap(getattr(TLSFAllocator, name)))
-
-
-def _remembered_program(ast: UOp, renderer: Renderer) -> UOp:
+def _cached_program(ast: UOp, renderer: Renderer) -> UOp:
   """tinygrad's cache on disk skips only the compiler. Lowering a kernel in Python takes far longer, so keep that too."""
   if ast.op is Ops.PROGRAM or not helpers.CCACHE:
     return codegen.to_program(ast, renderer)
@@ -68,9 +69,6 @@ def _remembered_program(ast: UOp, renderer: Renderer) -> UOp:
   if (program := helpers.diskcache_get("lowered", key)) is None:
     program = helpers.diskcache_put("lowered", key, codegen.to_program(ast, renderer))
   return cast(UOp, program)
-
-
-_stamped_ptx = PTXCompiler.compile
 
 
 def _portable_ptx(self: PTXCompiler, src: str) -> bytes:

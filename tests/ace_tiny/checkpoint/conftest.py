@@ -5,8 +5,9 @@ import pytest
 from tests.material import MINIATURE
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def cache(tmp_path, monkeypatch):
+  """An empty cache, for tests that may download or seed weights."""
   monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path / "cache"))
   return tmp_path / "cache"
 

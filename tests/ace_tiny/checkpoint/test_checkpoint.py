@@ -1,3 +1,5 @@
+"""Tensor shapes against the published ones, and refusing damaged checkpoints."""
+
 import json
 
 import msgspec

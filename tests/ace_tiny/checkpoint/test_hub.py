@@ -14,8 +14,10 @@ from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.locate import is_here, locate, locate_planner, open_folder
 from ace_tiny.checkpoint.published import TRAINED_REVISION, VARIANT_REVISIONS, XL_TURBO
 from ace_tiny.cli.main import run
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, as_flag
 from tests.material import MINIATURE
+
+pytestmark = pytest.mark.usefixtures("cache")
 
 NEWEST = "a" * 40
 WEIGHTS = "acestep-v15-turbo/model.safetensors"
@@ -162,10 +164,11 @@ def test_files_in_the_hub_clients_own_cache_are_not_fetched_again(hub, tmp_path)
 
 @pytest.mark.parametrize("fault", [401, 403, "silent", "portal"])
 def test_a_hub_that_does_not_serve_is_asked_once(hub, monkeypatch, fault):
-  monkeypatch.setattr(downloads, "ANSWER_S", 1)
+  monkeypatch.setattr(downloads, "METADATA_TIMEOUT_S", 1)
   hub.fault = fault
-  with pytest.raises(Failure, match="--model pocket") as failure:
+  with pytest.raises(Failure) as failure:
     locate(ModelChoice())
+  assert "--model pocket" in failure.value.worded(as_flag)
   assert failure.value.exit_code == 1 and len(hub.requests) == 1
 
 

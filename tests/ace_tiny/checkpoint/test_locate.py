@@ -1,3 +1,5 @@
+"""Resolving the names of models and variants, without the hub."""
+
 import pytest
 
 from ace_tiny.checkpoint import locate as locating
@@ -5,6 +7,8 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.hub import HubNetwork
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.errors import BadInput
+
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture(autouse=True)

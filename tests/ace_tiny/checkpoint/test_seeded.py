@@ -1,16 +1,20 @@
+"""Untrained checkpoints: their statistics, and writing them whole or not at all."""
+
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from ace_tiny.checkpoint import published, seeded_weights
+from ace_tiny.checkpoint import published, seeded
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, open_folder
 from ace_tiny.checkpoint.seeded import is_untrained, seed_planner
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure
 from tests.odd_sizes import odd_checkpoint
+
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,7 @@ def test_an_interrupted_run_leaves_nothing_half_made_and_the_next_gives_the_same
 
   shutil.copytree(checkpoint.vae.folder, tmp_path / "narrow" / "vae")
   with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-    patch.setattr(seeded_weights, "transformer", interrupted)
+    patch.setattr(seeded, "draw_transformer", interrupted)
     odd_checkpoint(tmp_path)
   assert [path.name for path in (tmp_path / "narrow").iterdir()] == ["vae"]
   assert open_folder(odd_checkpoint(tmp_path), "turbo").fingerprint == checkpoint.fingerprint

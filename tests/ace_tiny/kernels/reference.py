@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from ace_tiny.kernels.ggml_blocks import Blocks
+from ace_tiny.kernels.quantization import Blocks
 
 
 def normal(*shape, seed=0, scale=1.0):

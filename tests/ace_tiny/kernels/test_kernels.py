@@ -7,7 +7,7 @@ import pytest
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.convolution import Conv1d, Downsample, Upsample
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.matrix import Snake
+from ace_tiny.kernels.plain import Snake
 from tests.ace_tiny.kernels import reference
 from tests.ace_tiny.kernels.reference import normal
 from tests.material import rel_rmse
@@ -62,7 +62,7 @@ NARROW = [
 
 @pytest.mark.parametrize(("precision", "rounded", "limit"), NARROW)
 def test_narrow_weights(ops, precision, rounded, limit):
-  as_tensor_cores = ops.name == "plain" and precision != "bf16"  # FP16 factors, whose matmuls and sums are FP32
+  as_tensor_cores = ops.name == "plain" and precision != "bf16"  # FP16 factors, whose products and sums are FP32
   check_linear(ops.at(precision), 19, 301, 45, rounded, limit, np.float16 if as_tensor_cores else np.float32)
 
 
@@ -122,13 +122,13 @@ def test_norm_of_values_past_fp16(ops):
   assert rel_rmse(got, reference.rms_norm(x, gain) + shift) < ROUNDING
 
 
-def test_heads_are_normed_and_turned(ops):
+def test_heads_are_normed_and_rotated(ops):
   x, gain, angles = normal(9, 5 * 22), normal(22), normal(9, 11)
   rope = ops.floats(np.hstack([np.cos(angles), np.sin(angles)]))
   normed = reference.rms_norm(x.reshape(9, 5, 22)[:, 1:4].transpose(1, 0, 2), gain)
-  turned = (normed[..., :11] + 1j * normed[..., 11:]) * np.exp(1j * angles)
+  rotated = (normed[..., :11] + 1j * normed[..., 11:]) * np.exp(1j * angles)
   got = ops.heads(ops.floats(x), range(1, 4), 22, ops.floats(gain), 1e-6, rope).numpy()
-  assert rel_rmse(got, np.concatenate([turned.real, turned.imag], -1)) < ROUNDING
+  assert rel_rmse(got, np.concatenate([rotated.real, rotated.imag], -1)) < ROUNDING
 
 
 @pytest.mark.parametrize("reach", [{}, {"behind": 20, "ahead": 20}, {"ahead": 0}], ids=["full", "window", "causal"])

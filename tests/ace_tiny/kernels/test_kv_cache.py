@@ -1,3 +1,5 @@
+"""Attention through the KV cache, against its definition."""
+
 import numpy as np
 import pytest
 

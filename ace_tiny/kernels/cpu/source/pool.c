@@ -1,5 +1,5 @@
 // Threads take tickets for the jobs of one kernel. The caller takes them too and waits only for jobs that were taken,
-// so a helper that is asleep or has lost its core holds nobody up. pool.py declares the same structure.
+// so a helper that is asleep or has lost its core holds nobody up. runtime.py declares the same structure.
 #define GET(field) __atomic_load_n(&pool->field, __ATOMIC_ACQUIRE)
 #define FOUR(f, i) f(i), f(i + 1), f(i + 2), f(i + 3)
 #define SIXTEEN(f) FOUR(f, 0), FOUR(f, 4), FOUR(f, 8), FOUR(f, 12)

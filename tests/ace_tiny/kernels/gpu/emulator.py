@@ -15,7 +15,7 @@ from ace_tiny.kernels import internals
 from ace_tiny.kernels.gpu.program import THREADS
 
 
-class Watch(list):
+class RaceDetector(list):
   """Stands in for a kernel's list of UOps, to see which one is running."""
 
   def __init__(self, uops, faults, ignored_barrier):
@@ -53,11 +53,11 @@ def emulating(architecture, ignored_barrier=None):
   faults, call, load, store = set(), ops_python.PythonProgram.__call__, ops_python._load, ops_python._store
 
   def watched_call(program, *args, **kwargs):
-    watch = Watch(program.uops, faults, ignored_barrier)
+    detector = RaceDetector(program.uops, faults, ignored_barrier)
     with (
-      mock.patch.object(program, "uops", watch),
-      mock.patch.object(ops_python, "_load", lambda *a: watch.access(*a[:2], writing=False) or load(*a)),
-      mock.patch.object(ops_python, "_store", lambda *a: watch.access(*a[:2], writing=True) or store(*a)),
+      mock.patch.object(program, "uops", detector),
+      mock.patch.object(ops_python, "_load", lambda *a: detector.access(*a[:2], writing=False) or load(*a)),
+      mock.patch.object(ops_python, "_store", lambda *a: detector.access(*a[:2], writing=True) or store(*a)),
     ):
       return call(program, *args, **kwargs)
 

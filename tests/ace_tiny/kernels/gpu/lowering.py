@@ -11,11 +11,13 @@ from tinygrad.device import Compiler
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.engine.denoiser import Denoiser
+from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.kernels import internals
 from ace_tiny.kernels.convolution import Conv1d
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.matrix import Snake
+from ace_tiny.kernels.plain import Snake
 from ace_tiny.models.weights import Weights
+from ace_tiny.sampling.sampler import Sampling
 
 
 def full_size(ops):
@@ -35,10 +37,10 @@ def miniature_step(ops):
   """The kernels in each submission of a second sampler step, and the number of layers."""
   dit = locate(ModelChoice("miniature")).dit
   denoiser = Denoiser(Weights(dit, ops, "decoder."), dit.config)
-  zeros = [np.zeros(shape, np.float32) for shape in [(250, 64), (250, 128), (40, dit.config.hidden_size)]]
+  noise, context, condition = [np.zeros(shape, np.float32) for shape in [(250, 64), (250, 128), (40, dit.config.hidden_size)]]
   ends = []
   with internals.watching() as submissions:
-    denoiser.denoise(*zeros, steps=2, on_step=lambda *_: ends.append(len(submissions)))
+    denoiser.sample(DitInput(context, condition), noise, Sampling(steps=2), on_step=lambda *_: ends.append(len(submissions)))
   step = [[launch.name for launch in launches if launch.tensor_cores] for launches in submissions[slice(*ends)]]
   return {"submissions": step, "layers": dit.config.num_hidden_layers}
 

@@ -13,14 +13,14 @@ from tests.material import rel_rmse
 LIMITS = {"fp16": 2**-11, "bf16": 2**-8}  # The softmax weights are rounded to the operands' type.
 
 
-def attend(architecture, precision, heads, queries, keys, length, size=32, behind=UNLIMITED, ahead=UNLIMITED, **watching):
+def attend(architecture, precision, heads, queries, keys, length, size=32, behind=UNLIMITED, ahead=UNLIMITED, **emulation):
   """The error of the queries that see a key, and the emulator's faults. `heads` counts the queries' and the keys'."""
   rng, narrow = np.random.default_rng(queries), bfloat16 if precision == "bf16" else np.float16
   shapes = (heads[0], queries, size), (heads[1], keys, size), (heads[1], keys, size)
   q, k, v = ((2 * rng.standard_normal(shape)).astype(narrow) for shape in shapes)
   k[:, length:] = v[:, length:] = np.nan
 
-  with emulating(architecture, **watching) as faults:
+  with emulating(architecture, **emulation) as faults:
     ops = GpuKernels(precision)
     operands = (ops.tensor(x.view(np.uint16)).bitcast(ops.operand) for x in (q, k, v))
     got = ops.attention(*operands, ops.tensor(np.array([length], np.int32)), behind, ahead).numpy()
@@ -51,5 +51,5 @@ def test_matches_numpy(architecture, precision, case):
   assert error < LIMITS[precision]
 
 
-def test_the_watch_sees_a_missing_barrier():
+def test_the_race_detector_sees_a_missing_barrier():
   assert attend("METAL", "fp16", heads=(1, 1), queries=19, keys=45, length=9, ignored_barrier=1)[1] == {"race"}

@@ -42,10 +42,10 @@ def test_a_card_that_is_there_and_does_not_work_is_named(monkeypatch, tmp_path, 
 
     return step
 
-  monkeypatch.setattr(devices, "CARD_FILES", {has_file: (tmp_path,), "AMD": (tmp_path / "absent",)})
+  monkeypatch.setattr(devices, "GPU_FILES", {has_file: (tmp_path,), "AMD": (tmp_path / "absent",)})
   monkeypatch.setattr(devices, "_open", only(("CPU", opens), "no driver"))
-  monkeypatch.setattr(devices, "_prove", only(("CPU",), "hang"))
-  monkeypatch.setattr(devices, "_idle_cards", {})
+  monkeypatch.setattr(devices, "_smoke_test", only(("CPU",), "hang"))
+  monkeypatch.setattr(devices, "_unusable_gpus", {})
   monkeypatch.setattr(internals, "launch_cpu_kernels_with", lambda launch: None)
   with Context(DEV=""):
     assert devices.open_device.__wrapped__() == "CPU"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from ace_tiny.kernels.gpu import tiling
+from ace_tiny.kernels.gpu import matmul
 from ace_tiny.kernels.gpu.kernels import GpuKernels
-from ace_tiny.kernels.matrix import Fusion, Snake
+from ace_tiny.kernels.plain import Fusion, Snake
 from tests.ace_tiny.kernels import reference
 from tests.ace_tiny.kernels.gpu.emulator import emulating
 from tests.material import rel_rmse
@@ -60,9 +60,9 @@ def check(architecture, precision, rows, outputs, inputs, taps=1, padding=0, dil
 
 # Each architecture meets every fusion and every precision, and each fusion meets every precision.
 @pytest.mark.parametrize(("place", "architecture"), list(enumerate(ARCHITECTURES)))
-@pytest.mark.parametrize(("turn", "case"), list(enumerate(["conv", "swiglu", "upsample"])))
-def test_fusions(place, architecture, turn, case):
-  check(architecture, PRECISIONS[(place + turn) % 3], **CASES[case])
+@pytest.mark.parametrize(("case_number", "case"), list(enumerate(["conv", "swiglu", "upsample"])))
+def test_fusions(place, architecture, case_number, case):
+  check(architecture, PRECISIONS[(place + case_number) % 3], **CASES[case])
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "gfx942"])
@@ -70,9 +70,9 @@ def test_other_layouts_follow_from_their_descriptions(architecture):
   check(architecture, "fp16", **CASES["odd"])
 
 
-def test_the_tallest_tile_over_several_blocks_and_turns(monkeypatch):
-  monkeypatch.setattr(tiling, "ENOUGH_BLOCKS", 1)
-  monkeypatch.setattr(tiling, "FUSED_OUTPUTS", 0)
+def test_the_tallest_tile_over_several_blocks_and_iterations(monkeypatch):
+  monkeypatch.setattr(matmul, "ENOUGH_BLOCKS", 1)
+  monkeypatch.setattr(matmul, "FUSED_OUTPUTS", 0)
   check("sm_89", "bf16", rows=66, outputs=68, inputs=128)
 
 

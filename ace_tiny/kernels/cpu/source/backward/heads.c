@@ -19,11 +19,11 @@ KERNEL NAME(BUFFERS, long job, long jobs, long rows, long unused) {
 #endif
 #ifdef HAS_GAIN  // With g = dy * gain and s = 1 / rms(x), the gradient is s * (g - x * s^2 * mean(g * x)).
       const float *input = x + (to - out), scale = inverse_rms(input, HEAD, EPSILON);
-      floats matmuls = 0;
+      floats products = 0;
       for (long c = 0; c < HEAD; c += LANES)
-        matmuls += load(to + c, 0, HEAD - c) * load(gain + c, 0, HEAD - c) * load(input + c, 0, HEAD - c);
+        products += load(to + c, 0, HEAD - c) * load(gain + c, 0, HEAD - c) * load(input + c, 0, HEAD - c);
       float along = 0;
-      EACH(i, LANES) along += matmuls[i];
+      EACH(i, LANES) along += products[i];
       along *= scale * scale / HEAD;
       for (long c = 0; c < HEAD; c += LANES) {
         const floats g = load(to + c, 0, HEAD - c) * load(gain + c, 0, HEAD - c);

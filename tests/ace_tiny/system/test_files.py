@@ -1,3 +1,5 @@
+"""Cache folders, and writing a file without losing an earlier one."""
+
 import os
 import tempfile
 
@@ -43,7 +45,7 @@ def contents(folder):
 
 
 def test_each_earlier_file_is_moved_aside_with_its_sidecar(tmp_path, caplog):
-  caplog.set_level("INFO", "device")
+  caplog.set_level("INFO", "ace_tiny")
   write(path := tmp_path / "take.v2.flac", "one")
   (tmp_path / "take.v2.flac.json").write_text("seed")
   write(path, "two")

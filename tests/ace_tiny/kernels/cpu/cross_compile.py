@@ -6,8 +6,7 @@ import sys
 
 import numpy as np
 
-from ace_tiny.kernels.compiler import clang
-from ace_tiny.kernels.cpu.isa import probe
+from ace_tiny.kernels.cpu.runtime import clang, probe_isa
 
 TARGETS = {
   "haswell": ["--target=x86_64-none-unknown-elf", "-march=haswell"],
@@ -43,7 +42,7 @@ def compile_for(target, source, *flags):
 
 
 def isa_of(target):
-  return probe(lambda source: compile_for(target, source, "-c"))
+  return probe_isa(lambda source: compile_for(target, source, "-c"))
 
 
 def under_qemu(target, folder, ops):

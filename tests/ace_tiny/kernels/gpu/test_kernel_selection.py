@@ -23,7 +23,7 @@ def ampere():
 
 
 @pytest.mark.parametrize(
-  ("device", "choice", "verdict", "kind", "trials"),
+  ("device", "choice", "verdict", "kind", "checks"),
   [
     ("PYTHON", "auto", "passed", Kernels, 0),
     ("NULL", "auto", "passed", Kernels, 0),
@@ -32,11 +32,11 @@ def ampere():
     ("CUDA", "tuned", "they differ", GpuKernels, 0),
   ],
 )
-def test_auto_needs_a_trial_on_a_real_device(monkeypatch, device, choice, verdict, kind, trials):
+def test_auto_needs_autotuning_on_a_real_device(monkeypatch, device, choice, verdict, kind, checks):
   tried = []
   monkeypatch.setattr(devices, "open_device", lambda: device)
-  monkeypatch.setattr(devices.trial, "verdict", lambda ops: tried.append(ops) or verdict)
-  assert (type(devices.open_kernels("bf16", choice)), len(tried)) == (kind, trials)
+  monkeypatch.setattr(devices.autotune, "verdict", lambda ops: tried.append(ops) or verdict)
+  assert (type(devices.open_kernels("bf16", choice)), len(tried)) == (kind, checks)
 
 
 def test_fp32_cannot_be_forced(monkeypatch):

@@ -1,3 +1,5 @@
+"""Smoothing outlier channels for INT8 arithmetic."""
+
 import numpy as np
 
 from ace_tiny.kernels.cpu.packing import smoothing_factors

@@ -1,14 +1,14 @@
-"""Products straight from ggml's blocks, against the gguf package's dequantisation."""
+"""Matmuls straight from ggml's blocks, against the gguf package's dequantisation."""
 
 import dataclasses
 
 import numpy as np
 import pytest
 
-from ace_tiny.kernels.cpu.isa import native
 from ace_tiny.kernels.cpu.kernels import CpuKernels
+from ace_tiny.kernels.cpu.runtime import native_isa
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.ggml_blocks import FORMATS
+from ace_tiny.kernels.quantization import FORMATS
 from tests.ace_tiny.kernels.reference import normal, random_blocks
 from tests.material import rel_rmse
 
@@ -30,7 +30,7 @@ def test_each_format_over_uneven_chunks(tuned, kind):
 
 
 def test_widened_to_bf16_pairs(tuned):
-  check_linear(CpuKernels("bf16", isa=dataclasses.replace(native(), bf16_dot=True)), "Q5_K", 19, 512, limit=4e-3)
+  check_linear(CpuKernels("bf16", isa=dataclasses.replace(native_isa(), bf16_dot=True)), "Q5_K", 19, 512, limit=4e-3)
 
 
 def test_swiglu(tuned):

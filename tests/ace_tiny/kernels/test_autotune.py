@@ -25,7 +25,7 @@ def test_a_wrong_kernel_is_refused_once_and_for_all(monkeypatch, caplog):
   monkeypatch.setattr(CpuKernels, "attention", lambda self, q, k, v, length, *reach: right(self, q, k, v, length, 127, 127))
   assert open_kernels("fp32").name == "plain"
   assert "differ from the plain kernels" in caplog.text
-  monkeypatch.setattr(autotune, "_try", lambda _: pytest.fail("the verdict was not kept"))
+  monkeypatch.setattr(autotune, "_compare", lambda _: pytest.fail("the verdict was not kept"))
   assert open_kernels("fp32").name == "plain"
   assert open_kernels("fp32", "tuned").name == "tuned"
 
@@ -42,8 +42,8 @@ def test_only_a_violent_end_is_blamed_on_the_kernels(tmp_path, stop, blamed):
   verdict = tmp_path / "verdict.txt"
   script = f"""
 import os, pathlib, sys, time
-from device import trial
-with trial._blamed_if_killed(pathlib.Path(sys.argv[1])):
+from ace_tiny.kernels import autotune
+with autotune._blamed_if_killed(pathlib.Path(sys.argv[1])):
   os.kill(os.getpid(), {int(stop)})
   time.sleep(60)
 """
@@ -52,13 +52,13 @@ with trial._blamed_if_killed(pathlib.Path(sys.argv[1])):
 
 
 def test_an_owned_gpu_is_refused_by_name_until_its_owner_dies(tmp_path):
-  script = "from device import lock; import time; held = lock.claim('CUDA'); time.sleep(120)"
+  script = "from ace_tiny.kernels import devices; import time; held = devices.lock_device('CUDA'); time.sleep(120)"
   with subprocess.Popen([sys.executable, "-c", script]) as owner:
     try:
       while not (tmp_path / "owners" / "CUDA.txt").exists() and owner.poll() is None:
         time.sleep(0.05)
       with pytest.raises(Failure, match=f"owned by process {owner.pid} "):
-        devices.claim("CUDA")
+        devices.lock_device("CUDA")
     finally:
       owner.kill()
-  assert devices.claim("CUDA").is_locked
+  assert devices.lock_device("CUDA").is_locked

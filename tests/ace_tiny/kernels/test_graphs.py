@@ -1,4 +1,4 @@
-"""The traps of TinyJit that `Captured` closes."""
+"""The traps of TinyJit that `CapturedFunction` closes."""
 
 import gc
 from dataclasses import dataclass

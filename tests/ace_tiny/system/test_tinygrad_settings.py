@@ -1,3 +1,5 @@
+"""tinygrad reads its settings under its own prefix, so those of other tools do not reach it."""
+
 import os
 import subprocess
 import sys
@@ -14,7 +16,7 @@ OTHER_TOOLS = {
 }
 SCRIPT = """
 import os
-from device.select import open_device
+from ace_tiny.kernels.devices import open_device
 from tinygrad import Tensor
 open_device()
 print((Tensor([2]) + 3).item(), repr(os.environ["DEBUG"]))
