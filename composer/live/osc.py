@@ -12,9 +12,9 @@ import msgspec
 from pythonosc import osc_message, osc_message_builder
 
 from ace_tiny.errors import BadInput, Failure
-from composer.cli.terminal import printable
 from composer.client import AsyncClient
 from composer.protocol.control import Steer, Steered, Stop, Stopping, Timed
+from composer.status import printable
 
 BUNDLE, BUNDLE_HEADER_BYTES = b"#bundle\0", 16
 FIELDS = {"gain": "gain_db", "lowpass": "lowpass_hz", "duck": "duck_s", "pause": "paused"} | {

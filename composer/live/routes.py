@@ -27,7 +27,7 @@ MAX_BODY_BYTES = 64 << 10
 MAX_WAITING = 32  # commands
 MAX_EVENTS_BEHIND = 100  # events
 
-PostedCommand = TypeVar("Order", Steer, Stop)
+PostedCommand = TypeVar("PostedCommand", Steer, Stop)
 
 
 class LiveRoutes:
