@@ -1,4 +1,4 @@
-"""The model for other programs: load once, generate many."""
+"""The Python API: load a model once, and generate many tracks with it."""
 
 import os
 from collections.abc import Callable
@@ -22,7 +22,10 @@ Sound = Floats | str | os.PathLike[str]
 
 
 class Model:
-  """The arguments are those of the command line. Weights load on first use and stay loaded. Use it from one thread."""
+  """ACE-Step 1.5. The arguments are those of the command line.
+
+  Weights load on first use and stay loaded. Use it from one thread.
+  """
 
   def __init__(
     self,
@@ -37,8 +40,8 @@ class Model:
       raise BadInput(f"There is no precision {precision!r}. Use one of {', '.join(get_args(Precision))}.")
     path = str(Path(adapter).resolve()) if adapter else None
     choice = ModelChoice(os.fspath(model), dit, precision, adapter=path, adapter_scale=adapter_scale)
-    self._studio = Pipeline(choice)
-    self._studio.checkpoint(choice)
+    self._pipeline = Pipeline(choice)
+    self._pipeline.checkpoint(choice)
 
   def generate(
     self,
@@ -56,11 +59,13 @@ class Model:
     `cancelled()` are called between steps, here and while a track decodes. Once the second is true, Cancelled is raised.
     """
     source, reference = (read_sound(Path(each)) if isinstance(each, str | os.PathLike) else each for each in (source, reference))
-    requests = self._studio.checked([Request(request) if isinstance(request, str) else request], source, reference)
+    requests = self._pipeline.checked([Request(request) if isinstance(request, str) else request], source, reference)
     report = watched(progress, cancelled)
-    return list(self._studio.tracks(self._studio.planned(requests, "", report) if plan else requests, source, reference, report))
+    if plan:
+      requests = self._pipeline.planned(requests, "", report)
+    return list(self._pipeline.tracks(requests, source, reference, report))
 
 
 def engine_of(model: Model) -> "Engine":
-  """For the project's other packages."""
-  return model._studio.engine(Request())
+  """The engine behind a model, for the project's other packages."""
+  return model._pipeline.engine(Request())

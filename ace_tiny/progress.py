@@ -1,4 +1,4 @@
-"""How long work tells where it is, and how it is stopped."""
+"""Progress reports and cancellation for long work."""
 
 from collections.abc import Callable
 
@@ -12,8 +12,12 @@ class Cancelled(Failure):
   """The caller asked for the work to stop. The model is ready for the next request."""
 
 
+def no_progress(stage: str, done: int, total: int) -> None:
+  """A `Progress` that reports nothing."""
+
+
 def watched(progress: Progress | None, cancelled: Callable[[], bool] | None) -> Progress:
-  """One call that does both."""
+  """A `Progress` that also raises Cancelled once `cancelled()` is true."""
 
   def report(stage: str, done: int, total: int) -> None:
     if progress:

@@ -1,6 +1,6 @@
-"""Which texts name a key, a time signature or a language. They are checked where a user gives them, and not in stored files.
+"""The prompt: caption, lyrics and musical metadata, and the two strings in which the model reads them.
 
-What the user asks for, and the two strings in which the model reads it.
+Keys and time signatures are checked where a user gives them, and not in stored files.
 """
 
 import re
@@ -24,66 +24,6 @@ INSTRUCTIONS: dict[Task, str] = {
 INSTRUMENTAL = "[Instrumental]"
 BPM_RANGE = (30, 300)
 MAX_CHARACTERS = 100_000  # Far past the token limits, so it refuses only a file given by mistake.
-
-
-def require_text(name: str, text: str) -> None:
-  if len(text) > MAX_CHARACTERS:
-    raise BadInput(f"The {name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
-  if any("\ud800" <= character <= "\udfff" for character in text):
-    raise BadInput(f"The {name} is not valid UTF-8. Set the terminal's encoding to UTF-8.")
-
-
-def plain_hint(text: str, is_key: bool = False) -> str:
-  """As the planner writes it, such as "F# minor" or "fr". N/A is how the model's prompt says that there is none."""
-  word = " ".join(unicodedata.normalize("NFKC", text).split()).removesuffix(".")
-  if word.upper() == "N/A":
-    return ""
-  if not is_key:
-    return word.lower()
-  return word.capitalize() if word.lower().endswith(("major", "minor")) else word  # AM and Am are different keys.
-
-
-def instruction(task: Task, track: str = "") -> str:
-  template = INSTRUCTIONS[task]
-  return template.format(track.upper()) if track else template.replace(" with {}", "").replace(" {}", "")
-
-
-class Prompt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-  needs_caption: ClassVar[bool] = True
-
-  caption: str
-  lyrics: str = INSTRUMENTAL
-  language: str = "unknown"
-  bpm: int | None = None
-  keyscale: str | None = None
-  timesignature: str | None = None
-
-  def __post_init__(self) -> None:
-    if self.needs_caption and not self.caption.strip():
-      raise BadInput('The caption is empty. Describe the music, as in "warm synthwave, night drive".')
-    if self.bpm is not None and not BPM_RANGE[0] <= self.bpm <= BPM_RANGE[1]:
-      raise BadInput(f"A tempo of {self.bpm} bpm is out of range. Use {BPM_RANGE[0]} to {BPM_RANGE[1]}.")
-    for name in ("caption", "lyrics", "language", "keyscale", "timesignature"):
-      require_text(name, getattr(self, name) or "")
-
-  def caption_text(self, task: Task, duration_s: float, track: str = "") -> str:
-    metas = {"bpm": self.bpm, "timesignature": self.timesignature, "keyscale": self.keyscale}
-    lines = "".join(f"- {name}: {value or 'N/A'}\n" for name, value in metas.items())
-    return (
-      f"# Instruction\n{instruction(task, track)}\n\n# Caption\n{self.caption}\n\n"
-      f"# Metas\n{lines}- duration: {int(duration_s)} seconds\n<|endoftext|>\n"
-    )
-
-  def lyric_text(self) -> str:
-    return f"# Languages\n{self.language}\n\n# Lyric\n{self.lyrics}<|endoftext|>"
-
-
-class StemPrompt(Prompt, frozen=True):
-  """For the tasks in which the recording and the name of a track say enough."""
-
-  needs_caption: ClassVar[bool] = False
-
-
 LANGUAGES = (
   "ar az bg bn ca cs da de el en es fa fi fr he hi hr ht hu id is it ja ko la lt ms ne nl no pa pl pt ro ru sa sk sr sv sw ta "
   "te th tl tr uk ur vi yue zh unknown"
@@ -104,12 +44,77 @@ KEY = rf"(?:in |key of )?(?:{ONE_KEY})(?: ?(?:[/,(-]|or|to) ?(?:{ONE_KEY})\)?)?|
 TIME_SIGNATURE = r"[1-9]\d?(?:\+\d){0,4}(?: ?/ ?(?:1|2|4|8|16|32))?|c|(?:common|cut) time"
 
 
+def require_text(name: str, text: str) -> None:
+  if len(text) > MAX_CHARACTERS:
+    raise BadInput(f"The {name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+  if any("\ud800" <= character <= "\udfff" for character in text):
+    raise BadInput(f"The {name} is not valid UTF-8. Set the terminal's encoding to UTF-8.")
+
+
+def plain_hint(text: str, is_key: bool = False) -> str:
+  """A key, time signature or language as the planner writes it, such as "F# minor" or "fr". N/A means none."""
+  word = " ".join(unicodedata.normalize("NFKC", text).split()).removesuffix(".")
+  if word.upper() == "N/A":
+    return ""
+  if not is_key:
+    return word.lower()
+  return word.capitalize() if word.lower().endswith(("major", "minor")) else word  # AM and Am are different keys.
+
+
+def instruction(task: Task, track: str = "") -> str:
+  """The sentence that tells the model its task."""
+  template = INSTRUCTIONS[task]
+  return template.format(track.upper()) if track else template.replace(" with {}", "").replace(" {}", "")
+
+
+class Prompt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+  """The music that is asked for. None leaves the tempo, key or time signature to the model."""
+
+  needs_caption: ClassVar[bool] = True
+
+  caption: str
+  lyrics: str = INSTRUMENTAL
+  language: str = "unknown"
+  bpm: int | None = None
+  keyscale: str | None = None
+  timesignature: str | None = None
+
+  def __post_init__(self) -> None:
+    if self.needs_caption and not self.caption.strip():
+      raise BadInput('The caption is empty. Describe the music, as in "warm synthwave, night drive".')
+    if self.bpm is not None and not BPM_RANGE[0] <= self.bpm <= BPM_RANGE[1]:
+      raise BadInput(f"A tempo of {self.bpm} bpm is out of range. Use {BPM_RANGE[0]} to {BPM_RANGE[1]}.")
+    for name in ("caption", "lyrics", "language", "keyscale", "timesignature"):
+      require_text(name, getattr(self, name) or "")
+
+  def caption_text(self, task: Task, duration_s: float, track: str = "") -> str:
+    """What the text encoder reads."""
+    metas = {"bpm": self.bpm, "timesignature": self.timesignature, "keyscale": self.keyscale}
+    lines = "".join(f"- {name}: {value or 'N/A'}\n" for name, value in metas.items())
+    return (
+      f"# Instruction\n{instruction(task, track)}\n\n# Caption\n{self.caption}\n\n"
+      f"# Metas\n{lines}- duration: {int(duration_s)} seconds\n<|endoftext|>\n"
+    )
+
+  def lyric_text(self) -> str:
+    """What the lyric encoder reads."""
+    return f"# Languages\n{self.language}\n\n# Lyric\n{self.lyrics}<|endoftext|>"
+
+
+class StemPrompt(Prompt, frozen=True):
+  """A prompt for the tasks in which the recording and the name of a track say enough."""
+
+  needs_caption: ClassVar[bool] = False
+
+
 def require_key(text: str | None) -> None:
   """A key may be absent, or spelt in any of the ways that musicians spell it."""
-  if (key := plain_hint(text or "")) and (len(key) > MAX_KEY_CHARACTERS or not re.fullmatch(KEY, key)):
+  key = plain_hint(text or "")
+  if key and (len(key) > MAX_KEY_CHARACTERS or not re.fullmatch(KEY, key)):
     raise BadInput(f'{text!r:.40} is not a key. Give a note from A to G and a mode, such as "F# minor" or "Bb major".')
 
 
 def require_time_signature(text: str | None) -> None:
-  if (signature := plain_hint(text or "")) and not re.fullmatch(TIME_SIGNATURE, signature):
+  signature = plain_hint(text or "")
+  if signature and not re.fullmatch(TIME_SIGNATURE, signature):
     raise BadInput(f"{text!r:.40} is not a time signature. Give the beats in a bar, such as 3, 4 or 6/8.")

@@ -11,11 +11,12 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, MPEG_1_KBPS
-from ace_tiny.checkpoint.config import MAX_STEPS, SolverName
 from ace_tiny.errors import BadInput
 from ace_tiny.lyric_files import without_timing
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt, StemPrompt, require_key, require_text, require_time_signature
 from ace_tiny.sampling.guidance import DcwMode
+from ace_tiny.sampling.sampler import MAX_STEPS
+from ace_tiny.sampling.solvers import SolverName
 from ace_tiny.units import frames_in
 
 TaskType = Literal["", "text2music", "cover", "cover-nofsq", "repaint", "lego", "extract", "complete"]
@@ -27,7 +28,7 @@ MAX_SEED = 2**63 - 1
 CODE_RATE = 5
 CODEBOOK_SIZE = 64_000
 
-# The least and the most that a field may be, when it is not at its default.
+# The range of each field, when it is not at its default.
 RANGES: dict[str, tuple[float, float]] = {
   "bpm": BPM_RANGE,
   "duration": (0, MAX_DURATION_S),
@@ -58,7 +59,7 @@ RANGES: dict[str, tuple[float, float]] = {
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
-  """What to make. A value out of range raises BadInput."""
+  """What to generate. A value out of range raises BadInput."""
 
   caption: str = ""
   lyrics: str = ""  # Empty is an instrumental, except to the planner, which then writes some.
@@ -83,7 +84,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   guidance_scale: float = 0
   shift: float = 0
   custom_timesteps: str = ""
-  solver: Literal["", SolverName] = ""
+  solver: Literal["", SolverName] = ""  # type: ignore[valid-type]
   stork_substeps: int = 10
   dcw_mode: DcwMode = "low"
   dcw_scaler: float = 0
@@ -128,14 +129,16 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
 
   def prompt(self) -> Prompt:
     kind = StemPrompt if self.task_type in STEM_TASKS else Prompt
-    lyrics, language = self.lyrics if self.lyrics.strip() else INSTRUMENTAL, self.vocal_language or "unknown"
+    lyrics = self.lyrics if self.lyrics.strip() else INSTRUMENTAL
+    language = self.vocal_language or "unknown"
     return kind(self.caption, lyrics, language, self.bpm or None, self.keyscale or None, self.timesignature or None)
 
   def tracks(self) -> list[str]:
+    """The stems that `track` names."""
     return [name.strip().lower().replace(" ", "_") for name in re.split("[|,;]", self.track) if name.strip()]
 
   def codes(self) -> list[int]:
-    """From a list of numbers, or from the planner's own tokens."""
+    """`audio_codes` as numbers. It may hold a list of them, or the planner's own tokens."""
     words = _words(re.sub(r"<\|audio_code_(\d+)\|>", r"\1,", self.audio_codes))
     if wrong := [word for word in words if not re.fullmatch("[0-9]{1,5}", word) or int(word) >= CODEBOOK_SIZE]:
       raise BadInput(f"`audio_codes` holds {wrong[0]!r:.40}. Give whole numbers from 0 to {CODEBOOK_SIZE - 1}, between commas.")
@@ -162,8 +165,9 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
 FIELDS = {field.name: field for field in msgspec.structs.fields(Request)}
 
 
-def nearest(word: str, right: Iterable[str]) -> str:
-  return difflib.get_close_matches(word[:100], list(right), n=1, cutoff=0)[0]
+def nearest(word: str, choices: Iterable[str]) -> str:
+  """The choice that is spelt most like `word`."""
+  return difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=0)[0]
 
 
 def _words(text: str) -> list[str]:
@@ -173,20 +177,23 @@ def _words(text: str) -> list[str]:
 def _require_valid(field: msgspec.structs.FieldInfo, value: object) -> None:
   name = field.name
   if get_origin(field.type) is Literal:
-    if value not in (choices := [choice for choice in get_args(field.type) if choice]):
+    choices = [choice for choice in get_args(field.type) if choice]
+    if value not in choices:
       raise BadInput(f"`{name}` is {value!r:.40}. The nearest is {nearest(str(value), choices)}, out of {', '.join(choices)}.")
     return
+
   kind = float if field.type == float | None else field.type
   kinds = (int, float) if kind is float else kind
   if not isinstance(value, kinds) or isinstance(value, bool) != (kind is bool):
     wanted = {str: "text", bool: "true or false", float: "a number"}.get(kind, "a whole number")
     raise BadInput(f"`{name}` is {value!r:.40}. It must be {wanted}.")
+
   if isinstance(value, str):
     require_text(name, value)
   elif name in RANGES and isinstance(value, int | float) and not RANGES[name][0] <= value <= RANGES[name][1]:
-    least, most = RANGES[name]
-    span = f"above 0, up to {most} s" if name == "duration" else f"{least} to {most}"
-    close = most if value > most else 0.1 if name == "duration" else least
+    low, high = RANGES[name]
+    span = f"above 0, up to {high} s" if name == "duration" else f"{low} to {high}"
+    close = high if value > high else 0.1 if name == "duration" else low
     cure = "Give a finite number." if isinstance(value, float) and math.isnan(value) else f"The nearest is {close}."
     if value == -1:  # Other programs, and early versions of acestep.cpp, mean "not set" by it.
       cure += " To leave it open, leave the field out."

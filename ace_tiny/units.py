@@ -1,4 +1,4 @@
-"""A sample is 48 kHz audio, a frame is a 25 Hz latent, and a token is a patch of two frames."""
+"""The units of audio and latents. A sample is 48 kHz audio, a frame is a 25 Hz latent, and a token is a patch of two frames."""
 
 import numpy as np
 from numpy.typing import NDArray

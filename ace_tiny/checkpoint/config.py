@@ -1,4 +1,4 @@
-"""The fields of each `config.json` that decide what is computed. Other fields are ignored."""
+"""The fields of each `config.json` that decide what is computed (others are ignored), and each variant's default sampling."""
 
 import math
 from pathlib import Path
@@ -7,14 +7,15 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from ace_tiny.errors import BadInput
+from ace_tiny.sampling.sampler import MAX_STEPS as MAX_STEPS  # TEMPORARY
+from ace_tiny.sampling.sampler import Sampling
 from ace_tiny.units import FRAME_SAMPLES
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 Config = TypeVar("Config")
-SolverName = Literal["euler", "sde", "dpm3m", "stork4"]
 
-MAX_STEPS = 200
+BASE_SAMPLING = Sampling(steps=50, shift=1.0, guidance=7.0)  # for base and sft
 
 
 class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,16 +43,9 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TextConfig(StackConfig, frozen=True, kw_only=True):
+  """The text encoder or the planner."""
+
   vocab_size: Size
-
-
-class Sampling(msgspec.Struct, frozen=True):
-  """The sampler settings that a DiT runs with unless a request names others. The defaults are those of the turbo model."""
-
-  steps: Annotated[int, msgspec.Meta(ge=1, le=MAX_STEPS)] = 8
-  shift: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 3.0
-  guidance: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0  # 1 is none
-  solver: SolverName = "euler"
 
 
 class DitConfig(StackConfig, frozen=True, kw_only=True):
@@ -97,6 +91,8 @@ class DitConfig(StackConfig, frozen=True, kw_only=True):
 
 
 class VaeConfig(msgspec.Struct, frozen=True, kw_only=True):
+  """The Oobleck autoencoder."""
+
   audio_channels: Literal[2]
   sampling_rate: Literal[48000]
   decoder_input_channels: Literal[64]
@@ -108,6 +104,15 @@ class VaeConfig(msgspec.Struct, frozen=True, kw_only=True):
   def __post_init__(self) -> None:
     if math.prod(self.downsampling_ratios) != FRAME_SAMPLES or len(self.channel_multiples) != len(self.downsampling_ratios):
       raise ValueError(f"downsampling_ratios must multiply to {FRAME_SAMPLES}, with one of channel_multiples for each")
+
+
+def default_sampling(config: DitConfig, name: str, *, repaint: bool) -> Sampling:
+  """How a variant is meant to be run. Only its name tells that a turbo model was distilled for a shift of 1."""
+  if repaint and config.repaint_sampling:
+    return config.repaint_sampling
+  if not config.is_turbo:
+    return BASE_SAMPLING
+  return Sampling(shift=1.0) if "shift1" in name.lower() else Sampling()
 
 
 def read_config(path: Path, kind: type[Config]) -> Config:

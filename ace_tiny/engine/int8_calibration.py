@@ -1,4 +1,4 @@
-"""How loud each input of each of the DiT's matmuls is, which INT8 arithmetic must know before it rounds the weights.
+"""Measures the RMS of each input of each of the DiT's matmuls, which INT8 arithmetic needs before it quantises the weights.
 
 The DiT runs in FP32 on a few seconds of noise, one layer resident at a time. The result is cached for these weights.
 """
@@ -13,6 +13,7 @@ import safetensors.numpy
 from tinygrad import Tensor
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.engine.dit_input import build_context
 from ace_tiny.kernels import memory
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.matrix import Fusion, Matrix
@@ -36,7 +37,7 @@ TIMES = (1.0, 0.75, 0.3)  # the first, a middle and the last step of the turbo s
 SEED = 0xCA11B
 
 
-class _Listening(CpuKernels):
+class _MeasuringKernels(CpuKernels):
   """Adds up the squares of each matmul's inputs, in the array that `sums` holds for its matrix."""
 
   reads_blocks = False
@@ -51,18 +52,20 @@ class _Listening(CpuKernels):
 
 
 @dataclass(frozen=True)
-class _Named(Weights):
+class _MeasuredWeights(Weights):
+  """Gives each matrix that it loads an array of sums, and keeps that in `squares` under the matrix's name."""
+
   squares: dict[str, Array] = field(default_factory=dict)
 
   def _matrix(self, name: str, weight: Array, bias: Array | None, swiglu: bool) -> Matrix:
-    assert isinstance(self.ops, _Listening)
+    assert isinstance(self.ops, _MeasuringKernels)
     matrix = super()._matrix(name, weight, bias, swiglu)
     self.squares[self.prefix + name] = self.ops.sums[id(matrix)] = np.zeros(matrix.inputs, np.float32)
     return matrix
 
 
 def input_rms(checkpoint: Checkpoint, condition: Callable[[Prompt], Floats]) -> dict[str, Array]:
-  """In proportion within each matmul, which is all that matters."""
+  """The levels by matrix name. They are right in proportion within each matmul, which is all that matters."""
 
   def measured() -> bytes:
     log.info("Calibrating INT8 for these weights, once.")
@@ -74,18 +77,20 @@ def input_rms(checkpoint: Checkpoint, condition: Callable[[Prompt], Floats]) -> 
 
 
 def _measure(checkpoint: Checkpoint, condition: Floats) -> dict[str, Array]:
-  config, ops = checkpoint.dit.config, CpuKernels("fp32")
-  outside = Dit(Weights(checkpoint.dit, ops) / "decoder", msgspec.structs.replace(config, num_hidden_layers=0))
+  config = checkpoint.dit.config
+  ops = CpuKernels("fp32")
+  outer = Dit(Weights(checkpoint.dit, ops) / "decoder", msgspec.structs.replace(config, num_hidden_layers=0))
   silence = np.resize(checkpoint.silence, (FRAMES, checkpoint.silence.shape[1]))
-  context = ops.floats(np.hstack([silence, np.ones_like(silence)]))
-  hidden = [outside.patches(ops.floats(philox_noise(SEED + i, FRAMES)), context).realize() for i in range(len(TIMES))]
-  times, positions = [outside.time(t, t) for t in TIMES], Positions.of(ops, config, len(hidden[0]), len(hidden[0]))
-  embedded = ops.linear(ops.floats(condition), outside.condition_embedder).realize()
+  context = ops.floats(build_context(silence))
+  hidden = [outer.patches(ops.floats(philox_noise(SEED + i, FRAMES)), context).realize() for i in range(len(TIMES))]
+  times = [outer.time(t, t) for t in TIMES]
+  positions = Positions.of(ops, config, len(hidden[0]), len(hidden[0]))
+  embedded = ops.linear(ops.floats(condition), outer.condition_embedder).realize()
   rows = ops.tensor(np.array([len(condition)], np.int32))
 
-  layers = _Named(checkpoint.dit, _Listening()) / "decoder" / "layers"
+  layers = _MeasuredWeights(checkpoint.dit, _MeasuringKernels()) / "decoder" / "layers"
   for i in range(config.num_hidden_layers):
     layer = DitLayer(layers / i, config, config.window(i))
-    remembered = layer.cross_attn.remember(embedded)
-    hidden = [layer(h, time, positions, remembered, rows).realize() for h, time in zip(hidden, times, strict=True)]
+    kv = layer.cross_attn.project_kv(embedded)
+    hidden = [layer(h, time, positions, kv, rows).realize() for h, time in zip(hidden, times, strict=True)]
   return {name: np.sqrt(squares) for name, squares in layers.squares.items()}

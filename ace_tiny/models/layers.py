@@ -14,6 +14,11 @@ from ace_tiny.units import Floats
 # T rows, S rows attended to, W model width, H heads, G key heads, D head size
 
 
+def padded(ops: Kernels, array: Floats, rows: int) -> Tensor:
+  """The array on the device, with zero rows added to reach the length of a compiled shape."""
+  return ops.floats(np.pad(array, ((0, rows - len(array)), (0, 0))))
+
+
 def rope_table(config: StackConfig, positions: Array) -> Floats:
   """For each position, the cosines and then the sines."""
   exponents = np.arange(0, config.head_dim, 2, dtype=np.float32) / config.head_dim
@@ -37,6 +42,8 @@ class Positions:
 
 
 class RmsNorm:
+  """Root mean square normalisation with a learnt gain."""
+
   def __init__(self, w: Weights, config: StackConfig):
     self.ops, self.weight, self.epsilon = w.ops, w.floats("weight"), config.rms_norm_eps
 
@@ -49,6 +56,8 @@ class RmsNorm:
 
 
 class Mlp:
+  """The SwiGLU feed-forward block."""
+
   def __init__(self, w: Weights):
     self.ops = w.ops
     self.gate_up_proj = w.joined("gate_proj", "up_proj", swiglu=True)
@@ -60,7 +69,7 @@ class Mlp:
 
 
 class Attention:
-  """What self- and cross-attention have in common: normed heads, and the way out."""
+  """What self- and cross-attention have in common: normed heads, and the output projection."""
 
   def __init__(self, w: Weights, config: StackConfig):
     self.ops, self.size, self.epsilon = w.ops, config.head_dim, config.rms_norm_eps
@@ -78,6 +87,8 @@ class Attention:
 
 
 class SelfAttention(Attention):
+  """Grouped-query attention with rotary positions, over everything or a sliding window."""
+
   def __init__(self, w: Weights, config: StackConfig, window: int | None, causal: bool = False):
     super().__init__(w, config)
     self.qkv_proj = w.joined("q_proj", "k_proj", "v_proj")
@@ -93,21 +104,28 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
+  """Attention to the condition, with no positions."""
+
   def __init__(self, w: Weights, config: StackConfig):
     super().__init__(w, config)
     # The condition's keys and values are made once and read by every token of every step, so INT8 arithmetic leaves them exact.
     once = w.at("fp32") if w.ops.precision == "int8" else w
     self.q_proj, self.kv_proj, self.once = w.linear("q_proj"), once.joined("k_proj", "v_proj"), once.ops
 
-  def remember(self, condition_SW: Tensor) -> tuple[Tensor, Tensor]:
+  def project_kv(self, condition_SW: Tensor) -> tuple[Tensor, Tensor]:
+    """The condition's keys and values."""
     return self.keys_and_values(self.once.linear(condition_SW, self.kv_proj), 0)
 
-  def __call__(self, x_TW: Tensor, memory: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
-    mixed = self.ops.attention(self.queries(self.ops.linear(x_TW, self.q_proj)), *memory, length)
+  remember = project_kv  # TEMPORARY
+
+  def __call__(self, x_TW: Tensor, kv: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
+    mixed = self.ops.attention(self.queries(self.ops.linear(x_TW, self.q_proj)), *kv, length)
     return self.ops.linear(mixed, self.o_proj, residual=onto)
 
 
 class Layer:
+  """A pre-norm Qwen3 layer: self-attention, and then the MLP."""
+
   def __init__(self, w: Weights, config: StackConfig, window: int | None, causal: bool):
     self.input_layernorm = RmsNorm(w / "input_layernorm", config)
     self.self_attn = SelfAttention(w / "self_attn", config, window, causal)

@@ -1,4 +1,4 @@
-"""The way from a checkpoint to the device, one tensor at a time."""
+"""Loads weights from a checkpoint onto the device, one tensor at a time, with an adapter merged in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

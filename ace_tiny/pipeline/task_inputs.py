@@ -1,114 +1,113 @@
-"""What each task shows the DiT: a context for every frame, and a condition. None of it depends on the seed."""
+"""What each task asks of the engine: its source, region and prompts, and the sampler settings that its request names."""
 
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ace_tiny.audio.timbre_excerpt import timbre_excerpt
-from ace_tiny.pipeline.resolve import COVERS, covers, layout_of, uses_source
+from ace_tiny.engine.dit_input import DitInput, build_input, lengthened
+from ace_tiny.pipeline.resolve import COVERS, is_cover, layout_of, uses_source
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
-from ace_tiny.progress import Progress
+from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import Task
 from ace_tiny.request import Request
-from ace_tiny.sampling.sampler import MIN_FRAMES, Repaint
-from ace_tiny.units import FRAME_RATE, Floats
+from ace_tiny.sampling.guidance import Dcw
+from ace_tiny.sampling.repaint import renoised
+from ace_tiny.sampling.sampler import OnStep, Sampling, from_nearest, schedule
+from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
   from ace_tiny.engine.engine import Engine
 
 
 @dataclass(frozen=True)
-class DitInput:
-  context: Floats  # [frames, 128]: source channels, and then a mask that is 1 where the model is to compose
-  condition: Floats
-
-
-@dataclass(frozen=True)
 class TaskInputs:
-  view: DitInput
-  free_view: DitInput | None = None  # what a cover of less than full strength changes to
-  repaint: Repaint | None = None
+  """What the DiT is given for one request, whatever its seed."""
+
+  first: DitInput
+  after_cover: DitInput | None = None  # what a cover of less than full strength changes to, part of the way through
   cover_source: Floats | None = None  # as it was before any codes were made of it
 
 
+@dataclass
 class TaskInputBuilder:
-  """For requests that share a source and a reference, each of which is encoded once."""
+  """Builds the inputs of resolved requests that share a source and a reference, each of which is encoded once."""
 
-  def __init__(self, engine: "Engine", source: Floats | None, reference: Floats | None, progress: Progress):
-    self._engine, self._source, self._reference, self._progress = engine, source, reference, progress
-    self._encoded: dict[tuple[int, int], Floats] = {}
-    self._timbre: Floats | None = None
+  engine: "Engine"
+  source: Floats | None
+  reference: Floats | None
+  progress: Progress = no_progress
+  _placed: dict[tuple[int, int], Floats] = field(default_factory=dict, init=False)  # the source's latents in each layout
 
-  def __call__(self, request: Request) -> TaskInputs:
-    """`request` is resolved."""
-    canvas, task = layout_of(request, self._source), request.task_type
-    silence = self._engine.checkpoint.silence[: max(canvas.frames, MIN_FRAMES)]
-    source, cover_source, repaint, new = silence, None, None, np.ones_like(silence)
-    if uses_source(request, self._source):
-      source = self._lengthened(self._source_latents(canvas))
-      cover_source = source if task in COVERS else None
-      if task == "cover":
-        source = self._hints(self._engine.codes(source, self._counted("tokenizing")))[: len(silence)]
-    elif codes := request.codes():
-      source = self._lengthened(self._hints(codes))
-    if canvas.region:
-      repaint = Repaint(source, *canvas.region, request.repaint_strength)
-      new = new * (repaint.distances() == 0)
-      if task == "repaint":  # Lego hears the other tracks inside its region too.
-        source = np.where(new, silence, source)
-    condition, *free = self._conditions(request)
-    free_view = DitInput(np.hstack([silence, new]), free[0]) if free else None
-    return TaskInputs(DitInput(np.hstack([source, new]), condition), free_view, repaint, cover_source)
+  def build(self, request: Request, captions: list[list[int]] | None = None) -> TaskInputs:
+    """`captions` takes the place of the request's own `caption_ids`."""
+    engine = self.engine
+    layout = layout_of(request, self.source)
+    source = cover_source = None
+    if uses_source(request, self.source):
+      source = lengthened(self._source_latents(layout), engine.checkpoint.silence)
+      cover_source = source if request.task_type in COVERS else None
+      if request.task_type == "cover":
+        source = engine.audio_codes.detokenize(engine.audio_codes.tokenize(source, self.progress), self.progress)
+    elif request.codes():
+      source = engine.audio_codes.detokenize(request.codes(), self.progress)
 
-  def _lengthened(self, latents: Floats) -> Floats:
-    return np.concatenate([latents, self._engine.checkpoint.silence[: max(0, MIN_FRAMES - len(latents))]])
+    lyric_ids = engine.tokenizer.lyric_ids(request.prompt())
+    condition, *later = engine.conditions.build(lyric_ids, self._timbre, captions or caption_ids(engine, request), self.progress)
+    first = build_input(
+      engine.checkpoint.silence,
+      condition,
+      layout.frames,
+      source,
+      layout.region,
+      repaint_strength=request.repaint_strength,
+      hide_region=request.task_type == "repaint",  # Lego hears the other tracks inside its region too.
+    )
+    after_cover = build_input(engine.checkpoint.silence, later[0], layout.frames) if later else None
+    return TaskInputs(first, after_cover, cover_source)
 
-  def _source_latents(self, canvas: SourceLayout) -> Floats:
-    assert self._source is not None
-    if (key := (canvas.lead_frames, canvas.frames)) not in self._encoded:
-      placed = canvas.placed(self._source, self._engine.checkpoint.silence)
-      self._encoded[key] = self._encode(placed) if is_pcm(placed) else placed
-    return self._encoded[key]
+  @functools.cached_property
+  def _timbre(self) -> Floats:
+    return self.engine.conditions.rows("timbre", [self.reference], self.progress)[0]
 
-  def _encode(self, pcm: Floats) -> Floats:
-    windows = itertools.count(1)
-    self._progress("encoding", 0, 0)
-    return self._engine.encode(pcm, lambda: self._progress("encoding", next(windows), 0))
-
-  def _hints(self, codes: list[int]) -> Floats:
-    return self._engine.hints(codes, self._counted("detokenizing"))
-
-  def _counted(self, stage: str) -> Callable[[int, int], None]:
-    self._progress(stage, 0, 0)
-    return lambda done, total: self._progress(stage, done, total)
-
-  def _conditions(self, request: Request) -> list[Floats]:
-    engine, reference = self._engine, self._reference
-    if self._timbre is None:
-      if reference is not None and is_pcm(reference):
-        reference = self._encode(timbre_excerpt(reference))
-      elif reference is not None and len(reference) > engine.checkpoint.dit.config.timbre_fix_frame:
-        reference = timbre_excerpt(reference, FRAME_RATE)
-      self._progress("preparing", 0, 3)
-      self._timbre = engine.encoders.timbre_rows(reference)
-    self._progress("preparing", 1, 3)
-    lyric = engine.encoders.lyric_rows(engine.tokenizer.lyric_ids(request.prompt()))
-    self._progress("preparing", 2, 3)
-    return [np.concatenate([lyric, self._timbre, text]) for text in engine.encoders.text_rows(caption_ids(engine, request))]
+  def _source_latents(self, layout: SourceLayout) -> Floats:
+    assert self.source is not None
+    key = layout.lead_frames, layout.frames
+    if key not in self._placed:
+      placed = layout.placed(self.source, self.engine.checkpoint.silence)
+      self._placed[key] = self.engine.codec.encode(placed, self.progress) if is_pcm(placed) else placed
+    return self._placed[key]
 
 
 def caption_ids(engine: "Engine", request: Request) -> list[list[int]]:
-  """The task's prompt, and for a cover of less than full strength that of text2music too."""
-  tokenizer, track = engine.tokenizer, " | ".join(request.tracks())
-  task: Task = "cover" if covers(request) else "text2music"
+  """The tokens of the task's prompt, and for a cover of less than full strength those of text2music too."""
+  task: Task = "cover" if is_cover(request) else "text2music"
   if request.task_type in ("repaint", "lego", "extract", "complete"):
     task = request.task_type
-  prompt = tokenizer.fitted(request.prompt(), task, request.duration, track)
-  first = tokenizer.encode(prompt.caption_text(task, request.duration, track))
+
+  track = " | ".join(request.tracks())
+  prompt = engine.tokenizer.fitted(request.prompt(), task, request.duration, track)
+  first = engine.tokenizer.encode(prompt.caption_text(task, request.duration, track))
   if task != "cover" or request.audio_cover_strength == 1:
     return [first]
   # The official handler cuts the second prompt to the length of the first, even if that drops its end token.
-  return [first, tokenizer.encode(prompt.caption_text("text2music", request.duration))[: len(first)]]
+  return [first, engine.tokenizer.encode(prompt.caption_text("text2music", request.duration))[: len(first)]]
+
+
+def sample_task(engine: "Engine", request: Request, inputs: TaskInputs, noise: Floats, on_step: OnStep | None = None) -> Floats:
+  """Latents from noise, by the schedule, solver and guidance that a resolved request names."""
+  times = request.timesteps()
+  if inputs.cover_source is not None and request.cover_noise_strength:  # It starts part of the way, from the source in noise.
+    times = from_nearest(times or schedule(request.inference_steps, request.shift), 1 - request.cover_noise_strength)
+    noise = renoised(inputs.cover_source, noise, times[0])
+
+  dcw = Dcw(request.dcw_mode, request.dcw_scaler, request.dcw_high_scaler)
+  return engine.denoiser.sample(
+    inputs.first,
+    noise,
+    Sampling(request.inference_steps, request.shift, request.guidance_scale, request.solver),
+    seed=request.seed,
+    times=times,
+    dcw=dcw if dcw.scaler + dcw.high_scaler else None,
+    switch=(request.audio_cover_strength, inputs.after_cover) if inputs.after_cover else None,
+    on_step=on_step,
+  )

@@ -1,4 +1,4 @@
-"""One result: its latents, the request that makes it again, and its sound."""
+"""A generated track: its latents, the request that makes it again, and their decoding to PCM or a file."""
 
 import os
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ import numpy as np
 from ace_tiny.audio.files import AudioWriter, audio_bytes
 from ace_tiny.audio.formats import AudioFormat, name_for
 from ace_tiny.audio.levels import limited, normalized
-from ace_tiny.errors import Failure
+from ace_tiny.errors import Failure, Setting
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
 from ace_tiny.progress import Progress
 from ace_tiny.request import Request
 from ace_tiny.request_files import request_json
-from ace_tiny.sampling.sampler import faded
+from ace_tiny.sampling.repaint import crossfade_region
 from ace_tiny.system.files import require_writable, sidecar_path, writing
 from ace_tiny.units import FRAME_SAMPLES, SAMPLE_RATE, Floats
 
@@ -34,17 +34,20 @@ def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | 
 
 
 class Track:
-  """Each method decodes the latents afresh."""
+  """One result of a request. Each method decodes the latents afresh."""
 
   request: Request  # resolved, with this track's own seed
   latents: Floats  # [frames, 64]
 
   def __init__(
-    self, request: Request, latents: Floats, engine: "Engine", canvas: SourceLayout, source: Floats | None, progress: Progress
+    self, request: Request, latents: Floats, engine: "Engine", layout: SourceLayout, source: Floats | None, progress: Progress
   ):
-    self.request, self.latents = request, latents
-    self._engine, self._canvas, self._progress = engine, canvas, progress
-    self._original = source if canvas.region and source is not None and is_pcm(source) else None
+    self.request = request
+    self.latents = latents
+    self._engine = engine
+    self._layout = layout
+    self._progress = progress
+    self._original = source if layout.region and source is not None and is_pcm(source) else None
 
   def pcm(self) -> Floats:
     """48 kHz stereo, as [samples, 2]."""
@@ -60,12 +63,13 @@ class Track:
     An earlier pair is moved aside, as `song.old-1.flac` and `song.old-1.flac.json`. A failure leaves it as it was.
     """
     path = Path(path)
-    writer = AudioWriter(path, form := file_format(self.request, path, bitrate_kbps), keep_earlier=True)
+    audio_format = file_format(self.request, path, bitrate_kbps)
+    writer = AudioWriter(path, audio_format, keep_earlier=True)
     require_writable(sidecar_path(path))
     with writing(sidecar_path(path)) as scratch:
       scratch.write_bytes(request_json(self.request))
       with writer:
-        for block in self._blocks(raw=form.name == "wav32"):
+        for block in self._blocks(raw=audio_format.name == "wav32"):
           writer.write(block)
 
   def _blocks(self, raw: bool) -> Iterator[Floats]:
@@ -76,27 +80,32 @@ class Track:
     return blocks if peak_clip is None else normalized(blocks, peak_clip)
 
   def _decoded(self, start: int, stop: int, limit: bool) -> Iterator[Floats]:
-    def checked() -> Iterator[Floats]:
-      frames = 0
-      self._progress("decoding", 0, stop - start)
-      for block in self._engine.decode(self.latents, start, stop):
-        if not np.isfinite(block).all():
-          raise Failure(f"The model gave non-finite audio at --precision {self._engine.ops.precision}. Try --precision fp32.")
-        self._progress("decoding", frames := frames + len(block) // FRAME_SAMPLES, stop - start)
-        yield block
+    blocks = self._checked_blocks(start, stop)
+    return limited(blocks) if limit else blocks
 
-    return limited(checked()) if limit else checked()
+  def _checked_blocks(self, start: int, stop: int) -> Iterator[Floats]:
+    frames = 0
+    self._progress("decoding", 0, stop - start)
+    for block in self._engine.decode(self.latents, start, stop):
+      if not np.isfinite(block).all():
+        used, cure = Setting("precision", self._engine.ops.precision), Setting("precision", "fp32")
+        raise Failure("The model gave non-finite audio at ", used, ". Try ", cure, ".")
+      frames += len(block) // FRAME_SAMPLES
+      self._progress("decoding", frames, stop - start)
+      yield block
 
   def _spliced(self, source: Floats, limit: bool) -> Iterator[Floats]:
     """Only the region and its crossfades are decoded. All else is the source's own samples, which no limiter touches."""
-    assert self._canvas.region
-    original, (start, stop) = self._canvas.placed(source, self._engine.checkpoint.silence), self._canvas.region
+    original = self._layout.placed(source, self._engine.checkpoint.silence)
+    start, stop = self._layout.region or (0, len(self.latents))
     fade = round(CROSSFADE_S * (1 - self.request.repaint_strength) * SAMPLE_RATE)
     margin = -(-fade // FRAME_SAMPLES)
     first, last = max(0, start - margin), min(len(self.latents), stop + margin)
-    yield original[: (at := first * FRAME_SAMPLES)]
+
+    at = first * FRAME_SAMPLES
+    yield original[:at]
     for block in self._decoded(first, last, limit):
       old = original[at : at + len(block)]
-      yield faded(block, old, start * FRAME_SAMPLES, stop * FRAME_SAMPLES, fade, at, len(self.latents) * FRAME_SAMPLES)
+      yield crossfade_region(block, old, start * FRAME_SAMPLES, stop * FRAME_SAMPLES, fade, at, len(self.latents) * FRAME_SAMPLES)
       at += len(block)
     yield original[at:]

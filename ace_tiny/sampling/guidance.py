@@ -1,4 +1,4 @@
-"""Two ways to steer a sampler's step: guidance of the velocity, and a wavelet correction of the latents."""
+"""Classifier-free guidance of the velocity (APG), and a wavelet correction of the latents (DCW)."""
 
 from dataclasses import dataclass
 from typing import Literal

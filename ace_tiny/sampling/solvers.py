@@ -1,12 +1,15 @@
-"""How one velocity moves the latents from t to t_next. Each solver evaluates the model once a step, and serves one run."""
+"""The solvers, which move the latents from t to t_next along a velocity. Each evaluates the model once a step.
+
+To add one, write it here and name it in `SOLVERS`. Requests, flags and config files take their choices from that table.
+"""
 
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ace_tiny.checkpoint.config import SolverName
 from ace_tiny.sampling.noise import philox_noise
 from ace_tiny.units import Floats
 
@@ -21,13 +24,14 @@ def euler(x: Floats, v: Floats, t: float, t_next: float) -> Floats:
 
 
 class Sde:
-  """Go to the clean estimate, and add fresh noise. The official sampler leaves it unseeded; this is acestep.cpp's seeding."""
+  """Goes to the clean estimate, and adds fresh noise. The official sampler leaves it unseeded; this is acestep.cpp's seeding."""
 
   def __init__(self, seed: int):
     self._seeds = itertools.count(seed + 1)
 
   def __call__(self, x: Floats, v: Floats, t: float, t_next: float) -> Floats:
-    return t_next * philox_noise(next(self._seeds), len(x)) + (1 - t_next) * (x - t * v)
+    noise = philox_noise(next(self._seeds), len(x))
+    return t_next * noise + (1 - t_next) * (x - t * v)
 
 
 class Dpm3m:
@@ -53,7 +57,8 @@ class Stork4:
     self._earlier: deque[tuple[Floats, float]] = deque(maxlen=2)  # velocities with the length of their steps, latest first
 
   def __call__(self, x: Floats, v: Floats, t: float, t_next: float) -> Floats:
-    h, mean = t - t_next, v
+    h = t - t_next
+    mean = v
     for order, derivative in enumerate(self._derivatives(v), 1):
       if np.linalg.norm(derivative) * self._earlier[0][1] ** order > STORK_GUARD * np.linalg.norm(v) > 0:
         break
@@ -72,6 +77,11 @@ class Stork4:
     return [first, ((v2 - v1) / h2 - first) * (2 / (h1 + h2))]
 
 
-def solver(name: SolverName, seed: int) -> Solver:
-  solvers: dict[SolverName, Solver] = {"euler": euler, "sde": Sde(seed), "dpm3m": Dpm3m(), "stork4": Stork4()}
-  return solvers[name]
+# Each makes the solver for one run, from the run's seed.
+SOLVERS: dict[str, Callable[[int], Solver]] = {
+  "euler": lambda seed: euler,
+  "sde": Sde,
+  "dpm3m": lambda seed: Dpm3m(),
+  "stork4": lambda seed: Stork4(),
+}
+SolverName: TypeAlias = Literal[*SOLVERS]  # type: ignore[valid-type]

@@ -1,4 +1,4 @@
-"""An identity as a safetensors file.
+"""Reads and writes an identity: the safetensors file of condition rows that `prepare` makes and `play --identity` uses.
 
 metadata  format, version, weights (their fingerprint), and as JSON: prompt, roles
 tensors   lyric, timbre, text.ROLE.TASK.FRAMES for each role and window, and lyric.ROLE where a role's tag changes the lyrics;
@@ -31,6 +31,8 @@ def text_key(role: str, task: Task, window_frames: int) -> str:
 
 @dataclass(frozen=True)
 class Identity:
+  """A prompt with its condition rows for every role, encoded ahead by the weights that `weights` fingerprints."""
+
   prompt: Prompt
   roles: dict[str, str]
   weights: str
@@ -56,8 +58,9 @@ class Identity:
         raise ValueError("it holds other tensors")
       if metadata["version"] != VERSION:
         raise BadInput(f"{name} is an identity of version {metadata['version']!r}, and this reads {VERSION}. Upgrade ace-tiny.")
+
       width = rows["timbre"].shape[1:]
-      if "lyric" not in rows or not all(_is_sound(array, width) for array in rows.values()):
+      if "lyric" not in rows or not all(_is_valid(array, width) for array in rows.values()):
         raise ValueError("a tensor is missing, misshapen or not finite")
       prompt = msgspec.json.decode(metadata["prompt"], type=Prompt)
       return cls(prompt, msgspec.json.decode(metadata["roles"], type=dict[str, str]), metadata["weights"], rows)
@@ -71,5 +74,5 @@ def read_identity(path: Path) -> Identity:
   return Identity.from_bytes(path.read_bytes(), path)
 
 
-def _is_sound(array: Floats, width: tuple[int, ...]) -> bool:
+def _is_valid(array: Floats, width: tuple[int, ...]) -> bool:
   return array.dtype == np.float32 and array.ndim == 2 and array.shape[1:] == width and bool(np.isfinite(array).all())

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from ace_tiny.checkpoint.published import XL_TURBO
-from ace_tiny.checkpoint.tensors import open_tensors
+from ace_tiny.checkpoint.safetensors_reader import open_tensors
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import INSTRUMENTAL
 from ace_tiny.request import Request
@@ -27,7 +27,7 @@ VERSION = 1  # in each file's metadata; a file with none is version 1
 OFFICIAL_DCW = {"dcw_mode": "double", "dcw_scaler": 0.05, "dcw_high_scaler": 0.02}
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class CaseRequest(msgspec.Struct, frozen=True):
   """A request, in the words of the official handler."""
 
   caption: str = ""
@@ -62,11 +62,13 @@ class Recipe(msgspec.Struct, frozen=True):
       "audio_cover_strength": self.cover_strength,
       "audio_codes": list(self.audio_codes),
     }
-    return Request(**fields_of((fields | (OFFICIAL_DCW if self.dcw else {})).items(), planning=False))
+    return Request(**fields_of((fields | (OFFICIAL_DCW if self.dcw else {})).items()))
 
 
 class CaseEntry(msgspec.Struct, frozen=True):
-  request: Recipe | None = None
+  """What `requests.json` says of one case."""
+
+  request: CaseRequest | None = None
   origin: str | None = msgspec.field(name="from", default=None)  # the case whose request this one shares
   strings: tuple[str, ...] = ()
   adapter: str | None = None  # a folder or a file beside the case
@@ -74,10 +76,12 @@ class CaseEntry(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Case:
+  """One reference case. Its tensors are read from the file when they are asked for."""
+
   path: Path
   shapes: dict[str, list[int]]
   weights: str | None  # the fingerprint of the checkpoint, where the file gives it
-  request: Recipe | None
+  request: CaseRequest | None
   strings: tuple[str, ...]
   adapter: Path | None
 
@@ -97,6 +101,7 @@ class Case:
     return self[key] if key in self.shapes else None
 
   def whole(self, key: str) -> Array:
+    """A tensor as it is stored."""
     if key not in self:
       raise BadInput(f"{self.path} has no tensor `{key}`, which a case of that name needs. Save the case again.")
     with open_tensors(self.path) as file:
@@ -111,10 +116,12 @@ class Case:
 
 
 def read_cases(folder: Path) -> list[Case]:
-  entries, cases = _read_requests(folder, CaseEntry), []
+  entries = _read_requests(folder, CaseEntry)
+  cases = []
   for path in sorted(folder.glob("[!.]*.safetensors")):
     with open_tensors(path) as file:
-      shapes, metadata = {key: file.get_slice(key).get_shape() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+      shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+      metadata = file.metadata() or {}
     if metadata.get("version", "1") != str(VERSION):
       raise BadInput(f"{path} is a case of version {metadata['version']}, and this release reads {VERSION}. Upgrade ace-tiny.")
     entry = entries.get(path.stem, CaseEntry())
@@ -125,7 +132,7 @@ def read_cases(folder: Path) -> list[Case]:
 
 
 def save_case(folder: Path, name: str, tensors: dict[str, Array], weights: str) -> None:
-  """Tensors are given without their batch axis."""
+  """Add a case to a folder. Tensors are given without their batch axis."""
   entries: dict[str, object] = {**_read_requests(folder, msgspec.Raw), name: {}}
   with replacing(folder / f"{name}.safetensors") as scratch:
     batched = {key: np.ascontiguousarray(tensor[None]) for key, tensor in tensors.items()}

@@ -1,64 +1,68 @@
 """What each kind of case runs, by the same calls that playing and `generate` make, and which stored outputs it is held to."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
-from ace_tiny.checkpoint.config import Sampling
+from ace_tiny.checkpoint.locate import has_planner, locate_planner
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
-from ace_tiny.kernels.precision import Precision
+from ace_tiny.engine.dit_input import DitInput
+from ace_tiny.engine.engine import Engine
+from ace_tiny.kernels.precision import INT8_PRECISIONS
 from ace_tiny.pipeline.resolve import layout_of, resolve
-from ace_tiny.pipeline.sampling import sample
-from ace_tiny.pipeline.task_inputs import DitInput, TaskInputBuilder, TaskInputs, caption_ids
+from ace_tiny.pipeline.task_inputs import TaskInputBuilder, TaskInputs, caption_ids, sample_task
+from ace_tiny.planner.planner import Planner
+from ace_tiny.progress import no_progress
 from ace_tiny.request import TaskType
 from ace_tiny.sampling.noise import philox_noise
-from ace_tiny.sampling.sampler import Repaint
+from ace_tiny.sampling.repaint import Repaint
+from ace_tiny.sampling.sampler import Sampling
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, Floats
-from evidence.gates import planner, training
-from evidence.gates.cases import REQUESTS, Case, Recipe
+from evidence.gates import training
+from evidence.gates.cases import REQUESTS, Case, CaseRequest
 from evidence.gates.limits import Array, Stage
 
-if TYPE_CHECKING:
-  from ace_tiny.engine.engine import Engine
+WEIGHTLESS = ("tokens", "noise")
+UNQUANTISED = ("condition", "fsq", "e2e", "train")  # Their limits leave no room for rounded weights.
 
 
 class Output(NamedTuple):
+  """One output of ours, its reference, and the stage whose limits apply to it."""
+
   name: str
   stage: Stage
   got: Array
   want: Array
 
 
-def _tokens(engine: "Engine", case: Case) -> Iterator[Output]:
+def _tokens(engine: Engine, case: Case) -> Iterator[Output]:
   for i, text in enumerate(case.strings):
     yield Output(f"ids_{i}", "ids", np.array(engine.tokenizer.encode(text)), case.whole(f"ids_{i}"))
 
 
-def _noise(engine: "Engine", case: Case) -> Iterator[Output]:
+def _noise(engine: Engine, case: Case) -> Iterator[Output]:
   for key in case.shapes:
     rounding, _, seed = key.partition("_")
     yield Output(key, "noise", philox_noise(int(seed), len(case[key]), rounded=rounding == "bf16"), case[key])
 
 
-def _condition(engine: "Engine", case: Case) -> Iterator[Output]:
-  encoders, text_ids, lyric_ids = engine.encoders, case["text_ids"].tolist(), case["lyric_ids"].tolist()
-  yield Output("text_hidden", "encoder", encoders.text_hidden(text_ids), case["text_hidden"])
-  yield Output("lyric_hidden", "encoder", encoders.embed(lyric_ids), case["lyric_hidden"])
-  rows = encoders.lyric_rows(lyric_ids), encoders.timbre_rows(case["timbre_latents"]), *encoders.text_rows([text_ids])
-  yield Output("condition", "encoder", np.concatenate(rows), case["condition"])
+def _condition(engine: Engine, case: Case) -> Iterator[Output]:
+  text_ids, lyric_ids = case["text_ids"].tolist(), case["lyric_ids"].tolist()
+  yield Output("text_hidden", "encoder", engine.encoders.text_hidden(text_ids), case["text_hidden"])
+  yield Output("lyric_hidden", "encoder", engine.encoders.embed(lyric_ids), case["lyric_hidden"])
+  [condition] = engine.conditions.build(lyric_ids, engine.encoders.timbre_rows(case["timbre_latents"]), [text_ids])
+  yield Output("condition", "encoder", condition, case["condition"])
 
 
-def _fsq(engine: "Engine", case: Case) -> Iterator[Output]:
-  from ace_tiny.engine.audio_codes import projected  # It imports tinygrad, which `--help` must not.
-
-  yield Output("projected", "encoder", projected(engine.checkpoint, engine.ops, case["latents"]), case["projected"])
-  yield Output("codes", "ids", np.array(engine.codes(case["latents"])), case["codes"])
-  yield Output("hints", "encoder", engine.hints(case["codes"].tolist()), case["hints"])
+def _fsq(engine: Engine, case: Case) -> Iterator[Output]:
+  yield Output("projected", "encoder", engine.audio_codes.project(case["latents"]), case["projected"])
+  yield Output("codes", "ids", np.array(engine.audio_codes.tokenize(case["latents"])), case["codes"])
+  yield Output("hints", "encoder", engine.audio_codes.detokenize(case["codes"].tolist()), case["hints"])
 
 
-def _dit(engine: "Engine", case: Case) -> Iterator[Output]:
+def _dit(engine: Engine, case: Case) -> Iterator[Output]:
   t = float(case["t"])
   r = float(case["t_r"]) if "t_r" in case else t
   if "time_embed" in case:
@@ -68,39 +72,41 @@ def _dit(engine: "Engine", case: Case) -> Iterator[Output]:
   for key, strength in {"velocity": 1.0 if case.adapter else 0, "velocity_half": 0.5, "velocity_without": 0}.items():
     if key == "velocity" or (key in case and case.adapter):
       choice = replace(engine.choice, adapter=str(case.adapter), adapter_scale=strength)
-      denoiser = (type(engine)(engine.checkpoint, choice) if strength else engine).denoiser
+      denoiser = (Engine(engine.checkpoint, choice) if strength else engine).denoiser
       yield Output(key, "dit", denoiser.velocity(case["x"], case["context"], case["condition"], t, r), case[key])
 
 
-def _sample(engine: "Engine", case: Case) -> Iterator[Output]:
-  noise, repaint, steps = case["noise"], None, {}
+def _sample(engine: Engine, case: Case) -> Iterator[Output]:
+  """The case gives the DiT's input, so that only the sampler is judged."""
+  noise = case["noise"]
+  repaint = None
   if "repaint_mask" in case:
-    source, new = case["source"], np.flatnonzero(case["repaint_mask"])
-    repaint = Repaint(np.pad(source, ((0, len(noise) - len(source)), (0, 0))), int(new[0]), int(new[-1]) + 1)
+    source = np.pad(case["source"], ((0, len(noise) - len(case["source"])), (0, 0)))
+    new = np.flatnonzero(case["repaint_mask"])
+    repaint = Repaint(source, int(new[0]), int(new[-1]) + 1)
+
+  got = {}
 
   def keep(done: int, _: int, current: Callable[[], Floats]) -> None:
-    if (key := f"x_after_{done}") in case:
-      steps[key] = current()
+    if f"x_after_{done}" in case:
+      got[f"x_after_{done}"] = current()
 
-  staged = TaskInputs(DitInput(case["context"], case["condition"]), repaint=repaint)
-  latents = sample(engine, (case.request or Recipe()).as_request(), staged, noise, keep)
-  for key, got in (steps | {"latents": latents}).items():
-    yield Output(key, "dit", got, case[key])
+  inputs = TaskInputs(DitInput(case["context"], case["condition"], repaint))
+  got["latents"] = sample_task(engine, (case.request or CaseRequest()).as_request(), inputs, noise, keep)
+  yield from (Output(key, "dit", latents, case[key]) for key, latents in got.items())
 
 
-def _vae_encode(engine: "Engine", case: Case) -> Iterator[Output]:
-  moments = engine.codec.moments(case["pcm"].T)
+def _vae_encode(engine: Engine, case: Case) -> Iterator[Output]:
+  pcm = case["pcm"].T
+  moments = np.concatenate(list(engine.codec.stream_moments([pcm], len(pcm) // FRAME_SAMPLES)))
   yield Output("mean", "vae", moments[:, :LATENT_CHANNELS], case["mean"])
   yield Output("scale", "vae", moments[:, LATENT_CHANNELS:], case["scale"])
 
 
-def _vae_decode(engine: "Engine", case: Case) -> Iterator[Output]:
-  return _audio(engine, case, case["latents"], "vae")
-
-
-def _audio(engine: "Engine", case: Case, latents: Floats, stage: Stage) -> Iterator[Output]:
+def _audio(engine: Engine, case: Case, latents: Floats, stage: Stage) -> Iterator[Output]:
   """A long case stores excerpts, and the level of every frame."""
-  pcm, want = np.concatenate(list(engine.decode(latents))).T, case.whole("pcm")
+  pcm = np.concatenate(list(engine.decode(latents))).T
+  want = case.whole("pcm")
   if "pcm_starts" not in case:
     yield Output("pcm", stage, pcm[None], want)
     return
@@ -109,39 +115,52 @@ def _audio(engine: "Engine", case: Case, latents: Floats, stage: Stage) -> Itera
   yield Output("pcm_frame_rms", stage, levels, case.whole("pcm_frame_rms"))
 
 
-def _end_to_end(engine: "Engine", case: Case) -> Iterator[Output]:
-  recipe, source = case.request or Recipe(), case.get("source")
-  if source is not None and recipe.task == "repaint":  # The duration counts kept and new frames together.
-    source = np.concatenate([source, engine.checkpoint.silence[len(source) : round(FRAME_RATE * recipe.duration)]])
-  request = resolve(recipe.as_request(), engine.checkpoint, source)
-  [ids, *_], prompt, tokenizer = caption_ids(engine, request), request.prompt(), engine.tokenizer
+def _end_to_end(engine: Engine, case: Case) -> Iterator[Output]:
+  official = case.request or CaseRequest()
+  source = case.get("source")
+  if source is not None and official.task == "repaint":  # The duration counts kept and new frames together.
+    source = np.concatenate([source, engine.checkpoint.silence[len(source) : round(FRAME_RATE * official.duration)]])
+  request = resolve(official.as_request(), engine.checkpoint, source)
+  layout = layout_of(request, source)
+
+  prompt = request.prompt()
+  captions = caption_ids(engine, request)
   # The official model cuts a long prompt from its end, where we shorten the caption. Such a case runs on the official cut.
-  if is_long := tokenizer.fitted(prompt, "text2music", request.duration) != prompt:
-    ids = tokenizer.encode(prompt.caption_text("text2music", request.duration), CAPTION_TOKENS)
-  yield Output("text_ids", "ids", np.array(ids), case["text_ids"])
-  yield Output("lyric_ids", "ids", np.array(engine.tokenizer.lyric_ids(request.prompt())), case["lyric_ids"])
-  staged, canvas = TaskInputBuilder(engine, source, case.get("reference"), lambda *_: None)(request), layout_of(request, source)
-  if is_long:
-    before_text = staged.view.condition[: -len(caption_ids(engine, request)[0])]
-    staged = TaskInputs(DitInput(staged.view.context, np.concatenate([before_text, *engine.encoders.text_rows([ids])])))
+  if engine.tokenizer.fitted(prompt, "text2music", request.duration) != prompt:
+    captions = [engine.tokenizer.encode(prompt.caption_text("text2music", request.duration), CAPTION_TOKENS)]
+  yield Output("text_ids", "ids", np.array(captions[0]), case["text_ids"])
+  yield Output("lyric_ids", "ids", np.array(engine.tokenizer.lyric_ids(prompt)), case["lyric_ids"])
+
+  inputs = TaskInputBuilder(engine, source, case.get("reference")).build(request, captions)
   if "condition" in case:
-    yield Output("condition", "encoder", staged.view.condition, case["condition"])
-  latents = sample(engine, request, staged, philox_noise(request.seed, len(staged.view.context)), lambda *_: None)
-  yield Output("latents", "latents from a seed", latents[: canvas.frames], case["latents"])
-  usual = Sampling(recipe.steps, recipe.shift, recipe.guidance) == engine.sampling(repaint=True) and not recipe.dcw
-  if recipe.task == "repaint" and usual:
-    played = engine.compose(staged.view.condition, canvas.frames, request.seed, source=source, region=canvas.region)
+    yield Output("condition", "encoder", inputs.first.condition, case["condition"])
+  latents = sample_task(engine, request, inputs, philox_noise(request.seed, len(inputs.first.context)))[: layout.frames]
+  yield Output("latents", "latents from a seed", latents, case["latents"])
+
+  is_default = Sampling(official.steps, official.shift, official.guidance) == engine.sampling(repaint=True) and not official.dcw
+  if official.task == "repaint" and is_default:
+    played = engine.compose(inputs.first.condition, layout.frames, request.seed, source=source, region=layout.region)
     yield Output("latents, as `play` composes them", "latents from a seed", played, case["latents"])
-  yield from _audio(engine, case, latents[: canvas.frames], "audio from a seed")
+  yield from _audio(engine, case, latents, "audio from a seed")
 
 
-def _planner(engine: "Engine", case: Case) -> Iterator[Output]:
-  got = planner.logits(engine.choice, case["prompt_ids"].tolist(), case["continuation_ids"].tolist())
-  yield Output("logits", "planner", got, case["logits"])
+def _planner(engine: Engine, case: Case) -> Iterator[Output]:
+  """Logits after a prompt that is read in bulk, and after each further token through the KV cache.
+
+  A shorter sequence runs beside it, as the null prompt does in guidance.
+  """
+  prompt, continuation = case["prompt_ids"].tolist(), case["continuation_ids"].tolist()
+  weights = locate_planner(engine.choice)
+  network = Planner(weights, replace(engine.choice, precision="fp32")).network(no_progress)
+  network.start([len(prompt) + len(continuation)] * 2)
+
+  steps = [{0: prompt[:3], 1: prompt}, *({0: [token], 1: [token]} for token in continuation)]
+  logits = [network.extend(step, range(weights.config.vocab_size), lambda: None)[1] for step in steps]
+  yield Output("logits", "planner", np.stack(logits), case["logits"])
 
 
 # By how a case's name begins, from the model's first stage to its last.
-CHECKS: dict[str, Callable[["Engine", Case], Iterator[Output]]] = {
+CHECKS: dict[str, Callable[[Engine, Case], Iterator[Output]]] = {
   "tokens": _tokens,
   "noise": _noise,
   "condition": _condition,
@@ -149,31 +168,38 @@ CHECKS: dict[str, Callable[["Engine", Case], Iterator[Output]]] = {
   "dit": _dit,
   "sample": _sample,
   "vae_encode": _vae_encode,
-  "vae_decode": _vae_decode,
+  "vae_decode": lambda engine, case: _audio(engine, case, case["latents"], "vae"),
   "e2e": _end_to_end,
   "lm": _planner,
   "train": lambda engine, case: (Output(*output) for output in training.outputs(engine, case)),
 }
-WEIGHTLESS = ("tokens", "noise")
-UNQUANTISED = ("condition", "fsq", "e2e", "train")  # Their limits leave no room for rounded weights.
 
 
 def kind(case: Case) -> str | None:
+  """The case's key in `CHECKS`."""
   return next((kind for kind in CHECKS if f"{case.name}_".startswith(f"{kind}_")), None)
 
 
-def why_not(case: Case, precision: Precision) -> str | None:
-  """Why the case cannot be run, if it cannot."""
-  if kind(case) is None or (case.request and case.request.task not in get_args(TaskType)):
+def why_not(engine: Engine, case: Case) -> str | None:
+  """Why the case cannot be run on this engine, if it cannot."""
+  name = kind(case)
+  if name is None or (case.request and case.request.task not in get_args(TaskType)):
     return "ace-tiny does not know this kind of case"
   if (
-    (kind(case) == "e2e" and not case.request)
-    or (kind(case) == "tokens" and not case.strings)
+    (name == "e2e" and not case.request)
+    or (name == "tokens" and not case.strings)
     or ("velocity_without" in case and not case.adapter)
   ):
     return f"{REQUESTS} does not give its inputs"
-  if kind(case) == "e2e" and precision != "fp32":
+  if name == "e2e" and engine.ops.precision != "fp32":
     return "it has limits only for --precision fp32"
-  if kind(case) == "train" and precision in ("int8", "int8-storage"):
+  if name == "train" and engine.ops.precision in INT8_PRECISIONS:
     return "training needs 16 bits or more"
+  if name == "lm" and not has_planner(engine.choice):
+    return "the checkpoint has no planner"
+
+  checkpoint = engine.checkpoint
+  is_rounded = (checkpoint.dit.has_blocks or checkpoint.text.has_blocks) and case.weights != checkpoint.fingerprint
+  if (name in UNQUANTISED and is_rounded) or (name == "lm" and locate_planner(engine.choice).has_blocks):
+    return "it has limits only for weights that are not quantised"
   return None

@@ -30,6 +30,8 @@ FROM_A_SEED = ("noise", "latents from a seed", "audio from a seed")
 
 @dataclass(frozen=True)
 class Distance:
+  """Three measures of the error of an output, or the limit on each."""
+
   rel_rmse: float  # norm(got - want) / norm(want)
   peak_rel: float  # max |got - want| / max |want|
   cosine: float

@@ -4,7 +4,6 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from evidence import seeded_inputs
 from evidence.gates.cases import read_cases, save_case
 from evidence.gates.limits import Array
 from evidence.seeded_inputs import INSTRUMENTAL, SUNG, WINDOW_FRAMES, context_after, normal
-from evidence.subprocess_proxy import isolated
+from evidence.subprocess_proxy import Proxy, isolated
 
 log = logging.getLogger(__name__)
 
@@ -25,53 +24,48 @@ Tensors = dict[str, Array]
 
 
 class Oracle:
-  def __init__(self, checkpoint: Checkpoint, peer: Callable[..., Any]):
-    self._checkpoint, self._peer = checkpoint, peer
+  """Makes the tensors of each kind of case from seeded inputs, with the diffusers model that `reference` stands for."""
+
+  def __init__(self, checkpoint: Checkpoint, reference: Proxy):
+    self._checkpoint = checkpoint
+    self._reference = reference
     self.condition = functools.cache(self._condition)
 
   def _condition(self, prompt: Prompt) -> Tensors:
-    tokenizer, timbre = (
-      Tokenizer(self._checkpoint.text),
-      self._checkpoint.silence[: self._checkpoint.dit.config.timbre_fix_frame],
-    )
-    text, lyric = (
-      np.array(ids, np.int32) for ids in (tokenizer.caption_ids(prompt, "text2music", 15), tokenizer.lyric_ids(prompt))
-    )
-    outputs: Tensors = self._peer("condition", text, lyric, timbre)
-    return outputs | {"text_ids": text, "lyric_ids": lyric, "timbre_latents": timbre}
+    tokenizer = Tokenizer(self._checkpoint.text)
+    text = np.array(tokenizer.caption_ids(prompt, "text2music", 15), np.int32)
+    lyric = np.array(tokenizer.lyric_ids(prompt), np.int32)
+    timbre = self._checkpoint.silence[: self._checkpoint.dit.config.timbre_fix_frame]
+    return {**self._reference.condition(text, lyric, timbre), "text_ids": text, "lyric_ids": lyric, "timbre_latents": timbre}
 
-  def _scene(self, frames: int, kept: int) -> tuple[Floats, Floats, Floats, Floats]:
-    source = seeded_inputs.latents(kept)
-    return (
-      normal(frames, frames),
-      context_after(source, frames, self._checkpoint),
-      self.condition(INSTRUMENTAL)["condition"],
-      source,
-    )
+  def _inputs(self, frames: int, source: Floats) -> tuple[Floats, Floats, Floats]:
+    """Noise, a context that begins with `source`, and a condition."""
+    return normal(frames, frames), context_after(source, frames, self._checkpoint), self.condition(INSTRUMENTAL)["condition"]
 
   def dit(self, frames: int, kept: int, t: float, r: float) -> Tensors:
-    x, context, condition, _ = self._scene(frames, kept)
+    x, context, condition = self._inputs(frames, seeded_inputs.latents(kept))
     given = {"x": x, "context": context, "condition": condition, "t": np.array(t, np.float32), "t_r": np.array(r, np.float32)}
-    return given | {"velocity": self._peer("velocity", x, context, condition, t, r)}
+    return given | {"velocity": self._reference.velocity(x, context, condition, t, r)}
 
   def sample(self, frames: int, kept: int) -> Tensors:
-    noise, context, condition, source = self._scene(frames, kept)
-    latents = self._peer("sample", noise, context, condition, source)
+    source = seeded_inputs.latents(kept)
+    noise, context, condition = self._inputs(frames, source)
+    latents = self._reference.sample(noise, context, condition, source)
     repaint = {"source": source, "repaint_mask": context[:, -1]} if kept else {}
     return {"noise": noise, "context": context, "condition": condition, "latents": latents} | repaint
 
   def decode(self) -> Tensors:
     latents = seeded_inputs.latents(WINDOW_FRAMES)
-    return {"latents": latents, "pcm": self._peer("decode", latents).T}
+    return {"latents": latents, "pcm": self._reference.decode(latents).T}
 
   def encode(self) -> Tensors:
     pcm = 0.2 * normal(2, 16 * FRAME_SAMPLES, CHANNELS)
-    mean, scale = np.hsplit(self._peer("moments", pcm), 2)
+    mean, scale = np.hsplit(self._reference.moments(pcm), 2)
     return {"pcm": pcm.T, "mean": mean, "scale": scale}
 
 
 # The encoders come first: they are gone again before the DiT is loaded.
-RECIPES: dict[str, Callable[[Oracle], Tensors]] = {
+CASES: dict[str, Callable[[Oracle], Tensors]] = {
   "condition_instrumental": lambda oracle: oracle.condition(INSTRUMENTAL),
   "condition_lyrics": lambda oracle: oracle.condition(SUNG),
   "dit_375": lambda oracle: oracle.dit(375, 0, 1.0, 1.0),
@@ -86,15 +80,16 @@ RECIPES: dict[str, Callable[[Oracle], Tensors]] = {
 
 def case_names(checkpoint: Checkpoint) -> list[str]:
   """diffusers leaves out the token that XL puts before its timbre frames, so it cannot judge that condition."""
-  return [name for name in RECIPES if not (checkpoint.dit.config.is_xl and name.startswith("condition"))]
+  return [name for name in CASES if not (checkpoint.dit.config.is_xl and name.startswith("condition"))]
 
 
 def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> None:
+  """Compute the named cases in a child process, and save them in `folder`."""
   if any(case.weights != checkpoint.fingerprint for case in read_cases(folder)):
     raise BadInput(f"{folder} holds files that are not cases of these weights. Give --save-cases an empty folder.")
-  with isolated("evidence.reference.diffusers_model:DiffusersModel", checkpoint) as peer:
-    oracle = Oracle(checkpoint, peer)
+  with isolated("evidence.reference.diffusers_model:DiffusersModel", checkpoint) as reference:
+    oracle = Oracle(checkpoint, reference)
     for name in names:
       log.info("diffusers is computing %s", name)
-      save_case(folder, name, RECIPES[name](oracle), checkpoint.fingerprint)
+      save_case(folder, name, CASES[name](oracle), checkpoint.fingerprint)
   log.info("the cases are saved; on a machine without PyTorch, run them with --cases %s", folder)

@@ -41,9 +41,12 @@ def seeded_example(checkpoint: Checkpoint, frames: int, rows: int, t: float) -> 
 
 
 def compute(checkpoint: Checkpoint) -> dict[str, Array]:
-  lora, examples = seeded_lora(checkpoint, RANK, ALPHA), [seeded_example(checkpoint, *sizes) for sizes in BATCH]
-  with isolated("evidence.reference.peft_model:PeftModel", checkpoint, lora) as peer:
-    loss, gradients = peer("differentiate", examples), peer("gradients")
+  """The case's tensors, with PEFT's loss and gradients."""
+  lora = seeded_lora(checkpoint, RANK, ALPHA)
+  examples = [seeded_example(checkpoint, *sizes) for sizes in BATCH]
+  with isolated("evidence.reference.peft_model:PeftModel", checkpoint, lora) as reference:
+    loss = reference.differentiate(examples)
+    gradients = reference.gradients()
   given = {f"{field}_{i}": getattr(example, field) for i, example in enumerate(examples) for field in FIELDS}
   tensors = given | lora.factors | {"alpha": ALPHA, "loss": loss} | {f"{key}.grad": value for key, value in gradients.items()}
   return {key: np.asarray(value, np.float32)[None] for key, value in tensors.items()}
@@ -51,7 +54,8 @@ def compute(checkpoint: Checkpoint) -> dict[str, Array]:
 
 def read(case: Case) -> tuple[Lora, list[Example]]:
   factors = {key: case[key] for key in case.shapes if key.endswith(".weight")}
-  rank, count = min(case.shapes[key][1] for key in factors), sum(key.startswith("clean_") for key in case.shapes)
+  rank = min(case.shapes[key][1] for key in factors)
+  count = sum(key.startswith("clean_") for key in case.shapes)
   examples = [
     Example(case[f"clean_{i}"], case[f"noise_{i}"], float(case[f"t_{i}"]), case[f"condition_{i}"]) for i in range(count)
   ]
@@ -64,9 +68,9 @@ def outputs(engine: "Engine", case: Case) -> Iterator[tuple[str, Stage, Array, A
 
   lora, examples = read(case)
   shape = max(len(example.clean) for example in examples), max(len(example.condition) for example in examples)
-  learner = LossFunction(engine.checkpoint, engine.ops, lora, [shape])
-  yield "loss", "dit", np.array(learner.differentiate([examples])), case["loss"]
-  gradients = learner.adapters.to_host(learner.gradients)
+  loss_function = LossFunction(engine.checkpoint, engine.ops, lora, [shape])
+  yield "loss", "dit", np.array(loss_function.differentiate([examples])), case["loss"]
+  gradients = loss_function.adapters.to_host(loss_function.gradients)
   for name in gradients if engine.ops.precision == "fp32" else ("lora_A", "lora_B"):
     pairs = [(gradient.ravel(), case[f"{key}.grad"].ravel()) for key, gradient in gradients.items() if name in key]
     got, want = map(np.concatenate, zip(*pairs, strict=True))

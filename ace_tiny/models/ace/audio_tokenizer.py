@@ -47,6 +47,8 @@ class Groups(Positions):
 
 
 class GroupStack:
+  """Qwen3 layers and a final norm, on groups of rows that each attend only to themselves."""
+
   def __init__(self, w: Weights, config: StackConfig, groups: int, rows: int):
     self.embed_tokens, self.norm = w.linear("embed_tokens"), RmsNorm(w / "norm", config)
     self.layers = [Layer(w / "layers" / i, config, None, causal=False) for i in range(config.num_hidden_layers)]
@@ -61,7 +63,7 @@ class GroupStack:
 
 
 class AudioTokenizer:
-  """Weights: tokenizer.*"""
+  """Weights: tokenizer.*. Pools each group of frames into one row."""
 
   def __init__(self, w: Weights, config: DitConfig, groups: int):
     self.ops, self.groups, stack = w.ops, groups, config.encoder(config.num_attention_pooler_hidden_layers)
@@ -77,7 +79,7 @@ class AudioTokenizer:
 
 
 class AudioDetokenizer:
-  """Weights: tokenizer.quantizer.project_out and detokenizer.*"""
+  """Weights: tokenizer.quantizer.project_out and detokenizer.*. Expands each code into a group of frames."""
 
   def __init__(self, w: Weights, config: DitConfig, groups: int):
     self.ops, stack = w.ops, config.encoder(config.num_attention_pooler_hidden_layers)

@@ -18,6 +18,8 @@ from ace_tiny.units import LATENT_CHANNELS, Floats
 
 @dataclass(frozen=True)
 class TimeConditioning:
+  """A timestep as the DiT reads it: its embedding, and the shifts, scales and gates that each layer adds to its own."""
+
   embedding_W: Tensor
   modulation_6W: Tensor
 
@@ -38,6 +40,8 @@ def sinusoid(t: float) -> Floats:
 
 
 class TimeEmbedding:
+  """Weights: decoder.time_embed.* or decoder.time_embed_r.*. An MLP on the sinusoid of a time."""
+
   def __init__(self, w: Weights):
     self.ops = w.ops
     self.linear_1, self.linear_2, self.time_proj = w.linear("linear_1"), w.linear("linear_2"), w.linear("time_proj")
@@ -49,6 +53,8 @@ class TimeEmbedding:
 
 
 class DitLayer:
+  """Weights: decoder.layers.N.*. Self-attention, cross-attention and an MLP, of which time modulates the first and last."""
+
   def __init__(self, w: Weights, config: DitConfig, window: int | None):
     self.scale_shift_table = w.floats("scale_shift_table")
     self.self_attn_norm = RmsNorm(w / "self_attn_norm", config)
@@ -59,15 +65,17 @@ class DitLayer:
     self.mlp = Mlp(w / "mlp")
 
   def __call__(
-    self, h_TW: Tensor, time: TimeConditioning, positions: Positions, memory: tuple[Tensor, Tensor], rows: Tensor
+    self, h_TW: Tensor, time: TimeConditioning, positions: Positions, kv: tuple[Tensor, Tensor], rows: Tensor
   ) -> Tensor:
     shift1, scale1, gate1, shift2, scale2, gate2 = unstack(self.scale_shift_table[0] + time.modulation_6W)
     h_TW = self.self_attn(self.self_attn_norm.modulated(h_TW, scale1, shift1), positions, onto=h_TW, gate=gate1)
-    h_TW = self.cross_attn(self.cross_attn_norm(h_TW), memory, rows, onto=h_TW)
+    h_TW = self.cross_attn(self.cross_attn_norm(h_TW), kv, rows, onto=h_TW)
     return self.mlp(self.mlp_norm.modulated(h_TW, scale2, shift2), onto=h_TW, gate=gate2)
 
 
 class Dit:
+  """Weights: decoder.*. Patches of frames go through the layers, and come out as the velocity of each frame."""
+
   def __init__(self, w: Weights, config: DitConfig):
     # Outside the layers there is little arithmetic, and every error in it reaches the whole output, so it is done in FP32.
     exact = w.at("fp32")
@@ -92,22 +100,25 @@ class Dit:
     embedding_W.realize(modulation_6W)
     return TimeConditioning(embedding_W, modulation_6W)
 
-  def remember(self, condition: Tensor) -> list[tuple[Tensor, Tensor]]:
+  def project_kv(self, condition: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's keys and values of the condition."""
     condition_SW = self.once.linear(condition, self.condition_embedder).realize()
-    memory = []
+    layers = []
     for layer in self.layers:
-      keys, values = layer.cross_attn.remember(condition_SW)
-      memory.append((keys.realize(values), values))
-    return memory
+      keys, values = layer.cross_attn.project_kv(condition_SW)
+      layers.append((keys.realize(values), values))
+    return layers
+
+  remember = project_kv  # TEMPORARY
 
   def patches(self, x_FC: Tensor, context_FX: Tensor) -> Tensor:
     return self.exact.linear(context_FX.cat(x_FC, dim=1).reshape(-1, self.proj_in.inputs), self.proj_in)
 
-  def __call__(self, x_FC: Tensor, context_FX: Tensor, time: TimeConditioning, positions: Positions, memory: CrossKV) -> Tensor:
+  def __call__(self, x_FC: Tensor, context_FX: Tensor, time: TimeConditioning, positions: Positions, cross_kv: CrossKV) -> Tensor:
     h_TW = self.patches(x_FC, context_FX).realize()
-    for layer, remembered in zip(self.layers, memory.layers, strict=True):
+    for layer, kv in zip(self.layers, cross_kv.layers, strict=True):
       # Realized layer by layer, so that tinygrad schedules one layer and finds the others in its cache.
-      h_TW = layer(h_TW, time, positions, remembered, memory.length).realize()
+      h_TW = layer(h_TW, time, positions, kv, cross_kv.length).realize()
     return self.output(h_TW, time)
 
   def output(self, h_TW: Tensor, time: TimeConditioning) -> Tensor:

@@ -34,6 +34,8 @@ def _snake(w: Weights) -> Snake:
 
 
 class ResidualUnit:
+  """x + conv2(snake(conv1(snake(x)))), of which the first convolution is dilated."""
+
   def __init__(self, w: Weights, dilation: int):
     self.snake1, self.conv1 = _snake(w / "snake1"), _conv(w / "conv1", dilation)
     self.snake2, self.conv2 = _snake(w / "snake2"), _conv(w / "conv2")
@@ -47,6 +49,8 @@ def _residual_units(w: Weights) -> list[ResidualUnit]:
 
 
 class DecoderBlock:
+  """A transposed convolution that upsamples, and then three residual units."""
+
   def __init__(self, w: Weights):
     self.snake1, self.conv_t1 = _snake(w / "snake1"), Upsample(w.ops, _normed(w / "conv_t1"), w.array("conv_t1.bias"))
     self.res_units = _residual_units(w)
@@ -56,6 +60,8 @@ class DecoderBlock:
 
 
 class EncoderBlock:
+  """Three residual units, and then a strided convolution that downsamples."""
+
   def __init__(self, w: Weights):
     self.res_units = _residual_units(w)
     self.snake1, self.conv1 = _snake(w / "snake1"), Downsample(w.ops, _normed(w / "conv1"), w.array("conv1.bias"))
@@ -65,7 +71,10 @@ class EncoderBlock:
 
 
 class VaeDecoder:
-  """In two halves, so that each can have its own window. The coarse half sees far and is cheap; the fine half is the reverse."""
+  """From latents to PCM, in two halves that each have their own window.
+
+  The coarse half sees far and is cheap; the fine half is the reverse.
+  """
 
   def __init__(self, w: Weights, config: VaeConfig):
     strides = config.downsampling_ratios[::-1]
@@ -86,6 +95,8 @@ class VaeDecoder:
 
 
 class VaeEncoder:
+  """From PCM to the posterior of each frame."""
+
   def __init__(self, w: Weights, config: VaeConfig):
     strides = config.downsampling_ratios
     self.conv1 = _conv(w / "conv1")

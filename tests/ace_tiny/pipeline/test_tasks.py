@@ -71,16 +71,16 @@ def test_a_duration_cuts_the_source_of_a_cover(turbo):
 )
 def test_a_duration_that_cannot_be_kept_to_is_told_once(caplog, fields, want_s, told):
   source = np.zeros((251, 64), np.float32)
-  settled = resolve_without_model(Request("x", **fields), source)
-  assert (settled.duration, resolve_without_model(settled, source), len(caplog.messages)) == (want_s, settled, told)
+  resolved = resolve_without_model(Request("x", **fields), source)
+  assert (resolved.duration, resolve_without_model(resolved, source), len(caplog.messages)) == (want_s, resolved, told)
 
 
 @pytest.mark.parametrize(
-  ("fields", "doubt"), [({"audio_codes": "1,2", "duration": 9}, "0.4 s and not 9 s"), ({"vocal_language": "banana"}, "banana")]
+  ("fields", "warning"), [({"audio_codes": "1,2", "duration": 9}, "0.4 s and not 9 s"), ({"vocal_language": "banana"}, "banana")]
 )
-def test_a_field_without_effect_is_told(fields, doubt):
+def test_a_field_without_effect_is_told(fields, warning):
   [told] = request_warnings(Request("x", **{"task_type": "text2music", "vocal_language": "en"} | fields), None, is_turbo=True)
-  assert doubt in told
+  assert warning in told
 
 
 @pytest.mark.parametrize(("fields", "scale"), [({"adapter_scale": 1}, 1), ({}, 0.5), ({"adapter": "."}, 1)])

@@ -10,12 +10,11 @@ from tinygrad import Context
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
+from ace_tiny.checkpoint.published import MINIATURE_FOLDER
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer.backends.ace import AceBackend
-from composer.backends.ace_conditions import Conditions
+from composer.backends.ace import AceBackend, Conditions
 from composer.backends.base import GEOMETRY, unguarded
 from composer.backends.identity import Identity, read_identity
 from composer.music.roles import ROLES
@@ -32,6 +31,11 @@ SECONDS = 59
 
 def quiet(stage):
   pass
+
+
+def forbid_encoding(engine, monkeypatch):
+  for method in ("text_rows", "lyric_rows", "timbre_rows"):
+    monkeypatch.setattr(engine.encoders, method, lambda _: pytest.fail("an encoder ran"))
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +56,7 @@ def test_a_prepared_identity_reproduces_the_official_continuation(engine, ace, c
   conditions = Conditions(engine, unguarded(GEOMETRY))  # The official run had a window of 1000 frames.
   identity = conditions.identity(PROMPT, {"plain": ""}, None, quiet) if made == "now" else read_identity(SAMPLE)
   want, timbre = case("e2e_continuation"), ace.prepare(Hello(prompt=identity.prompt, identity=identity.to_bytes()), quiet)
-  monkeypatch.setitem(vars(engine), "encoders", None)  # so that only the file can be the source
+  forbid_encoding(engine, monkeypatch)  # so that only the file can be the source
   request = Compose(
     serial=1, prompt=PROMPT, seed=REQUEST["seed"], window_frames=1000, timbre=timbre, prefix=want["source"][0], final=True
   )
@@ -66,7 +70,7 @@ def test_a_prepared_identity_reproduces_the_official_continuation(engine, ace, c
 def test_an_identity_holds_every_row_that_an_instrumental_needs(engine, ace, cache, monkeypatch):
   prompt = Prompt("calm", bpm=90, keyscale="D major")
   identity = Conditions(engine, GEOMETRY).identity(prompt, ROLES, None, quiet)
-  monkeypatch.setitem(vars(engine), "encoders", None)
+  forbid_encoding(engine, monkeypatch)
   bench = Bench(brief(40, prompt=prompt, role="auto", identity=identity), ace).run()
   assert [request.prompt.lyrics for request in bench.requests] == ["[Instrumental]\n[Intro]", "[Instrumental]\n[Outro]"]
 
@@ -100,7 +104,7 @@ def test_rows_are_encoded_once_or_again_if_garbled_and_a_reference_changes_only_
   assert all(np.array_equal(first.rows[name], mended.rows[name]) for name in first.rows)
   reference = 0.1 * np.random.default_rng(0).standard_normal((48_000, 2), np.float32)
   with pytest.MonkeyPatch.context() as patch:  # The VAE's encoder has its own gate, and is slow.
-    patch.setattr(engine, "reference_latents", lambda pcm, on_window: case("e2e_reference")["reference"][0])
+    patch.setattr(engine.codec, "encode", lambda pcm, progress: case("e2e_reference")["reference"][0])
     other = Identity.from_bytes(Conditions(engine, GEOMETRY).identity(PROMPT, roles, reference, quiet).to_bytes())
   assert [name for name in first.rows if not np.array_equal(first.rows[name], other.rows[name])] == ["timbre"]
 

@@ -36,7 +36,7 @@ def test_a_back_ends_exception_is_a_failed_case_in_the_record(command, monkeypat
   def hang(*_):
     raise RuntimeError("Wait timeout: 30000 ms")
 
-  monkeypatch.setattr("ace_tiny.engine.codec.Codec.moments", hang)
+  monkeypatch.setattr("ace_tiny.engine.codec.Codec.stream_moments", hang)
   result = command("gate", *FP32, "--only", "vae_encode,noise", "--record", tmp_path)
   assert (result.code, statuses(result)) == (1, {"noise": "passed", "vae_encode": "failed"})
   assert "Wait timeout" in next(tmp_path.glob("gate-*.json")).read_text()

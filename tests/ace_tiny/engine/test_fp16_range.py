@@ -26,8 +26,8 @@ FACTORS = {
 
 
 @pytest.fixture(scope="module")
-def loud(tmp_path_factory):
-  root = shutil.copytree(MINIATURE, tmp_path_factory.mktemp("loud") / "model")
+def large(tmp_path_factory):
+  root = shutil.copytree(MINIATURE, tmp_path_factory.mktemp("large") / "model")
   path = root / "acestep-v15-turbo" / "model.safetensors"
   tensors = load_file(path)
   for pattern, factor in FACTORS.items():
@@ -39,9 +39,9 @@ def loud(tmp_path_factory):
 
 
 @pytest.fixture(params=["tuned", "plain"])
-def engine(request, loud):
+def engine(request, large):
   """The plain kernels narrow their operands here exactly as they do for a GPU's tensor cores."""
-  choice = ModelChoice(str(loud), precision="fp16", kernels=request.param)
+  choice = ModelChoice(str(large), precision="fp16", kernels=request.param)
   return Engine(locate(choice), choice)
 
 

@@ -11,8 +11,8 @@ CLEAN = Request("café", "la\nla", bpm=120, duration=8, timesignature="4", audio
 TEXT = request_json(CLEAN).decode()
 
 
-def parse(planning=False, **fields):
-  [request] = parse_requests(json.dumps(fields), planning=planning)
+def parse(**fields):
+  [request] = parse_requests(json.dumps(fields))
   return request
 
 
@@ -46,10 +46,9 @@ def test_minus_one_is_automatic():
   assert parse(duration=-1, bpm="-1") == parse(duration=-1.0) == Request()
 
 
-def test_old_spellings():
-  old = {"infer_method": "sde", "batch_size": 3, "instrumental": True, "lego": "bass", "thinking": True}
-  assert parse(**old) == Request(lyrics="[Instrumental]", solver="sde", synth_batch_size=3, task_type="lego", track="bass")
-  assert parse(infer_method="ode", batch_size=2, instrumental=False, planning=True) == Request(lm_batch_size=2, solver="euler")
+def test_the_names_of_the_official_app():
+  assert parse(infer_method="sde", instrumental=True, thinking=True) == Request(lyrics="[Instrumental]", solver="sde")
+  assert parse(infer_method="ode", instrumental=False) == Request(solver="euler")
   assert parse(description="a hymn", language="la", think=True) == Request("a hymn", vocal_language="la")
   assert parse(audio_codes="<|audio_code_7|><|audio_code_63999|>").codes() == [7, 63999]
 
@@ -60,6 +59,8 @@ def test_old_spellings():
     ({"captoin": "x"}, "`captoin` is not a field.*nearest is `caption`"),
     ({"vocal_lang": "en"}, "nearest is `vocal_language`"),
     ({"steps": 8}, "nearest is `inference_steps`"),
+    ({"batch_size": 3}, "nearest is `synth_batch_size`"),
+    ({"lego": "bass"}, "nearest is `track`"),
     ({"bpm": 301}, "`bpm` is 301.*30 to 300.*nearest is 300"),
     ({"bpm": 29}, "nearest is 30"),
     ({"bpm": 99.5}, "`bpm`.*whole number"),

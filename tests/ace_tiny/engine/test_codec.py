@@ -1,25 +1,13 @@
-"""The VAE in windows, and the sampler's edges."""
+"""The VAE in windows."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.checkpoint.locate import locate
 from ace_tiny.engine import codec
-from ace_tiny.engine.engine import Engine
-from ace_tiny.kernels import internals
-from ace_tiny.prompt import Prompt
-from ace_tiny.sampling.sampler import Repaint, schedule
 from ace_tiny.units import FRAME_SAMPLES
 from tests.material import case, rel_rmse
-
-
-@pytest.fixture(scope="module")
-def engine():
-  choice = ModelChoice("miniature", precision="fp32", kernels="tuned")
-  return Engine(locate(choice), choice)
 
 
 @given(st.integers(1, 500), st.integers(0, 12), st.integers(1, 100), st.data())
@@ -47,23 +35,3 @@ def test_the_encoder_in_windows_gives_the_official_whole_encode(engine, monkeypa
   monkeypatch.setattr(codec, "ENCODE_FRAMES", 15)
   official = case("vae_encode")
   assert rel_rmse(engine.encode(official["pcm"][0].T), official["mean"][0]) < 1e-5
-
-
-def test_turbo_schedule():
-  assert schedule(8, 3.0) == pytest.approx([1, 21 / 22, 9 / 10, 5 / 6, 3 / 4, 9 / 14, 1 / 2, 3 / 10, 0])
-
-
-def test_the_blend_shrinks_to_the_frames_there_are():
-  weights = Repaint(np.zeros((20, 1), np.float32), 3, 6).blend(np.ones((20, 1), np.float32))
-  assert weights.ravel().tolist() == pytest.approx([1 / 4, 2 / 4, 3 / 4, 1, 1, 1, *(n / 13 for n in range(12, 0, -1)), 0, 0])
-
-
-def test_a_new_caption_runs_only_kernels_that_are_already_compiled(engine):
-  def kernels(caption):
-    with internals.watching() as submissions:
-      latents = engine.compose(engine.condition(Prompt(caption), "repaint", 20), 500, 1, source=engine.checkpoint.silence[:300])
-      next(engine.decode(latents, 276))
-    return {kernel.source for submission in submissions for kernel in submission}
-
-  first = kernels("short")
-  assert first and kernels("a caption of quite another length, " * 20) <= first

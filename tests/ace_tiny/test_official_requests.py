@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from ace_tiny import BadInput, Request
+from ace_tiny.errors import as_flag, log_message
 from ace_tiny.request_files import parse_requests
 from tests.material import ROOT
 
@@ -40,7 +41,7 @@ def test_its_fields_become_ours_without_a_word(caplog, saved, ours):
 def test_one_warning_names_what_is_set_and_has_no_counterpart(caplog):
   odd = {"use_adg": True, "cfg_interval_end": 0.0, "src_audio": "a.wav", "instruction": "Hum:", "use_cot_metas": False, "new": 2}
   assert parse_requests(json.dumps([SAVED | odd] * 2)) == [PLAIN] * 2
-  [warning] = caplog.messages
+  [warning] = [log_message(record, as_flag) for record in caplog.records]
   assert sorted(warning.split("`")[1::2]) == sorted(odd) and "--src-audio" in warning
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from ace_tiny import Model, Request
 from ace_tiny.api import engine_of
-from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
+from ace_tiny.checkpoint.published import MINIATURE_FOLDER
 from ace_tiny.prompt import Prompt
 from tests.material import rel_rmse
 

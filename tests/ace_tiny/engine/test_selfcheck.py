@@ -32,8 +32,8 @@ def engine(monkeypatch, tmp_path):
 def test_other_weights_miss_every_value_with_a_warning_and_are_checked_once(engine, caplog, monkeypatch):
   assert engine.denoiser
   assert all(f"{logged.name} begins" in caplog.text for logged in selfcheck.LOGGED[published.TURBO])
-  monkeypatch.setattr(selfcheck, "_miss", lambda engine, logged: pytest.fail("checked again"))
-  assert len(selfcheck.misses(engine)) == 5
+  monkeypatch.setattr(selfcheck, "_miss", lambda *_: pytest.fail("checked again"))
+  assert len(engine.selfcheck_misses()) == 5
 
 
 def test_matching_weights_pass_in_silence(engine, caplog, monkeypatch):
@@ -41,7 +41,7 @@ def test_matching_weights_pass_in_silence(engine, caplog, monkeypatch):
   assert trace["t"] == trace["t_r"]
   [logged] = [logged for logged in selfcheck.LOGGED[published.TURBO] if logged.name == "time_embed_r"]
   monkeypatch.setitem(selfcheck.LOGGED, published.TURBO, [logged._replace(values=(np.nan, *trace["time_embed_r"][0, 1:4]))])
-  assert engine.denoiser and selfcheck.summary(selfcheck.misses(engine)) == "passed" and "differ" not in caplog.text
+  assert engine.denoiser and selfcheck.summary(engine.selfcheck_misses()) == "passed" and "differ" not in caplog.text
 
 
 @pytest.mark.parametrize(("kind", "levels"), [("Q4_K", 16), ("Q5_K", 32), ("Q6_K", 64), ("Q8_0", 255)])
@@ -57,8 +57,7 @@ def test_quantised_weights_pass_and_other_weights_still_miss(kind, levels):
 
   def misses(got, want):
     part = SimpleNamespace(is_int8=False, block_formats={FORMATS[kind], FORMATS["Q8_0"]})
-    engine = SimpleNamespace(checkpoint=SimpleNamespace(dit=part), ops=SimpleNamespace(precision="fp32"))
-    return bool(selfcheck._miss(engine, selfcheck.Logged("row", lambda _: got, tuple(want[:4]), 0)))
+    return bool(selfcheck._miss(selfcheck.Logged("row", tuple(want[:4]), 0), got, SimpleNamespace(dit=part), "fp32"))
 
   assert not any(misses(row(seed, rounded), row(seed)) for seed in range(20))
   assert all(misses(row(seed, rounded), row(seed + 20)) for seed in range(20))
