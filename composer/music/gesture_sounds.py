@@ -119,7 +119,7 @@ def render(name: str, side: Side | None, beats_s: Sequence[float]) -> Floats:
       at -= len(sound)
     angle = math.pi / 4 * (1 + PAN * note.pan * {"left": -1, "right": 1, None: 0}[side])
     pan = np.array([math.cos(angle), math.sin(angle)], np.float32)
-    placed.append((at, sound * pan * math.sqrt(2) * 10 ** (note.gain_db / 20)))
+    placed.append((at, np.asarray(sound * pan * math.sqrt(2) * 10 ** (note.gain_db / 20), np.float32)))
 
   pcm = np.zeros((max(at + len(sound) for at, sound in placed), CHANNELS), np.float32)
   for at, sound in placed:
