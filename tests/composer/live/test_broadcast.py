@@ -11,7 +11,7 @@ from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.guard import guarded_app
 from composer.live import broadcast
 from composer.live.broadcast import AudioStreams
-from evidence.soak.crowd import stall
+from evidence.soak.loopback import stall
 from tests.composer.rig import RATE
 from tests.web import connected
 
