@@ -1,4 +1,4 @@
-"""One figure against its limit."""
+"""The outcome of a check on a soak or a replay, and the report that gathers them."""
 
 from typing import Any, Literal
 
@@ -9,6 +9,8 @@ from composer.protocol.control import Status
 
 
 class Verdict(msgspec.Struct, frozen=True):
+  """One measured figure against its limit."""
+
   status: Literal["passed", "failed", "not run"]
   measure: str  # what the value is, or why there is none
   value: float | None = None
@@ -17,6 +19,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 def at_most(limit: float, value: float, measure: str, **detail: Any) -> Verdict:
+  """Passes if the value is no more than the limit."""
   return Verdict("passed" if value <= limit else "failed", measure, round(float(value), 4), round(limit, 4), detail)
 
 

@@ -1,1 +1,1 @@
-"""What makes the music. A back end runs in the worker process, behind the interface in base.py."""
+"""The back ends that make the music, in the worker process. base.py says how to add one."""

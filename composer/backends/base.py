@@ -1,20 +1,17 @@
 """The interface of a back end, and the table of those that `--composer` offers.
 
-A back end is a module with two functions:
+To add one, put a module in this folder, enter it in BACKENDS, and give it two functions:
 
   fetch(spec) -> str | None   runs in the user's own process, with no deadline: it downloads, and refuses a bad choice.
                               It returns the fingerprint of the weights, if there are any, under which openings are cached
   load(spec) -> Backend       runs in the worker
-
-How ACE-Step cuts up time. The other back ends borrow it.
 """
 
 import importlib
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import msgspec
-from msgspec.structs import replace
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.errors import BadInput
@@ -22,6 +19,9 @@ from ace_tiny.prompt import Prompt
 from ace_tiny.units import FRAME_SAMPLES, LATENT_CHANNELS, Floats
 from composer.protocol.worker import Compose, Geometry, Hello, Ready
 
+BACKENDS = {"ace": "composer.backends.ace", "files": "composer.backends.files", "sa3": "composer.backends.sa3"}
+
+# How ACE-Step cuts up time. The other back ends borrow it.
 BLEND_FRAMES = 12  # A continuation rewrites this many kept frames,
 DECODER_REACH_FRAMES = 12  # and a latent is heard up to this far away (9, with some to spare).
 GEOMETRY = Geometry(
@@ -36,62 +36,65 @@ GEOMETRY = Geometry(
   final_guard_frames=75,
 )
 
-
-def unguarded(geometry: Geometry) -> Geometry:
-  """The same sections, from a back end whose windows have no ending."""
-  guard_frames = geometry.guard_frames
-  return replace(
-    geometry,
-    window_frames=tuple(frames - guard_frames for frames in geometry.window_frames),
-    opening_frames=geometry.opening_frames - guard_frames,
-    guard_frames=0,
-    final_guard_frames=0,
-  )
-
-
-BACKENDS = {"ace": "composer.backends.ace", "files": "composer.backends.files", "sa3": "composer.backends.sa3"}
-
 Stage = Literal["loading", "preparing", "composing"]
 Progress = Callable[[Stage], None]  # Call it before each piece of work. It restarts the deadline, and raises to cancel.
 
 
 class Backend(Protocol):
+  """Makes sections of music. A subclass needs only `geometry`, `compose` and `provenance`."""
+
   geometry: Geometry
+
+  def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
+    """The state rows and the PCM that `request.span` describes. The daemon hands rows back as the next prefix."""
+
+  def provenance(self) -> dict[str, str]:
+    """What makes the music, for reports and for telling whether an archive can be resumed."""
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats | None:
     """Load and compile all that composing needs. Return the timbre, which each request brings back."""
+    return None
 
   def plan(self, prompt: Prompt, seed: int, progress: Progress) -> Prompt | None:
     """The prompt with a tempo and a key, or None if there is no planner to choose them."""
+    return None
 
-  def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
-    """The state rows and the PCM that `request.span` describes."""
-
-  def provenance(self) -> dict[str, str]: ...
-
-  def device_bytes(self) -> int: ...
-
-
-def prepared(backend: Backend, hello: Hello, progress: Progress) -> Ready:
-  """The planner runs first, so that it has left the memory before the other networks load."""
-  planned = None if hello.planner_seed is None else backend.plan(hello.prompt, hello.planner_seed, progress)
-  timbre = backend.prepare(msgspec.structs.replace(hello, prompt=planned or hello.prompt), progress)
-  return Ready(geometry=backend.geometry, provenance=backend.provenance(), timbre=timbre, prepare_s=0.0, planned=planned)
+  def device_bytes(self) -> int:
+    """The memory that it holds on an accelerator."""
+    return 0
 
 
 class BackendSpec(msgspec.Struct, frozen=True):
+  """Names a back end and its model, in a form that can be sent to the worker."""
+
   module: str = BACKENDS["ace"]
   choice: ModelChoice = ModelChoice()
   options: dict[str, Any] = {}
 
   def fetch(self) -> str | None:
-    fingerprint: str | None = importlib.import_module(self.module).fetch(self)
-    return fingerprint
+    return cast("str | None", importlib.import_module(self.module).fetch(self))
+
+  def load(self) -> Backend:
+    return cast("Backend", importlib.import_module(self.module).load(self))
 
   def require_no_adapter(self) -> None:
     if self.choice.adapter:
       raise BadInput("--adapter is for ACE-Step, and this back end would not use it. Leave out --adapter, or --composer.")
 
-  def load(self) -> Backend:
-    backend: Backend = importlib.import_module(self.module).load(self)
-    return backend
+
+def prepared(backend: Backend, hello: Hello, progress: Progress) -> Ready:
+  """Warm a back end up. The planner runs first, so that it has left the memory before the other networks load."""
+  planned = None if hello.planner_seed is None else backend.plan(hello.prompt, hello.planner_seed, progress)
+  timbre = backend.prepare(msgspec.structs.replace(hello, prompt=planned or hello.prompt), progress)
+  return Ready(geometry=backend.geometry, provenance=backend.provenance(), timbre=timbre, prepare_s=0.0, planned=planned)
+
+
+def unguarded(geometry: Geometry) -> Geometry:
+  """The same sections with no guard tail, for a back end that does not end its windows with a fade."""
+  return msgspec.structs.replace(
+    geometry,
+    window_frames=tuple(frames - geometry.guard_frames for frames in geometry.window_frames),
+    opening_frames=geometry.opening_frames - geometry.guard_frames,
+    guard_frames=0,
+    final_guard_frames=0,
+  )

@@ -1,4 +1,4 @@
-"""A folder of the user's music as a back end. A row of its state names a track, and the frame of it that plays."""
+"""A back end that plays a folder of the user's own music, for `--composer files`."""
 
 import functools
 import itertools
@@ -15,9 +15,8 @@ import numpy as np
 from ace_tiny.audio.files import read_audio, read_blocks
 from ace_tiny.audio.formats import INPUT_SUFFIXES
 from ace_tiny.errors import BadInput
-from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, Floats
-from composer.backends.base import GEOMETRY, BackendSpec, Progress, unguarded
+from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress, unguarded
 from composer.music.loudness import BandPowers, lufs, moving_mean
 from composer.protocol.worker import Compose, Hello
 
@@ -28,24 +27,28 @@ REST_FRAMES = FRAME_RATE  # Anything quiet for this long is left out, since the 
 CROSSFADE_FRAMES = 6
 MEASURE_SAMPLES = 1000 * FRAME_SAMPLES  # at a time
 
-Spot = tuple[int, int]  # a track's key, and a frame
+TrackFrame = tuple[int, int]  # a track's key, and a frame of it
 
 log = logging.getLogger(__name__)
 
 
 class LibraryTrack:
+  """One decoded and levelled file. `frames` lists those of its frames that no long silence covers."""
+
   def __init__(self, path: Path):
     pcm = read_audio(path, max_s=MAX_TRACK_S)
     self._pcm = pcm = pcm[: len(pcm) // FRAME_SAMPLES * FRAME_SAMPLES]
     if len(pcm) < REST_FRAMES * FRAME_SAMPLES:
       raise BadInput(f"{path} is shorter than a second.")
+
     pieces = [BandPowers.of(pcm[start : start + MEASURE_SAMPLES]).bands for start in range(0, len(pcm), MEASURE_SAMPLES)]
-    measure = BandPowers(np.concatenate(pieces))
-    gain_db = min(TRACK_LUFS - measure.loudness_lufs, measure.gain_db)
+    powers = BandPowers(np.concatenate(pieces))
+    gain_db = min(TRACK_LUFS - powers.loudness_lufs, powers.gain_db)
     self._gain = np.float32(10 ** (gain_db / 20))
-    quiet = np.pad(lufs(measure.power) + gain_db < QUIET_LUFS, REST_FRAMES, constant_values=True)
+
+    quiet = np.pad(lufs(powers.power) + gain_db < QUIET_LUFS, REST_FRAMES, constant_values=True)
     rests = moving_mean(quiet.astype(np.float64), REST_FRAMES) > 1 - 0.5 / REST_FRAMES
-    self.frames = np.flatnonzero(moving_mean(rests.astype(np.float64), REST_FRAMES)[1:-1] == 0)  # those that no rest covers
+    self.frames = np.flatnonzero(moving_mean(rests.astype(np.float64), REST_FRAMES)[1:-1] == 0)
     if len(self.frames) < REST_FRAMES:
       raise BadInput(f"{path} is silent.")
 
@@ -53,38 +56,35 @@ class LibraryTrack:
     return self._gain * self._pcm[start_frame * FRAME_SAMPLES : (start_frame + frames) * FRAME_SAMPLES]
 
 
-class FilesBackend:
+class FilesBackend(Backend):
+  """Plays the tracks in turn. A row of its state names a track, in two halves, and the frame of it that plays."""
+
   geometry = msgspec.structs.replace(unguarded(GEOMETRY), state_width=3)
 
   def __init__(self, folder: Path):
     self._folder = folder
     # Keyed by name, so that a state still means the same after files are added.
-    self._paths = {zlib.crc32(bytes(path.relative_to(folder))): path for path in _listing(folder)}
+    self._paths = {zlib.crc32(bytes(path.relative_to(folder))): path for path in _audio_files(folder)}
     self._track = functools.lru_cache(2)(self._read)
 
   def prepare(self, hello: Hello, progress: Progress) -> None:
     if hello.reference is not None:
       raise BadInput("--composer files plays recordings as they are, and takes no timbre. Leave out --ref-audio.")
 
-  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> None:
-    return None
-
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     if request.source is not None:
       log.warning("--composer files cannot go on from --src-audio, and starts with a track of its own.")
     kept = [] if request.prefix is None else [(int(high) << 16 | int(low), int(frame)) for high, low, frame in request.prefix]
     following = self._following(kept[-1] if kept else None, self._playlist(request.prompt.caption), request.seed, progress)
-    spots = [*kept, *itertools.islice(following, request.kept_frames - len(kept))]
+    rows = [*kept, *itertools.islice(following, request.kept_frames - len(kept))]
+
     progress("composing")
     start, stop = request.span(self.geometry)
-    state = np.array([(*divmod(key, 1 << 16), frame) for key, frame in spots], np.float32)  # A float32 holds 24 bits.
-    return state[start:], self._render(spots)[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
+    state = np.array([(*divmod(key, 1 << 16), frame) for key, frame in rows], np.float32)  # A float32 holds 24 bits.
+    return state[start:], self._render(rows)[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
 
   def provenance(self) -> dict[str, str]:
     return {"backend": "files", "tracks": str(len(self._paths))}
-
-  def device_bytes(self) -> int:
-    return 0
 
   def _playlist(self, caption: str) -> list[int]:
     """The tracks in the subfolder that the caption names first, or else all."""
@@ -94,24 +94,26 @@ class FilesBackend:
     named = min((name for name in subfolders.values() if name in _words(caption)), key=_words(caption).index, default=None)
     return [key for key in self._paths if named is None or subfolders.get(key) == named]
 
-  def _following(self, last: Spot | None, playlist: list[int], seed: int, progress: Progress) -> Iterator[Spot]:
+  def _following(self, last: TrackFrame | None, playlist: list[int], seed: int, progress: Progress) -> Iterator[TrackFrame]:
     """The rest of the track that is playing, and then the playlist, round and round."""
     turn, after = (playlist.index(last[0]), last[1]) if last and last[0] in playlist else (seed, -1)
     unplayable = 0
     while unplayable < len(playlist):
       progress("loading")
-      track = self._track(key := playlist[turn % len(playlist)])
+      key = playlist[turn % len(playlist)]
+      track = self._track(key)
       unplayable = 0 if track else unplayable + 1
       if track:
         yield from ((key, int(frame)) for frame in track.frames[track.frames > after])
       turn, after = turn + 1, -1
     raise BadInput(f"None of these tracks in {self._folder} can be played. Add a whole WAV, FLAC, MP3, M4A or Ogg file.")
 
-  def _render(self, spots: list[Spot]) -> Floats:
+  def _render(self, rows: list[TrackFrame]) -> Floats:
     """Each unbroken stretch fades in, and sounds on under the next as it fades out. So no sample depends on a later row."""
     fade_in = np.sin(np.linspace(0, np.pi / 2, CROSSFADE_FRAMES * FRAME_SAMPLES, dtype=np.float32))[:, None]
-    out, row = np.zeros(((len(spots) + CROSSFADE_FRAMES) * FRAME_SAMPLES, CHANNELS), np.float32), 0
-    for (key, offset), stretch in itertools.groupby((key, frame - row) for row, (key, frame) in enumerate(spots)):
+    out = np.zeros(((len(rows) + CROSSFADE_FRAMES) * FRAME_SAMPLES, CHANNELS), np.float32)
+    row = 0
+    for (key, offset), stretch in itertools.groupby((key, frame - row) for row, (key, frame) in enumerate(rows)):
       frames = len(list(stretch))
       if track := self._track(key):
         pcm = track.pcm(row + offset, frames + CROSSFADE_FRAMES)
@@ -132,10 +134,11 @@ class FilesBackend:
 
 
 def _words(text: str) -> str:
+  """Lower-case words with a space on each side, so that `in` matches whole words only."""
   return " ".join(["", *re.findall(r"[^\W_]+", text.casefold()), ""])
 
 
-def _listing(folder: Path) -> list[Path]:
+def _audio_files(folder: Path) -> list[Path]:
   shown = (path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts))
   return sorted(
     (path for path in shown if path.suffix.lower() in INPUT_SUFFIXES and path.is_file()),
@@ -144,11 +147,13 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def fetch(spec: BackendSpec) -> None:
+  """Refuse a folder in which no file can be played."""
   spec.require_no_adapter()
-  if not os.path.isdir(folder := Path(spec.choice.model).expanduser()):  # noqa: PTH112 (pathlib raises for an overlong name)
+  folder = Path(spec.choice.model).expanduser()
+  if not os.path.isdir(folder):  # noqa: PTH112 (pathlib raises for an overlong name)
     raise BadInput(f"--composer files plays a folder of your music, and {folder} is not one. Name it with --model FOLDER.")
   cause = f"It has no file that ends in {', '.join(INPUT_SUFFIXES)}. Name another folder."
-  for path in _listing(folder):
+  for path in _audio_files(folder):
     try:
       next(read_blocks(path, max_s=MAX_TRACK_S))
       return

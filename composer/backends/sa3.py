@@ -21,26 +21,29 @@ from ace_tiny.errors import BadInput
 from ace_tiny.kernels import devices
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, SAMPLE_RATE, Floats
-from composer.backends.base import GEOMETRY, BackendSpec, Progress
+from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
 from composer.protocol.worker import Compose, Hello
 
 INDEX = "model_index.json"
-NEEDS = ("torch", "diffusers", "transformers")
+PACKAGES = ("torch", "diffusers", "transformers")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+DEFAULT_PRECISIONS = {"cuda": "fp16", "cpu": "fp32"}
 CROSSFADE_FRAMES = 12
 HASHED_BYTES = 1 << 20
 
 
-class StableAudioBackend:
+class StableAudioBackend(Backend):
+  """Continues the music by inpainting all of a window that follows the kept audio."""
+
   geometry = msgspec.structs.replace(GEOMETRY, state_width=FRAME_SAMPLES * CHANNELS, lag_frames=CROSSFADE_FRAMES)
 
   def __init__(self, choice: ModelChoice):
     import torch
     from diffusers import StableAudio3InpaintPipeline
 
-    folder = Path(choice.model).expanduser()
-    self._folder, self._device = folder, "cuda" if torch.cuda.is_available() else "cpu"
-    self._precision = choice.precision if choice.precision != "auto" else "fp16" if self._device == "cuda" else "fp32"
+    self._folder = folder = Path(choice.model).expanduser()
+    self._device = "cuda" if torch.cuda.is_available() else "cpu"
+    self._precision = DEFAULT_PRECISIONS[self._device] if choice.precision == "auto" else choice.precision
     self._claim = devices.claim("CUDA") if self._device == "cuda" else None
     try:
       pipeline = StableAudio3InpaintPipeline.from_pretrained(
@@ -55,13 +58,11 @@ class StableAudioBackend:
     if hello.reference is not None:
       raise BadInput("Stable Audio 3 takes no timbre. Leave out --ref-audio, or go on from the recording with --src-audio.")
 
-  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> None:
-    return None
-
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     given = request.source if request.prefix is None else request.prefix
     kept = np.zeros((0, CHANNELS), np.float32) if given is None else given.reshape(-1, CHANNELS)
     pcm = self._inpaint(kept, request, progress)
+
     # The two are nearly the same sound, so it is their amplitudes that must add up to one.
     old_share = np.minimum(np.arange(len(kept), 0, -1, dtype=np.float32) / (CROSSFADE_FRAMES * FRAME_SAMPLES), 1)[:, None]
     pcm[: len(kept)] = old_share * kept + (1 - old_share) * pcm[: len(kept)]
@@ -69,7 +70,7 @@ class StableAudioBackend:
     return pcm.reshape(request.window_frames, -1)[start : request.kept_frames], pcm[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
 
   def provenance(self) -> dict[str, str]:
-    versions = {"ace_tiny": __version__} | {name: importlib.metadata.version(name) for name in NEEDS}
+    versions = {"ace_tiny": __version__} | {name: importlib.metadata.version(name) for name in PACKAGES}
     return {
       "backend": "sa3",
       "device": self._device.upper(),
@@ -89,7 +90,8 @@ class StableAudioBackend:
       progress("composing")
       return {}
 
-    rate, samples = self._pipeline.vae.config.sampling_rate, request.window_frames * FRAME_SAMPLES
+    rate = self._pipeline.vae.config.sampling_rate
+    samples = request.window_frames * FRAME_SAMPLES
     context = soxr.resample(np.pad(kept, ((0, samples - len(kept)), (0, 0))), SAMPLE_RATE, rate)
     progress("composing")
     (audio,) = self._pipeline(
@@ -112,7 +114,7 @@ def _text(prompt: Prompt) -> str:
 
 
 def _fingerprint(folder: Path) -> str:
-  """Of the end of each weights file, which is enough to tell checkpoints apart without reading gigabytes."""
+  """A hash of the end of each weights file, which tells checkpoints apart without reading gigabytes."""
   digest = hashlib.sha256()
   for path in sorted(folder.rglob("*.safetensors")):
     with path.open("rb") as file:
@@ -122,9 +124,10 @@ def _fingerprint(folder: Path) -> str:
 
 
 def fetch(spec: BackendSpec) -> str:
+  """Refuse a choice that cannot load, and return the fingerprint of its weights."""
   spec.require_no_adapter()
   choice = spec.choice
-  if not all(map(importlib.util.find_spec, NEEDS)):
+  if not all(map(importlib.util.find_spec, PACKAGES)):
     raise BadInput("--composer sa3 needs PyTorch and diffusers. Install them with: pip install 'ace-tiny[sa3]'")
   if not os.path.isfile(Path(choice.model).expanduser() / INDEX):  # noqa: PTH113 (pathlib raises for an overlong name)
     raise BadInput(

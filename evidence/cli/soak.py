@@ -1,4 +1,4 @@
-"""`soak`."""
+"""The `soak` command."""
 
 import contextlib
 from pathlib import Path
@@ -14,7 +14,8 @@ from composer.cli.archive import archive_option
 from composer.cli.options import composer_option
 from composer.cli.run_options import assume_rtf_option
 from composer.events import Judged
-from evidence.cli.options import model_label, record_option, record_result, show_checks
+from evidence.cli.options import show_checks
+from evidence.results import model_label, record_option, record_result
 from evidence.soak.checks import report
 from evidence.soak.plan import SoakPlan, seeded_faults, steady_faults
 from evidence.soak.run import run
@@ -59,16 +60,19 @@ def soak(
     steer=steer,
     assumed_rtf=assume_rtf,
   )
+
   if archive:
     require_room(archive)
     plan.backend.fetch()  # so that a model that cannot be had leaves no empty archive
-  journal = ArchiveWriter(archive, composer, choice, resumed=False, paced=plan.realtime) if archive else None
-  with contextlib.closing(journal) if journal else contextlib.nullcontext():
-    heard = run(plan, journal.place if journal else None)
-  result = report(heard)
-  if journal:
-    journal.judge(Judged(result["passed"], result["checks"], t_s=heard.events[-1].t_s))
+  writer = ArchiveWriter(archive, composer, choice, resumed=False, paced=plan.realtime) if archive else None
+  with contextlib.closing(writer) if writer else contextlib.nullcontext():
+    soaked = run(plan, writer.paths if writer else None)
+
+  result = report(soaked)
+  if writer:
+    writer.judge(Judged(result["passed"], result["checks"], t_s=soaked.events[-1].t_s))
   print_json(result) if as_json else _show(result)
+
   model = model_label(choice, result["provenance"].get("weights", composer))
   clock = "steered" if steer else "paced" if realtime else f"rtf {assume_rtf:g}"
   record_result(record, f"soak {model} {clock}{' faults' if plan.faults else ''}", result)

@@ -1,1 +1,1 @@
-"""A long run of the real processes, with seeded faults, judged by what comes out of them."""
+"""Soak tests: long runs of the real processes, with faults injected through the back end, judged from outside."""

@@ -1,4 +1,4 @@
-"""`python -m evidence.soak NAME`: the experiments that are for developers. docs/soak.md describes them."""
+"""`python -m evidence.soak NAME` runs one of the experiments that are for developers. docs/soak.md describes them."""
 
 import sys
 from collections.abc import Callable
@@ -7,23 +7,18 @@ from typing import Any
 
 import click
 
-from ace_tiny.cli.main import log_to_stderr
 from ace_tiny.cli.options import print_json
-from ace_tiny.errors import Failure
-from evidence import results
-from evidence.cli.options import record_option
-from evidence.soak.behaviours import behaviours
-from evidence.soak.churn import churn
-from evidence.soak.crowd import crowd
-from evidence.soak.failing_runs import defences
-from evidence.soak.loopback import loopback
+from ace_tiny.errors import Failure, as_flag
+from ace_tiny.system.logs import log_to_stderr
+from evidence.results import record_option, record_result
+from evidence.soak import behaviours, churn, failing_runs, loopback
 
 EXPERIMENTS: dict[str, Callable[[], dict[str, Any]]] = {
-  "speaker": loopback,
-  "crowd": crowd,
-  "churn": churn,
-  "defences": defences,
-  "behaviours": behaviours,
+  "speaker": loopback.speaker,
+  "crowd": loopback.crowd,
+  "churn": churn.churn,
+  "failing-runs": failing_runs.failing_runs,
+  "behaviours": behaviours.behaviours,
 }
 
 
@@ -33,11 +28,11 @@ EXPERIMENTS: dict[str, Callable[[], dict[str, Any]]] = {
 def main(name: str, record: Path | None) -> None:
   log_to_stderr()
   try:
-    print_json(report := EXPERIMENTS[name]())
+    report = EXPERIMENTS[name]()
   except Failure as error:
-    raise click.ClickException(str(error)) from error
-  if record:
-    results.record(record, f"soak {name}", ["python", "-m", "evidence.soak", *sys.argv[1:]], report)
+    raise click.ClickException(error.worded(as_flag)) from error
+  print_json(report)
+  record_result(record, f"soak {name}", report, module="evidence.soak")
   sys.exit(not report["passed"])
 
 

@@ -1,21 +1,17 @@
-"""A back end with no model that misbehaves as ACE-Step is reported to, and an hour of the composer against each behaviour.
+"""A back end with no model that misbehaves as ACE-Step is reported to, and an hour's soak against each behaviour."""
 
-A row of its state is a frame's level, its place in the beat, and its tempo. It plays a note on every beat.
-"""
-
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import msgspec
 import numpy as np
 
-from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats
 from composer import events
-from composer.backends.base import GEOMETRY, BackendSpec, Progress, unguarded
+from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress, unguarded
 from composer.music.loudness import Doubles
 from composer.music.roles import ROLES
-from composer.protocol.worker import Compose, Geometry, Hello
-from composer.worker.deadlines import Defences
+from composer.protocol.worker import Compose
 from evidence.soak.checks import report
 from evidence.soak.plan import SoakPlan
 from evidence.soak.run import run
@@ -35,48 +31,45 @@ Behaviour = Literal[
   "level drift",  # Each window is up to 1 dB from its prefix.
 ]
 BEHAVIOURS: tuple[Behaviour, ...] = get_args(Behaviour)
-LEVEL, ENDED, BPM = 0.2, 10 ** (-57 / 20), 100
+LEVEL = 0.2
+ENDED = 10 ** (-57 / 20)  # the gain after an ending
+BPM = 100
 JUDGED = ("finished", "underruns", "dips", "warned", "whole", "silence", "loudness", "peak")
 HOUR_S = 3600.0
 
 
-class Misbehaving(msgspec.Struct, dict=True, forbid_unknown_fields=True):
+@dataclass
+class Misbehaving(Backend):
+  """Plays a note on every beat. A row of its state is a frame's level, its place in the beat, and its tempo."""
+
   behaviours: tuple[Behaviour, ...] = ()
-  guarded: bool = True
-  gap_attempts_left: int = 0
-  had_outro: bool = False
+  guarded: bool = True  # whether its windows have a guard tail
+  _gap_attempts_left = 0
+  _had_outro = False
 
-  @property
-  def geometry(self) -> Geometry:
-    return msgspec.structs.replace(GEOMETRY if self.guarded else unguarded(GEOMETRY), state_width=3)
-
-  def prepare(self, hello: Hello, progress: Progress) -> None:
-    return None
-
-  def plan(self, prompt: Prompt, seed: int, progress: Progress) -> None:
-    return None
+  def __post_init__(self) -> None:
+    self.geometry = msgspec.structs.replace(GEOMETRY if self.guarded else unguarded(GEOMETRY), state_width=3)
 
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     progress("composing")
+    rng = np.random.default_rng(request.seed)
     kept = np.array([[LEVEL, 0, BPM]], np.float32) if request.prefix is None else request.prefix
-    rng, given = np.random.default_rng(request.seed), 0 if request.prefix is None else len(kept)
+    given = 0 if request.prefix is None else len(kept)
     times_s = np.arange(request.window_frames - given) / FRAME_RATE
-    bpm, offset_s = float(request.prompt.bpm or BPM), 0.0
+
+    bpm = float(request.prompt.bpm or BPM)
     if "tempo error" in self.behaviours:
       bpm *= rng.uniform(0.98, 1.02) if rng.random() < 0.95 else 2 / 3
-    if "beat offset" in self.behaviours:
-      offset_s = rng.uniform(-0.16, 0.16)
+    offset_s = rng.uniform(-0.16, 0.16) if "beat offset" in self.behaviours else 0.0
     beats = kept[-1, 1] + (times_s + offset_s + 1 / FRAME_RATE) * bpm / 60
     levels = self._level(kept, rng) * self._envelope(request, times_s, rng)
+
     state = np.concatenate([kept[:given], np.stack([levels, beats % 1, np.full_like(beats, bpm)], axis=1)], dtype=np.float32)
     start, stop = request.span(self.geometry)
     return state[start : request.kept_frames], _sound(state[start:stop], rng)
 
   def provenance(self) -> dict[str, str]:
     return {"backend": "misbehaving", "untrained": "yes"}
-
-  def device_bytes(self) -> int:
-    return 0
 
   def _level(self, kept: Floats, rng: np.random.Generator) -> float:
     if "peaks" in self.behaviours:
@@ -88,7 +81,10 @@ class Misbehaving(msgspec.Struct, dict=True, forbid_unknown_fields=True):
     return LEVEL
 
   def _envelope(self, request: Compose, times_s: Doubles, rng: np.random.Generator) -> Doubles:
-    does, end_s, envelope = self.behaviours.__contains__, times_s[-1], np.ones_like(times_s)
+    """The gain of each new frame, with the window's ending and gaps."""
+    does = self.behaviours.__contains__
+    envelope = np.ones_like(times_s)
+    end_s = times_s[-1]
     heard_s = end_s - request.guard_frames / FRAME_RATE
 
     def silence(start_s: float, length_s: float) -> None:
@@ -98,17 +94,19 @@ class Misbehaving(msgspec.Struct, dict=True, forbid_unknown_fields=True):
     ending_s = rng.uniform(10, 13) if does("long endings") and rng.random() < 0.1 else ending_s
     if ending_s:
       envelope *= np.interp(times_s, [end_s - ending_s, end_s - ending_s + min(2, ending_s / 2)], [1, ENDED])
-    if not self.gap_attempts_left and (does("gaps") or does("stubborn gaps")) and rng.random() < 0.08:
-      self.gap_attempts_left = 3 if does("stubborn gaps") else 1
-    if self.gap_attempts_left:
-      self.gap_attempts_left -= 1
+
+    if not self._gap_attempts_left and (does("gaps") or does("stubborn gaps")) and rng.random() < 0.08:
+      self._gap_attempts_left = 3 if does("stubborn gaps") else 1
+    if self._gap_attempts_left:
+      self._gap_attempts_left -= 1
       silence(rng.uniform(0, heard_s), rng.uniform(2, 9))
+
     if does("rests"):
       silence(rng.uniform(0, heard_s), 1.6)
     if does("silent opening") and request.opening:
       silence(0, 2)
-    if does("silent outro") and ROLES["outro"] in request.prompt.caption and not self.had_outro:
-      self.had_outro = True
+    if does("silent outro") and ROLES["outro"] in request.prompt.caption and not self._had_outro:
+      self._had_outro = True
       silence(0, 7.8)
     return envelope
 
@@ -129,15 +127,15 @@ def load(spec: BackendSpec) -> Misbehaving:
   return msgspec.convert(spec.options, Misbehaving)
 
 
-def soaked(behaviours: tuple[Behaviour, ...], seconds: float, guarded: bool = True, checks: bool = True) -> dict[str, Any]:
+def soaked(behaviours: tuple[Behaviour, ...], seconds: float, guarded: bool = True) -> dict[str, Any]:
+  """Soak the back end with these behaviours, and sum up the checks that they bear on."""
   backend = BackendSpec(__name__, options={"behaviours": behaviours, "guarded": guarded})
-  record = run(SoakPlan(backend=backend, seconds=seconds, defences=Defences(checks=checks)))
+  record = run(SoakPlan(backend=backend, seconds=seconds))
   result = report(record)
   verdicts = {check["name"]: check for check in result["checks"] if check["name"] in JUDGED}
   return {
     "behaviours": behaviours,
     "guarded": guarded,
-    "trimming": checks,
     "failed": [name for name, check in verdicts.items() if check["status"] != "passed"],
     "dips": verdicts["dips"]["value"],
     "ran_dry": verdicts["warned"]["detail"]["ran_dry"],
@@ -148,7 +146,7 @@ def soaked(behaviours: tuple[Behaviour, ...], seconds: float, guarded: bool = Tr
 
 
 def behaviours() -> dict[str, Any]:
-  """Each comes on top of the endings, which the model always has. Without the guard, the endings alone must fail."""
+  """Each comes on top of the endings, which the model always has. Without the guard tail, the endings alone must fail."""
   rows = [soaked(tuple(dict.fromkeys(("endings", behaviour))), HOUR_S) for behaviour in BEHAVIOURS]
-  rows += [soaked(("endings",), HOUR_S, guarded, checks) for guarded, checks in ((True, False), (False, True), (False, False))]
+  rows.append(soaked(("endings",), HOUR_S, guarded=False))
   return {"passed": all(bool(row["failed"]) != row["guarded"] for row in rows), "clock": "virtual", "runs": rows}

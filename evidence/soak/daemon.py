@@ -1,4 +1,4 @@
-"""The daemon under test. It has a process to itself, so that its memory is its own, and its sound goes to stdout."""
+"""Runs the daemon under test in a process of its own, so that its memory can be measured. Its audio goes to stdout."""
 
 import contextlib
 import signal
@@ -26,6 +26,8 @@ from evidence.soak.plan import CAPTION, SoakPlan
 
 
 class DaemonSpec(msgspec.Struct, frozen=True):
+  """The command line of the daemon under test."""
+
   plan: bytes  # as JSON
   log: str
   fired: str  # the folder in which each fault leaves its mark
@@ -36,7 +38,7 @@ class DaemonSpec(msgspec.Struct, frozen=True):
 def main() -> None:
   spec = own_spec(DaemonSpec)
   plan = msgspec.json.decode(spec.plan, type=SoakPlan)
-  brief = RunConfig(
+  config = RunConfig(
     score=Score(MusicTarget(Prompt(CAPTION))),
     seed=plan.seed,
     total_samples=round(plan.seconds * SAMPLE_RATE),
@@ -50,8 +52,9 @@ def main() -> None:
     deadlines=plan.deadlines,
     listeners=(narrate, lambda event, _: schema.append(Path(spec.log), event)),
   )
-  journal = EventWriter(spec.archive, paced=plan.realtime) if spec.archive else None
-  session, played_s, moved_s = Session(brief, archived(setup, journal) if journal else setup), 0.0, awake_s()
+  writer = EventWriter(spec.archive, paced=plan.realtime) if spec.archive else None
+  session = Session(config, archived(setup, writer) if writer else setup)
+  played_s, moved_s = 0.0, awake_s()  # how far the music has come, and when it got there
 
   def end_if_stalled(status: Status) -> None:
     nonlocal played_s, moved_s
@@ -61,7 +64,7 @@ def main() -> None:
       session.interrupt()
 
   signal.signal(signal.SIGTERM, lambda *_: session.interrupt())
-  with contextlib.closing(journal) if journal else contextlib.nullcontext(), contextlib.suppress(Failure):  # The log has it.
+  with contextlib.closing(writer) if writer else contextlib.nullcontext(), contextlib.suppress(Failure):  # The log has it.
     session.run(end_if_stalled)
 
 

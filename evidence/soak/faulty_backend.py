@@ -1,4 +1,4 @@
-"""Any back end, with faults on cue, for tests and soaks."""
+"""Wraps any back end to inject faults: crashes, hangs and spoilt sections, each at a chosen request."""
 
 import ctypes
 import os
@@ -27,42 +27,48 @@ Fault = Literal[
   "loud",
   "quiet",
 ]
-WARM_UP = 0
+WARM_UP = 0  # in place of a request's serial number
 
 
-class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class FaultSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+  """The faulty back end's options."""
+
   inner: BackendSpec
   faults: dict[int, list[Fault]]  # by request serial, or WARM_UP; one fault each time that request is tried
   folder: str  # A file is left here for each fault that has fired, since the worker does not survive them all.
 
 
 def with_faults(inner: BackendSpec, faults: dict[int, list[Fault]], folder: Path) -> BackendSpec:
-  return BackendSpec(__name__, inner.choice, msgspec.to_builtins(Script(inner, faults, str(folder)), str_keys=True))
+  return BackendSpec(__name__, inner.choice, msgspec.to_builtins(FaultSchedule(inner, faults, str(folder)), str_keys=True))
 
 
-class Faulty:
-  def __init__(self, inner: Backend, script: Script):
-    self._inner, self._script = inner, script
-    self.geometry, self.provenance, self.device_bytes = inner.geometry, inner.provenance, inner.device_bytes
-    self.plan = inner.plan
+class FaultyBackend:
+  """Passes each call on to another back end, with the faults of a schedule."""
+
+  def __init__(self, inner: Backend, schedule: FaultSchedule):
+    self._inner = inner
+    self._schedule = schedule
+
+  def __getattr__(self, name: str) -> object:
+    return getattr(self._inner, name)
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats | None:
     progress("loading")
-    self._strike(WARM_UP)
+    self._fire(WARM_UP)
     return self._inner.prepare(hello, progress)
 
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     progress("composing")
-    fault = self._strike(request.serial)
+    fault = self._fire(request.serial)
     state, pcm = self._inner.compose(request, progress)
     if fault == "nan-state":
       return state * np.float32(np.nan), pcm
     return state, _spoiled(pcm, fault) if fault else pcm
 
-  def _strike(self, serial: int) -> Fault | None:
+  def _fire(self, serial: int) -> Fault | None:
     """Fire the next fault for this request, and return it if the process lives."""
-    for attempt, fault in enumerate(self._script.faults.get(serial, [])):
-      mark = Path(self._script.folder) / f"{serial}.{attempt}.{fault}"
+    for attempt, fault in enumerate(self._schedule.faults.get(serial, [])):
+      mark = Path(self._schedule.folder, f"{serial}.{attempt}.{fault}")
       if not mark.exists():
         mark.touch()
         if fault == "crash":
@@ -93,9 +99,9 @@ def _spoiled(pcm: Floats, fault: Fault) -> Floats:
 
 
 def fetch(spec: BackendSpec) -> str | None:
-  return msgspec.convert(spec.options, Script, str_keys=True).inner.fetch()
+  return msgspec.convert(spec.options, FaultSchedule, str_keys=True).inner.fetch()
 
 
-def load(spec: BackendSpec) -> Faulty:
-  script = msgspec.convert(spec.options, Script, str_keys=True)
-  return Faulty(msgspec.structs.replace(script.inner, choice=spec.choice).load(), script)
+def load(spec: BackendSpec) -> FaultyBackend:
+  schedule = msgspec.convert(spec.options, FaultSchedule, str_keys=True)
+  return FaultyBackend(msgspec.structs.replace(schedule.inner, choice=spec.choice).load(), schedule)

@@ -1,7 +1,4 @@
-"""What each of the three processes holds, read from the operating system as the music goes by.
-
-What the checks need to know of the sound, kept as a few numbers for each 40 ms, so that hours of it fit in memory.
-"""
+"""Measures a soak from outside: its audio, and what each of its processes holds."""
 
 import contextlib
 import hashlib
@@ -19,38 +16,44 @@ from composer.music.loudness import HOP_SAMPLES, BandPowers
 OVERSAMPLING = 4
 EDGE_SAMPLES = 256  # The resampler rings where a block is cut.
 WORTH_OVERSAMPLING = 0.5  # Under this, a sample would need to hide a peak 5 dB above it.
+ROLES = {"composer.renderer": "renderer", "composer.worker": "worker"}  # by the module on a child's command line
 
 
 class AudioMeter:
+  """Keeps what the checks need of the audio, as a few numbers for each 40 ms, so that hours of it fit in memory."""
+
   def __init__(self) -> None:
-    self.digest, self.samples, self.not_finite, self.peak = hashlib.sha256(), 0, 0, 0.0
+    self.digest = hashlib.sha256()
+    self.samples = self.not_finite = 0
+    self.peak = 0.0  # the true peak
     self.power = array("d")  # K-weighted, for each hop
     self.bend = array("d")  # the largest second difference in each hop, which is what a click is
     self._before: Floats = np.zeros((2 * EDGE_SAMPLES, CHANNELS), np.float32)
 
-  def hear(self, pcm: Floats) -> None:
+  def add(self, pcm: Floats) -> None:
     """Every block but the last is a whole number of hops."""
     self.digest.update(pcm.data)
     self.samples += len(pcm)
-    if not (finite := np.isfinite(pcm)).all():
-      self.not_finite += int((~finite).sum())
-      pcm = np.where(finite, pcm, np.float32(0))
+    self.not_finite += int(np.count_nonzero(~np.isfinite(pcm)))
+    pcm = np.nan_to_num(pcm, posinf=0, neginf=0)
+
     stream = np.concatenate([self._before, pcm])
     self._before = stream[len(pcm) :]
-    if (peak := np.abs(stream).max()) > WORTH_OVERSAMPLING:
+    peak = np.abs(stream).max()
+    if peak > WORTH_OVERSAMPLING:
       edge = EDGE_SAMPLES * OVERSAMPLING
       peak = max(peak, np.abs(soxr.resample(stream, SAMPLE_RATE, SAMPLE_RATE * OVERSAMPLING)[edge:-edge]).max())
     self.peak = max(self.peak, float(peak))
+
     if hops := len(pcm) // HOP_SAMPLES:
       bends = np.abs(np.diff(stream[-len(pcm) - 2 :], 2, axis=0))
       self.bend.extend(bends[: hops * HOP_SAMPLES].reshape(hops, -1).max(axis=1))
       self.power.extend(BandPowers.of(pcm).power)
 
 
-CHILDREN = {"composer.renderer": "renderer", "composer.worker": "worker"}
-
-
 class ProcessSample(NamedTuple):
+  """What one process held, this far into the music."""
+
   played_s: float
   memory: int  # resident bytes
   handles: int
@@ -58,32 +61,35 @@ class ProcessSample(NamedTuple):
 
 
 class ProcessMonitor:
+  """Samples a daemon and its children through the operating system."""
+
   def __init__(self, daemon_pid: int):
     self._daemon = psutil.Process(daemon_pid)
     self._lives: dict[tuple[str, psutil.Process], list[ProcessSample]] = defaultdict(list)
-    self._family: set[psutil.Process] = set()
+    self._descendants: set[psutil.Process] = set()
     self.cpu_percents: list[float] = []
     psutil.cpu_percent()  # Each call gives the mean since the last.
 
-  def read_load(self) -> None:
+  def sample_load(self) -> None:
     self.cpu_percents.append(psutil.cpu_percent())
 
-  def read(self, played_s: float) -> None:
+  def sample(self, played_s: float) -> None:
     with contextlib.suppress(psutil.Error):  # Any of them may die in the meantime.
-      self._family.update(descendants := self._daemon.children(recursive=True))
+      descendants = self._daemon.children(recursive=True)
+      self._descendants.update(descendants)
       for process in (self._daemon, *descendants):
-        role = "daemon" if process is self._daemon else next((CHILDREN[w] for w in process.cmdline() if w in CHILDREN), None)
+        role = "daemon" if process is self._daemon else next((ROLES[arg] for arg in process.cmdline() if arg in ROLES), None)
         if role and (memory := process.memory_info().rss):
           self._lives[role, process].append(ProcessSample(played_s, memory, process.num_fds(), process.num_threads()))
 
   def longest_lives(self) -> dict[str, list[ProcessSample]]:
-    """A trend means something only within one process."""
+    """The samples of the longest-lived process in each role. A trend means something only within one process."""
     return {role: life for (role, _), life in sorted(self._lives.items(), key=lambda item: len(item[1]))}
 
   def end_orphans(self) -> int:
-    """Kill what the daemon's family has left running, and count it."""
+    """Kill what the daemon and its children have left running, and count it."""
     orphans = 0
-    for process in self._family:
+    for process in self._descendants:
       with contextlib.suppress(psutil.NoSuchProcess):
         if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
           process.kill()

@@ -1,4 +1,4 @@
-"""What a soak plays, and the faults that it meets."""
+"""What a soak plays, and the seeded schedules of faults that it meets."""
 
 import itertools
 import random
@@ -23,6 +23,8 @@ FAULTS_PER_FATAL = 20  # Each of these costs a deadline and a new worker, in rea
 
 
 class SoakPlan(msgspec.Struct, frozen=True, kw_only=True):
+  """The settings of one soak."""
+
   backend: BackendSpec
   seconds: float
   seed: int = 0
@@ -39,15 +41,14 @@ def seeded_faults(seconds: float, seed: int) -> dict[int, list[Fault]]:
 
   Those that end the worker fall in the first half: a new worker starts with fresh memory, which would hide a leak.
   """
-  chance, requests = random.Random(seed), int(seconds / SECTION_S)
+  rng = random.Random(seed)
+  requests = int(seconds / SECTION_S)
   count = min(max(len(FATAL) + len(SPOILING), requests // SECTIONS_PER_FAULT), requests * 2 // 3)
   fatal_count = min(max(len(FATAL), count // FAULTS_PER_FATAL), (count + 1) // 2)
-  fatal = chance.sample(range(1, (requests + 1) // 2 + 1), fatal_count)
-  spoiling = chance.sample([serial for serial in range(1, requests + 1) if serial not in fatal], count - fatal_count)
-  faults: dict[int, list[Fault]] = {WARM_UP: ["crash", "freeze"]}
-  for serials, kinds in ((fatal, FATAL), (spoiling, SPOILING)):
-    faults |= {serial: [kinds[turn % len(kinds)]] for turn, serial in enumerate(serials)}
-  return faults
+  fatal = rng.sample(range(1, (requests + 1) // 2 + 1), fatal_count)
+  spoiling = rng.sample([serial for serial in range(1, requests + 1) if serial not in fatal], count - fatal_count)
+  struck = [*zip(fatal, itertools.cycle(FATAL)), *zip(spoiling, itertools.cycle(SPOILING))]
+  return {WARM_UP: ["crash", "freeze"], **{serial: [kind] for serial, kind in struck}}
 
 
 def steady_faults(seconds: float, every_s: float, seed: int) -> dict[int, list[Fault]]:
@@ -55,8 +56,9 @@ def steady_faults(seconds: float, every_s: float, seed: int) -> dict[int, list[F
 
   The opening is spared: until a section has been timed, a hang is waited out for minutes.
   """
-  chance, count = random.Random(seed), round(seconds / every_s)
-  fatal, spoiling = (itertools.cycle(chance.sample(kinds, len(kinds))) for kinds in (FATAL, SPOILING))
+  rng = random.Random(seed)
+  count = round(seconds / every_s)
+  fatal, spoiling = (itertools.cycle(rng.sample(kinds, len(kinds))) for kinds in (FATAL, SPOILING))
   kinds = [next(spoiling if turn % 3 else fatal) for turn in range(count)]
   requests = int(STRUCK_SHARE * seconds / SECTION_S) + sum(kind in REJECTED for kind in kinds)  # A rejection brings another.
   if count > requests:

@@ -17,14 +17,17 @@ CAPTIONS = ("calm ambient piano, no drums", CAPTION)  # in turn, and far enough 
 
 
 class ScriptedSteering:
+  """Mutes, unmutes and changes the caption once in each round, and measures how long a mute takes to be heard."""
+
   def __init__(self, control: str, seconds: float):
-    self._client, self._last_round = Client(control), seconds // ROUND_S - 2  # The last is left to the outro.
+    self._client = Client(control)
+    self._last_round = seconds // ROUND_S - 2  # The last is left to the outro.
     self._level_when_muted = 0.0
     self.gain_delays_s: list[float] = []
     self.captions: dict[str, tuple[int, float | None]] = {}  # the samples heard by then, and the delay that was promised
 
-  def hear(self, second: Floats, heard_samples: int) -> None:
-    """Call as soon as each second has been heard. Any lateness of the caller counts as the daemon's."""
+  def add(self, second: Floats, heard_samples: int) -> None:
+    """Take the next second of output, as soon as it arrives. Any lateness of the caller counts as the daemon's."""
     number, at_s = divmod(heard_samples / SAMPLE_RATE, ROUND_S)
     if number > self._last_round:
       return

@@ -9,6 +9,7 @@ def test_with_the_behaviours_at_once_there_is_no_dip_and_no_loop_unpredicted():
   assert row["trimmed_sections"] > 1 and row["rejected_sections"]
 
 
-def test_without_the_guard_the_endings_must_be_trimmed_or_else_are_heard():
-  assert "whole" in soaked(("endings",), 240, guarded=False)["failed"]
-  assert "dips" in soaked(("endings",), 60, guarded=False, checks=False)["failed"]
+def test_the_guard_tail_alone_hides_the_endings_and_without_it_they_must_be_trimmed():
+  guarded, unguarded = (soaked(("endings",), 240, guarded) for guarded in (True, False))
+  assert (guarded["failed"], guarded["trimmed_sections"], guarded["rejected_sections"]) == ([], 0, 0)
+  assert "whole" in unguarded["failed"] and unguarded["dips"] == 0

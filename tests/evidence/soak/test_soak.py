@@ -1,4 +1,4 @@
-"""A soak of the real processes passes, and each of its checks fails once the defence behind it is off."""
+"""A soak of the real processes passes, and its faults fall where they should."""
 
 import dataclasses
 import json
@@ -6,15 +6,14 @@ import math
 from collections import Counter
 from typing import get_args
 
-import msgspec
 import numpy as np
 import pytest
 
 from ace_tiny.errors import BadInput
 from composer import events
-from composer.worker.deadlines import Defences
+from composer.backends.base import BackendSpec
 from evidence.soak.checks import report
-from evidence.soak.failing_runs import LEAKS, TRIALS, scripted
+from evidence.soak.failing_runs import damage_log, damage_positions, tone_plan
 from evidence.soak.faulty_backend import WARM_UP, Fault
 from evidence.soak.monitors import AudioMeter
 from evidence.soak.plan import FATAL, seeded_faults, steady_faults
@@ -36,7 +35,7 @@ def failed(record):
 
 @pytest.fixture(scope="module")
 def healthy():
-  return run(scripted(490, faults={2: ["crash"], 4: ["gap"], 7: ["nan"], 10: ["loud"], 13: ["silence"], 16: ["quiet"]}))
+  return run(tone_plan(490, faults={2: ["crash"], 4: ["gap"], 7: ["nan"], 10: ["loud"], 13: ["silence"], 16: ["quiet"]}))
 
 
 def test_a_run_with_faults_passes(healthy):
@@ -57,28 +56,15 @@ def test_the_command_finds_a_slow_worker_dry_when_predicted_and_fails_it_for_its
   assert [json.loads(path.read_text())["result"] for path in tmp_path.iterdir()] == [result]
 
 
-@pytest.mark.parametrize(
-  "trial", [trial for trial in TRIALS if trial.off not in ("cutting", "forgetting", "refilling")], ids=lambda trial: trial.off
-)
-def test_a_check_fails_without_its_defence(trial):
-  plan = trial.disarmed()
-  if "finished" in trial.checks:  # It is going to stand still, so there is no need to be patient.
-    plan = msgspec.structs.replace(plan, patience_s=1)
-  assert failed(run(plan)) >= set(trial.checks)
+def test_leaks_fail_the_checks_of_the_processes_and_no_other():
+  leaking = tone_plan(490, backend=BackendSpec("evidence.soak.tone_backend", options={"leaks": True}))
+  assert failed(run(leaking)) == {"memory", "device", "handles", "threads", "orphans"}
 
 
-def test_leaks_are_found():
-  assert failed(run(scripted(490, {"leaks": True}, defences=Defences(forgetting=False)))) == {"memory", *LEAKS}
-
-
-def test_checks_with_no_defence_to_switch_off_fail_on_a_spoilt_record(healthy):
-  def changed(kind, change):
-    spoilt = [msgspec.structs.replace(e, **change(e)) if isinstance(e, kind) else e for e in healthy.events]
-    return failed(dataclasses.replace(healthy, events=spoilt))
-
-  assert changed(events.Spliced, lambda event: {"t_s": event.t_s + 1}) == {"slope"}
-  assert "buffer" in changed(events.Heard, lambda event: {"position": msgspec.structs.replace(event.position, head=0)})
-  assert changed(events.Heard, lambda event: {"position": msgspec.structs.replace(event.position, pcm_sha256="")}) == {"finished"}
+def test_damage_to_the_record_of_a_run_with_faults_fails_the_check_for_it(healthy):
+  assert failed(damage_log(events.Spliced, lambda event: {"t_s": event.t_s + 1})(healthy)) == {"slope"}
+  assert "buffer" in failed(damage_positions(head=0)(healthy))
+  assert failed(damage_positions(pcm_sha256="")(healthy)) == {"finished"}
   assert failed(dataclasses.replace(healthy, orphans=1)) == {"orphans"}
   assert failed(dataclasses.replace(healthy, events=[*healthy.events, events.ArchiveStopped("No space left.")])) == {"archive"}
 
@@ -111,8 +97,8 @@ def test_a_lost_worker_is_charged_its_time_on_the_virtual_clock(healthy):
   assert busy_s[3] == pytest.approx(0.77 * 28) and 0.05 < busy_s[2] - 0.77 * 28 < second - first
 
 
-def test_the_ear_hears_a_peak_between_samples():
-  ear = AudioMeter()
+def test_the_meter_finds_a_peak_between_samples():
+  meter = AudioMeter()
   tone = np.sin(np.pi / 2 * np.arange(RATE) + np.pi / 4) * np.hanning(RATE) * 0.9  # Each sample is 3 dB under the wave's peak.
-  ear.hear(np.repeat(tone[:, None], 2, axis=1).astype(np.float32))
-  assert ear.peak == pytest.approx(0.9, abs=0.01)
+  meter.add(np.repeat(tone[:, None], 2, axis=1).astype(np.float32))
+  assert meter.peak == pytest.approx(0.9, abs=0.01)

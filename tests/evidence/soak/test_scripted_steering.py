@@ -10,11 +10,11 @@ from composer import Steered, events
 from composer.backends.base import GEOMETRY
 from evidence.soak import checks, scripted_steering
 from evidence.soak.plan import SoakPlan
-from evidence.soak.record import SoakRecord
+from evidence.soak.run import SoakRecord
 from tests.composer.rig import RATE
 
 
-class Obliging:
+class FakeClient:
   def __init__(self, address):
     pass
 
@@ -23,14 +23,14 @@ class Obliging:
 
 
 def record(monkeypatch, mute_after_s, caption_after_s):
-  monkeypatch.setattr(scripted_steering, "Client", Obliging)
-  steerer = scripted_steering.ScriptedSteering("", 30)
+  monkeypatch.setattr(scripted_steering, "Client", FakeClient)
+  steering = scripted_steering.ScriptedSteering("", 30)
   for second in range(1, 31):
     pcm = np.full((RATE, 2), 0.2, np.float32)
     if second == scripted_steering.MUTE_AT_S + 1:
       pcm[round(mute_after_s * RATE) :] /= 1000
-    steerer.hear(pcm, second * RATE)
-  (caption,), start_frame = steerer.captions, round((scripted_steering.CAPTION_AT_S + caption_after_s) * 25)
+    steering.add(pcm, second * RATE)
+  (caption,), start_frame = steering.captions, round((scripted_steering.CAPTION_AT_S + caption_after_s) * 25)
   section = {"samples": 29 * RATE, "new_s": 29, "gain_db": 0, "trimmed": False, "final": False, "role": "verse", "state": None}
   request = {"prompt": Prompt(caption), "seed": 0, "prefix_frames": 75, "window_frames": 500, "final": False}
   log = [
@@ -42,9 +42,9 @@ def record(monkeypatch, mute_after_s, caption_after_s):
   return SoakRecord(
     events=log,
     plan=SoakPlan(backend=None, seconds=30),
-    ear=None,
+    audio=None,
     features=None,
-    hand=steerer,
+    steering=steering,
     lives={},
     orphans=0,
     fired=Counter(),
