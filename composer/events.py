@@ -1,6 +1,10 @@
-"""The log of a run. The status, the messages on the terminal and anything stored all derive from it."""
+"""The events in the log of a run. The status, the messages on the terminal and the archive all derive from them.
 
-from collections.abc import Callable
+An archive stores each event under its class name in lower case, with its field names, so neither may change.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import msgspec
@@ -17,13 +21,13 @@ from composer.protocol.worker import Geometry, Section, Timing
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, tag_field="kind"):
-  """Plain data, ready for JSON."""
+  """Something that has happened in a run, as plain data that is ready for JSON."""
 
   t_s: float = 0.0  # on the run's clock, which is virtual unless the run is paced; the log sets it
 
 
 class TargetRecord(msgspec.Struct, frozen=True, kw_only=True):
-  """All that steering can change of a wish."""
+  """The fields of a `MusicTarget` that steering can change."""
 
   caption: str
   bpm: int | None
@@ -32,40 +36,52 @@ class TargetRecord(msgspec.Struct, frozen=True, kw_only=True):
   state: str | None
 
   @classmethod
-  def of(cls, wish: MusicTarget) -> Self:
-    return cls(caption=wish.prompt.caption, bpm=wish.prompt.bpm, key=wish.prompt.keyscale, role=wish.role, state=wish.state)
+  def of(cls, target: MusicTarget) -> Self:
+    prompt = target.prompt
+    return cls(caption=prompt.caption, bpm=prompt.bpm, key=prompt.keyscale, role=target.role, state=target.state)
 
 
 class Began(Event, frozen=True, kw_only=True):
+  """The first event of a run."""
+
   seed: int
   modelled_rtf: float | None  # None in a paced run
   lyrics: str | None = None  # whole, where each request has only its part
   lyrics_from_s: float = 0.0  # how far they have come at the start of the timeline
-  wish: TargetRecord | None = None
+  target: TargetRecord | None = msgspec.field(default=None, name="wish")
+  wish = property(lambda self: self.target)
 
 
 class WorkerStarted(Event, frozen=True):
+  """A worker process has been started."""
+
   pid: int
   graphs: bool
 
 
 class WorkerReady(Event, frozen=True, kw_only=True):
+  """A worker has loaded its model and takes requests."""
+
   geometry: Geometry
   provenance: dict[str, str]
   after_s: float  # of real time since the run began
 
 
 class WorkerLost(Event, frozen=True):
+  """A worker has died, hung or dropped its link, and will be replaced."""
+
   reason: str
 
 
 class Warned(Event, frozen=True):
-  """By the worker, as when it has shortened a caption."""
+  """The worker has a warning, as when it has shortened a caption."""
 
   text: str
 
 
 class Requested(Event, frozen=True, kw_only=True):
+  """A section has been asked for. This cancels any request still in flight."""
+
   serial: int
   prompt: Prompt
   seed: int
@@ -87,15 +103,21 @@ class Composed(Event, frozen=True, kw_only=True):
 
 
 class Rejected(Event, frozen=True):
+  """A section has failed its checks."""
+
   serial: int
   reason: str
 
 
 class Late(Event, frozen=True):
+  """The renderer has refused a section, because the listener had passed its start."""
+
   serial: int
 
 
 class Spliced(Event, frozen=True, kw_only=True):
+  """A section is on the timeline, in place of all that followed its start."""
+
   serial: int
   at_sample: int  # on the timeline, where both its PCM and its state begin
   samples: int
@@ -111,16 +133,20 @@ class Spliced(Event, frozen=True, kw_only=True):
 
 
 class Discarded(Event, frozen=True):
-  """The work in hand is no longer wanted: it is an outro, or a cut whose place has passed while the worker reloaded."""
+  """The request in flight is no longer wanted: it is an outro, or a cut whose place has passed while the worker reloaded."""
 
   serial: int
 
 
 class Reanchored(Event, frozen=True):
+  """The music has drifted, so the next section follows its caption more than its prefix."""
+
   reason: str
 
 
 class Playing(Event, frozen=True):
+  """Enough is buffered, and the music starts."""
+
   dry_in_s: float | None
 
 
@@ -132,23 +158,30 @@ class Predicted(Event, frozen=True):
 
 
 class Heard(Event, frozen=True):
+  """A position from the renderer. One is logged every few seconds, and at each loop or underrun."""
+
   position: Position
 
 
 class Commanded(Event, frozen=True):
+  """A `steer` command has been carried out."""
+
   steer: Steer
   heard_in_s: float | None
-  wish: TargetRecord | None = None  # if the command made a new one
+  target: TargetRecord | None = msgspec.field(default=None, name="wish")  # if the command made a new one
+  wish = property(lambda self: self.target)
 
 
 class Sensed(Event, frozen=True):
-  """Here and in the next two, times are on the output's clock."""
+  """A drive event has been taken. Here and in the next two, times are on the output's clock."""
 
   event: DriveEvent
   heard_s: float
 
 
 class Gestured(Event, frozen=True):
+  """A gesture has been sent to the renderer, to start at `slot_s`."""
+
   name: str
   direction: Side | None
   cause_s: float
@@ -157,7 +190,7 @@ class Gestured(Event, frozen=True):
 
 
 class Rested(Event, frozen=True):
-  """A trip's ending."""
+  """A trip has ended, and its music with it."""
 
   how: Literal["cadence", "release"]
   at_s: float
@@ -165,14 +198,20 @@ class Rested(Event, frozen=True):
 
 
 class ArchiveStopped(Event, frozen=True):
+  """The archive can store no more, and the music goes on without it."""
+
   reason: str
 
 
 class Ending(Event, frozen=True):
+  """The run is ending, with an outro or with a fade."""
+
   outro: bool
 
 
 class Ended(Event, frozen=True):
+  """The last event of a run."""
+
   error: str | None
 
 
@@ -186,11 +225,14 @@ class Judged(Event, frozen=True):
 Listener = Callable[[Event, Section | None], None]  # `Spliced` comes with its section, as trimmed
 
 
+@dataclass(frozen=True)
 class EventLog:
-  def __init__(self, clock: Callable[[], float], listeners: list[Listener]):
-    self.clock, self._listeners = clock, listeners
+  """Stamps each event with the time on the run's clock, and passes it to the listeners."""
+
+  clock: Callable[[], float]
+  listeners: Sequence[Listener]
 
   def add(self, event: Event, section: Section | None = None) -> None:
     event = msgspec.structs.replace(event, t_s=self.clock())
-    for listener in self._listeners:
+    for listener in self.listeners:
       listener(event, section)

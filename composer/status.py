@@ -1,7 +1,8 @@
-"""The status of a run, as a fold over its log."""
+"""Computes the status of a run from its log, judges it, and puts it into words."""
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import msgspec
@@ -9,45 +10,80 @@ import msgspec
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.music.timeline import BeatMap
+from composer.phases import Phase, RunState
 from composer.protocol.control import Status
 from composer.protocol.renderer import Position
 from composer.protocol.worker import Section
 
 BEATS_AHEAD_S = 4.0
 MOST_LOOP_SHARE = 0.1
-MOST_WARM_UP_SHARE = 0.5
+MAX_WARM_UP_SHARE = 0.5
 
 
 def judged(status: Status) -> Status:
-  """With `passed` and `failed` as its other fields say."""
+  """Set `passed` and `failed` from the other fields."""
   failing = {
     "error": status.error,
     "underruns": status.underruns,
     "archive": status.archive_error,
     "loops": status.loop_s > MOST_LOOP_SHARE * status.seconds,
-    "warm_up": status.phase == "ended" and status.warm_up_s > MOST_WARM_UP_SHARE * status.seconds,
+    "warm_up": status.phase == "ended" and status.warm_up_s > MAX_WARM_UP_SHARE * status.seconds,
   }
   failed = tuple(name for name, fails in failing.items() if fails)
   return msgspec.structs.replace(status, passed=not failed, failed=failed)
 
 
+def shortcomings(status: Status) -> dict[str, str]:
+  """The cause and the cure for each name in `failed`."""
+  of_all = f"of the {status.seconds:.0f} s"
+  words = {
+    "error": str(status.error),
+    "underruns": "The sound had gaps (underruns). Check the speaker's link, and that the machine was not paused or overloaded.",
+    "archive": f"The archive stopped before the music did. {status.archive_error}",
+    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Try --precision int8, or a faster device.",
+    "warm_up": f"{status.warm_up_s:.0f} {of_all} were warm-up sound. Play for longer, or keep a worker running.",
+  }
+  return {name: words[name] for name in status.failed}
+
+
+def status_line(status: Status) -> str:
+  """The status in one line, for a terminal."""
+  minutes, seconds = divmod(int(status.seconds), 60)
+  parts = [f"{status.phase} {minutes}:{seconds:02}", f"section {status.section} {status.role or ''}".rstrip()]
+  parts.append(f"buffer {status.buffer_s:.1f} s")
+  if status.rtf is not None:
+    parts += [f"RTF {status.rtf:.2f}", f"slope {status.buffer_slope:+.2f}{' (modelled)' if status.modelled_rtf else ''}"]
+  counts = {"loops": status.fallback_loops, "underruns": status.underruns, "restarts": status.worker_restarts}
+  return printable(" | ".join(parts + [f"{name} {count}" for name, count in counts.items() if count]))
+
+
+def printable(text: str) -> str:
+  """Replace control characters with spaces. Captions and names come from anywhere, and must not drive the terminal."""
+  return "".join(character if character.isprintable() else " " for character in text)
+
+
+@dataclass
 class StatusTracker:
-  def __init__(self) -> None:
-    self._latest: dict[str, Any] = {}
-    self._counts: Counter[str] = Counter()
-    self._position, self._paused, self._resting = Position(), False, False
-    self._queued: list[tuple[int, events.Spliced]] = []  # numbered, from the one that is playing
-    self._pulse = BeatMap()
-    self._looped_samples = 0  # with all of the loop that is playing
-    self._compose_s = self._busy_s = self._new_s = 0.0
-    self._asked_s: float | None = None  # when the work in hand was requested
+  """A listener that folds events into a `Status`. A stored log gives the same status as the run that wrote it."""
+
+  _latest: dict[str, Any] = field(default_factory=dict)  # fields of the status, as an event last set them
+  _counts: Counter[str] = field(default_factory=Counter)  # and those that count events
+  _state: RunState = field(default_factory=RunState)  # The log records transitions that were taken, so none is checked.
+  _position: Position = field(default_factory=Position)
+  _queued: list[tuple[int, events.Spliced]] = field(default_factory=list)  # numbered, from the one that is playing
+  _beats: BeatMap = field(default_factory=BeatMap)
+  _looped_samples: int = 0  # with all of the loop that is playing
+  _compose_s: float = 0.0  # the worker's real time
+  _busy_s: float = 0.0  # the same work, on the run's clock
+  _new_s: float = 0.0  # the music that was kept of it
+  _requested_s: float | None = None  # when the request in flight was sent
 
   @classmethod
   def of(cls, log: Iterable[events.Event]) -> Self:
-    summary = cls()
+    tracker = cls()
     for event in log:
-      summary(event)
-    return summary
+      tracker(event)
+    return tracker
 
   def __call__(self, event: events.Event, section: Section | None = None) -> None:
     latest = self._latest
@@ -59,15 +95,15 @@ class StatusTracker:
       case events.WorkerReady():
         latest.update(provenance=event.provenance, worker_ready=True)
         latest.setdefault("cold_start_s", event.after_s)
-        latest.setdefault("phase", "buffering")
+        self._state.phase = Phase.BUFFERING if self._state.phase is Phase.WARMING else self._state.phase
       case events.WorkerLost():
         latest.update(worker_pid=None, worker_ready=False)
         self._counts["worker_restarts"] += 1
       case events.Requested() | events.Discarded():
         self._count_cancelled(event.t_s)
-        self._asked_s = event.t_s if isinstance(event, events.Requested) else None
+        self._requested_s = event.t_s if isinstance(event, events.Requested) else None
       case events.Composed():
-        self._asked_s = None
+        self._requested_s = None
         self._compose_s += event.timing.prepare_s + event.timing.compose_s
         self._busy_s += event.busy_s
         latest["worker_peak_bytes"] = max(event.peak_host_bytes, latest.get("worker_peak_bytes", 0))
@@ -81,11 +117,12 @@ class StatusTracker:
       case events.Spliced():
         self._counts.update(sections=1, trimmed_sections=int(event.trimmed))
         self._new_s += event.new_s
-        self._pulse = self._pulse.spliced(event.at_sample / SAMPLE_RATE, event.grid, event.key, self._position.head / SAMPLE_RATE)
+        self._beats = self._beats.spliced(event.at_sample / SAMPLE_RATE, event.grid, event.key, self._position.head / SAMPLE_RATE)
         self._queued = [(number, old) for number, old in self._queued if old.at_sample < event.at_sample]
         self._queued.append((self._counts["sections"], event))
       case events.Playing(dry_in_s):
-        latest.update(phase="playing", predicted_dry_s=dry_in_s)
+        self._state.phase = Phase.PLAYING
+        latest["predicted_dry_s"] = dry_in_s
       case events.Predicted(dry_at_s) if not self._position.fallback_loops:
         latest["predicted_dry_s"] = dry_at_s
       case events.Heard(position):
@@ -95,35 +132,35 @@ class StatusTracker:
         while len(self._queued) > 1 and self._queued[1][1].at_sample < position.committed:
           del self._queued[0]
       case events.Commanded(steer):
-        self._paused = self._paused if steer.paused is None else steer.paused
+        self._state.paused = self._state.paused if steer.paused is None else steer.paused
         latest.update({name: value for name in ("gain_db", "lowpass_hz") if (value := getattr(steer, name)) is not None})
       case events.Rested():
-        self._resting = True
+        self._state.parked = True
       case events.Sensed(sensed) if sensed.kind == "departure":
-        self._resting = False
+        self._state.parked = False
       case events.ArchiveStopped(reason):
         latest["archive_error"] = reason
-      case events.Ending():
-        latest["phase"] = "ending"
+      case events.Ending(outro):
+        self._state.phase = Phase.OUTRO if outro else Phase.FADING
       case events.Ended(error):
-        latest.update(phase="ended", error=error, worker_pid=None, worker_ready=False)
+        self._state.phase = Phase.ENDED
+        latest.update(error=error, worker_pid=None, worker_ready=False)
 
   def status(self) -> Status:
     position = self._position
     fields: dict[str, Any] = {"error": position.error, "archive_error": position.archive_error, **self._latest, **self._counts}
-    if (self._paused or self._resting) and fields.get("phase") not in ("ending", "ended"):
-      fields["phase"] = "paused" if self._paused else "parked"
     if self._queued and position.committed:
       number, playing = self._queued[0]
       fields.update(section=number, caption=playing.caption, role=playing.role, state=playing.state)
-      grid, key = playing.grid, playing.key
-      fields.update(bpm=grid.bpm if grid.sure else None, beat_confidence=grid.confidence)
-      fields.update(key=key.name if key.sure else None, key_confidence=key.confidence)
-      if fields.get("phase") in ("playing", "ending"):
+      fields.update(bpm=playing.grid.bpm if playing.grid.sure else None, beat_confidence=playing.grid.confidence)
+      fields.update(key=playing.key.name if playing.key.sure else None, key_confidence=playing.key.confidence)
+      if self._state.label in ("playing", "ending"):
         fields["beats_s"], fields["downbeats_s"] = self._coming_beats()
     if self._new_s and self._busy_s:
       fields.update(rtf=self._compose_s / self._new_s, buffer_slope=self._new_s / self._busy_s - 1)
+
     status = Status(
+      phase=self._state.label,
       seconds=position.played / SAMPLE_RATE,
       buffer_s=(position.queued - position.committed) / SAMPLE_RATE,
       min_buffer_s=(position.min_buffer or 0) / SAMPLE_RATE,
@@ -140,20 +177,22 @@ class StatusTracker:
     return judged(status)
 
   def _count_loops(self, position: Position) -> None:
-    """Each puts the output further ahead of the timeline. The first overrules a prediction that missed it."""
+    """Each loop puts the output further ahead of the timeline. The first overrules a prediction that missed it."""
     before = self._position
     self._looped_samples += (position.played - position.warm_up - position.head) - (before.played - before.warm_up - before.head)
     if not before.fallback_loops:
-      predicted_s, dry_s = self._latest.get("predicted_dry_s"), position.committed / SAMPLE_RATE
+      predicted_s = self._latest.get("predicted_dry_s")
+      dry_s = position.committed / SAMPLE_RATE
       self._latest["predicted_dry_s"] = dry_s if predicted_s is None else min(predicted_s, dry_s)
 
   def _count_cancelled(self, now_s: float) -> None:
     """Work that is thrown away counts too. How long it really took is known only in a paced run."""
-    if self._asked_s is not None:
-      self._busy_s += now_s - self._asked_s
-      self._compose_s += 0.0 if self._latest.get("modelled_rtf") else now_s - self._asked_s
+    if self._requested_s is not None:
+      self._busy_s += now_s - self._requested_s
+      self._compose_s += 0.0 if self._latest.get("modelled_rtf") else now_s - self._requested_s
 
   def _coming_beats(self) -> list[tuple[float, ...]]:
-    """And downbeats, on the clock of `seconds`."""
-    head_s, offset_s = self._position.head / SAMPLE_RATE, (self._position.played - self._position.head) / SAMPLE_RATE
-    return [tuple(round(t_s + offset_s, 3) for t_s in times) for times in self._pulse.between(head_s, head_s + BEATS_AHEAD_S)]
+    """The next beats and the next downbeats, on the clock of `seconds`."""
+    head_s = self._position.head / SAMPLE_RATE
+    offset_s = (self._position.played - self._position.head) / SAMPLE_RATE
+    return [tuple(round(t_s + offset_s, 3) for t_s in times) for times in self._beats.between(head_s, head_s + BEATS_AHEAD_S)]

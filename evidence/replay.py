@@ -1,12 +1,13 @@
-"""What a replay must show to pass.
+"""Replays a recorded drive, and judges the run.
 
-The two runs of a replay: the drive as it was, and the same drive with another future.
+A replay plays the drive as it was, and then its start again with another future. If the sound before the fork differs, the
+composer has looked ahead.
 """
 
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ace_tiny.audio.files import read_blocks
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.archive.reader import RunHistory
+from composer.cli.terminal import run_session
 from composer.daemon.run_config import RunConfig
 from composer.daemon.session import Session, SessionSetup
 from composer.drive.events import RESTS
@@ -33,23 +35,24 @@ from evidence.verdict import Verdict, at_most, not_run, with_verdicts
 LATEST_FORK_S = 90.0  # The second run has to compose this much again.
 HEARD_WITHIN_S = 1.0  # of its event, for a gesture
 
-Runner = Callable[[Session], object]
-
 
 @dataclass(frozen=True)
 class Fork:
+  """The second run of a replay, whose drive is the same until `at_s`."""
+
   at_s: float
   history: RunHistory
 
 
 def fork_s(recording: RecordedDrive) -> float:
-  """In the first half of the first trip, and just after a gesture if there is one: that is when a glance ahead would show."""
+  """Where to fork: in the first half of the first trip, and just after any gesture, which is when a look ahead would show."""
   latest_s = min(LATEST_FORK_S, recording.duration_s / 2, *(event.t for event in recording.events if event.kind in RESTS))
   heard_s = [event.t + HEARD_WITHIN_S for event in recording.events if event.kind in GESTURES]
   return max((t_s for t_s in heard_s if t_s <= latest_s), default=latest_s)
 
 
-def play(recording: RecordedDrive, brief: RunConfig, setup: SessionSetup, mark_s: float, runner: Runner) -> RunHistory:
+def play(recording: RecordedDrive, config: RunConfig, setup: SessionSetup, mark_s: float) -> RunHistory:
+  """Play a drive. The sound before `mark_s` gets a digest of its own."""
   history = RunHistory(events=[])
   setup = replace(
     setup,
@@ -57,27 +60,29 @@ def play(recording: RecordedDrive, brief: RunConfig, setup: SessionSetup, mark_s
     destination=msgspec.structs.replace(setup.destination, mark_sample=int(mark_s * SAMPLE_RATE)),
     listeners=(*setup.listeners, lambda event, _: history.events.append(event)),
   )
-  runner(Session(brief, setup))
+  run_session(Session(config, setup))
   return history
 
 
-def play_and_listen(
-  recording: RecordedDrive, brief: RunConfig, setup: SessionSetup, mark_s: float, runner: Runner
+def play_and_measure(
+  recording: RecordedDrive, config: RunConfig, setup: SessionSetup, mark_s: float
 ) -> tuple[RunHistory, Features]:
-  """The music is judged by its own stem, without the gestures."""
+  """Play a drive, and measure its music. That is judged by its own stem, without the gestures."""
   with tempfile.TemporaryDirectory() as scratch:
-    stems, extractor = setup.destination.stems or scratch, FeatureExtractor()
+    stems = setup.destination.stems or scratch
     destination = msgspec.structs.replace(setup.destination, stems=stems)
-    history = play(recording, brief, replace(setup, destination=destination), mark_s, runner)
-    for pcm in read_blocks(stem) if (stem := Path(stems, STEMS[0])).exists() and history.status.seconds else ():
+    history = play(recording, config, replace(setup, destination=destination), mark_s)
+    extractor = FeatureExtractor()
+    music_stem = Path(stems, STEMS[0])
+    for pcm in read_blocks(music_stem) if music_stem.exists() and history.status.seconds else ():
       extractor.add(pcm)
   return history, extractor.finish()
 
 
-def play_fork(readings: Iterable[Reading], brief: RunConfig, setup: SessionSetup, at_s: float, runner: Runner) -> Fork:
-  """From the readings again, with a new worker and renderer, and to no output."""
+def play_fork(readings: Iterable[Reading], config: RunConfig, setup: SessionSetup, at_s: float) -> Fork:
+  """Play the forked drive from its readings, with a new worker and renderer, and to no output."""
   unheard = replace(setup, destination=Destination(), listeners=())
-  return Fork(at_s, play(watch(_forked(readings, at_s)), brief, unheard, at_s, runner))
+  return Fork(at_s, play(watch(_forked(readings, at_s)), config, unheard, at_s))
 
 
 def _forked(readings: Iterable[Reading], at_s: float) -> Iterator[Reading]:
@@ -98,29 +103,34 @@ def loops(run: RunHistory) -> Verdict:
 
 
 def gestures(run: RunHistory) -> Verdict:
+  """Every gesture was played, and in its slot."""
   if not (sent := run.of(events.Gestured)):
     return not_run("nothing in this drive calls for a gesture")
-  status, on_beat = run.status, sum(gesture.on_beat for gesture in sent)
+  status = run.status
+  on_beat = sum(gesture.on_beat for gesture in sent)
   late = status.late_gestures + max(0, len(sent) - status.gestures)
   measure = f"gestures that were lost, or began over {1000 * LATE_S:g} ms behind their slot"
   return at_most(0, late, measure, gestures=len(sent), on_beat=on_beat, latest_s=status.latest_gesture_s)
 
 
 def future(run: RunHistory) -> Verdict:
+  """By the log's own account, nothing was answered before it happened."""
   early = [sensed.heard_s < sensed.event.t for sensed in run.of(events.Sensed)]
   early += [gesture.slot_s < gesture.cause_s for gesture in run.of(events.Gestured)]
   return at_most(0, sum(early), "events taken, and gestures played, before their time", of=len(early))
 
 
 def ending(run: RunHistory) -> Verdict:
-  rests, status = run.of(events.Rested), run.status
+  """The music lasted to the end of the drive, and its ending was played out."""
+  rests = run.of(events.Rested)
+  status = run.status
   if status.error or not rests or not any(sensed.event.kind == "end" for sensed in run.of(events.Sensed)):
     return Verdict("failed", f"the music ended at {status.seconds:g} s, before the drive did. {status.error or ''}".strip())
   return at_most(0, max(0.0, rests[-1].until_s - status.seconds), f"seconds of the closing {rests[-1].how} that were cut off")
 
 
 def causality(run: RunHistory, fork: Fork | str) -> Verdict:
-  """`fork` may be the reason why there is none."""
+  """Nothing before the fork depends on what came after it. `fork` may be the reason why there is none."""
   if isinstance(fork, str):
     return not_run(fork)
   digest, other = (each.of(events.Heard)[-1].position.marked_sha256 for each in (run, fork.history))
@@ -138,6 +148,7 @@ def _requests(run: RunHistory, before_s: float) -> list[events.Requested]:
 
 
 def report(run: RunHistory, fork: Fork | str, recording: RecordedDrive, features: Features) -> dict[str, Any]:
+  """The run's status with every verdict, and a summary of the drive."""
   verdicts = {check.__name__: check(run) for check in (underruns, loops, gestures, future, ending)}
   verdicts["causality"] = causality(run, fork)
   verdicts |= music.verdicts(run, features)

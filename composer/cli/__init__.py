@@ -1,1 +1,1 @@
-"""The commands that play, prepare, serve and steer."""
+"""The commands that play, prepare and steer music, serve a worker, and list a drive's events."""

@@ -1,4 +1,4 @@
-"""`events`."""
+"""`events`: lists the events in a recorded drive. `replay` shares its options for reading one."""
 
 from pathlib import Path
 
@@ -35,8 +35,14 @@ def events(drive: Path, columns: tuple[str, ...], schema: Path | None, as_json: 
   recording = DriveLog(drive, columns, schema).recording
   found = recording.notable
   if as_json:
-    report = {"duration_s": round(recording.duration_s, 3), "skipped_s": recording.skipped_s}
-    print_json(report | {"top_speed_mps": recording.top_speed_mps, "events": msgspec.to_builtins(found)})
+    print_json(
+      {
+        "duration_s": round(recording.duration_s, 3),
+        "skipped_s": recording.skipped_s,
+        "top_speed_mps": recording.top_speed_mps,
+        "events": msgspec.to_builtins(found),
+      }
+    )
     return
   for event in found:
     click.echo(f"{event.t:9.1f} s  {event.kind} {event.direction or ''}".rstrip())

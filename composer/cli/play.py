@@ -1,29 +1,27 @@
-"""`play`."""
+"""`play`: turns its options into a run, plays it, and reports how it went."""
 
 import contextlib
 import logging
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
 import msgspec
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, Seconds, json_option, model_options, print_json, prompt_options
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
+from ace_tiny.web.address import LOOPBACK, PORT, ListenAddress, host_option, token_option
+from composer.archive.schema import Music
 from composer.archive.writer import ArchiveWriter, Unwritable, require_room
-from composer.backends.base import BACKENDS, BackendSpec
 from composer.backends.identity import read_identity
-from composer.cli.archive import archive_option, archived
-from composer.cli.live import LiveOptions, live_options
-from composer.cli.options import control_option, curve_key_option, drive_option, require_out, stems_option
-from composer.cli.resume import asked_music, resume_option, resumption, stored_model, take_to_resume, with_digest
-from composer.cli.run_options import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
-from composer.cli.terminal import narrate, shortcomings, status_line
+from composer.cli.options import archive_option, control_option, drive_option, stems_option
+from composer.cli.resume import asked_music, resumption, stored_model, take_to_resume, with_digest
+from composer.cli.run_options import OutputOptions, WorkerOptions, chosen_control, chosen_score, fetch, grouped, worker_options
+from composer.cli.terminal import narrate, run_session
 from composer.daemon.opening_cache import OpeningCache
 from composer.daemon.run_config import RunConfig, read_reference, read_source
 from composer.daemon.session import Session, SessionSetup
@@ -32,13 +30,47 @@ from composer.drive.sources.live import open_live
 from composer.music.score import shipped_scores
 from composer.protocol.control import Status
 from composer.renderer.service import read_warm_up
-from composer.renderer.speaker import describe_speaker
-from composer.renderer.spec import PIPE, Destination
-from composer.status import judged
+from composer.renderer.spec import PIPE
+from composer.status import judged, shortcomings, status_line
 
 YEAR_S = 365 * 86_400
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MusicOptions:
+  """What to play, and for how long."""
+
+  prompt: Prompt | None
+  identity_file: Path | None
+  score_name: str | None
+  state: str | None
+  role: str | None
+  src_audio: Path | None
+  ref_audio: Path | None
+  seconds: float | None
+  seed: int | None
+  resume: bool
+
+
+@dataclass(frozen=True)
+class LiveOptions:
+  """The ports for listening and steering over the network."""
+
+  http: int | None
+  host: str
+  token: str | None
+  osc: int | None
+
+  @property
+  def wanted(self) -> bool:
+    return self.http is not None or self.osc is not None
+
+  def http_address(self) -> ListenAddress | None:
+    if self.http is None and self.host != LOOPBACK:
+      raise BadInput("--host is the address for --http. Add --http PORT, or leave it out.")
+    return None if self.http is None else ListenAddress(self.http, self.host, self.token)
 
 
 @click.command()
@@ -58,106 +90,108 @@ log = logging.getLogger(__name__)
 @drive_option
 @stems_option
 @archive_option
-@resume_option
+@click.option("--resume", is_flag=True, help="Go on from where --archive left off, as happens without it too.")
 @worker_options
-@curve_key_option
 @control_option
-@live_options
+@click.option("--http", type=PORT, metavar="PORT", help="Serve a page, a stream and steering, in place of the speaker.")
+@host_option
+@token_option
+@click.option("--osc", type=PORT, metavar="PORT", help="Take OSC messages on this UDP port of loopback.")
 @model_options()
 @json_option
+@grouped(music=MusicOptions, output=OutputOptions, worker=WorkerOptions, live=LiveOptions)
 def play(
-  prompt: Prompt | None,
-  identity_file: Path | None,
-  score_name: str | None,
-  state: str | None,
-  role: str | None,
-  src_audio: Path | None,
-  ref_audio: Path | None,
-  seconds: float | None,
-  seed: int | None,
-  out: str | None,
-  realtime: bool,
-  speaker: str | None,
+  music: MusicOptions,
+  output: OutputOptions,
+  worker: WorkerOptions,
+  live: LiveOptions,
   fallback: Path | None,
   drive: str | None,
-  stems: Path | None,
-  archive: Path | None,
-  resume: bool,
-  assume_rtf: float,
-  composer: str,
-  worker_address: str | None,
-  curve_key: Path | None,
   control: str | None,
-  live: LiveOptions,
-  choice: ModelChoice,
-  as_json: bool,
 ) -> None:
   """Play an endless soundtrack from CAPTION."""
-  if identity_file and (prompt or ref_audio):
-    raise BadInput("An identity already holds its caption and timbre. Leave out --identity, or the caption and --ref-audio.")
-  identity = read_identity(identity_file) if identity_file else None
-  music = asked_music(identity.prompt if identity else prompt, score_name, state, role, src_audio)
-  if take := take_to_resume(archive, music, resume):
-    composer, choice = stored_model(take, composer, choice)
-    music, score, resumed = resumption(take, music, identity)
-  else:
-    score, resumed = chosen_score(prompt, identity, score_name, state, role), None
-    music = with_digest(music, score)
-  brief = RunConfig(
-    score=score,
-    seed=secrets.randbelow(2**31) if seed is None else seed,
-    total_samples=None if seconds is None else max(1, round(seconds * SAMPLE_RATE)),
-    source=read_source(src_audio) if src_audio and not resumed else None,
-    resumed=resumed,
-    reference=read_reference(ref_audio) if ref_audio else None,
-    identity=identity,
-  )
+  http = live.http_address()
+  config, worker, stored_music = _run_config(music, worker, output.archive)
   if fallback:
     read_warm_up(fallback)
-  require_out(out, as_json, stems, archive)
-  require_room(archive, resumed=True)
-  speaker = describe_speaker(speaker) if speaker or (out is None and not live.http) else None
-  destination = Destination(
-    out=out, speaker=speaker, realtime=realtime or live.wanted or bool(drive), stems=str(stems) if stems else None
-  )
-  readings = open_live(drive) if drive else None
-  control = chosen_control(control)
-  worker = chosen_worker(BackendSpec(BACKENDS[composer], choice), worker_address, curve_key)
+  output.require_writable()
+  require_room(output.archive, resumed=True)
+
+  destination = output.destination(default_speaker=output.out is None and not http, paced=live.wanted or bool(drive))
   setup = SessionSetup(
-    worker=worker,
     destination=destination,
-    assumed_rtf=assume_rtf,
-    control=control,
-    feed=LiveFeed(readings, awake_s),
+    feed=LiveFeed(open_live(drive) if drive else None, awake_s),
+    control=chosen_control(control),
+    worker=worker.spec(),
+    assumed_rtf=worker.assume_rtf,
     warm_up=fallback,
     listeners=(narrate,),
   )
-  if seconds is None and out != PIPE and not destination.paced:
-    log.warning("With no --seconds, %s grows as fast as it can until Ctrl-C or `ace-tiny stop`.", out)
-  journal = None
+  if music.seconds is None and output.out != PIPE and not destination.paced:
+    log.warning("With no --seconds, %s grows as fast as it can until Ctrl-C or `ace-tiny stop`.", output.out)
+
+  writer = None
   with contextlib.ExitStack() as stack:
-    setup = live.join(stack, brief, setup)
-    if maker := fetch(worker):  # After the ports are ours, since it may download gigabytes.
-      openings = OpeningCache(brief, maker)
+    if live.wanted:
+      from composer.live.service import LiveServer  # Late, so that other runs do not wait for aiohttp.
+
+      setup = stack.enter_context(LiveServer(config.score, http, live.osc)).fed_by(setup)
+    if fingerprint := fetch(setup.worker):  # After the ports are ours, since it may download gigabytes.
+      openings = OpeningCache(config, fingerprint)
       warm_up = (fallback or openings.find()) if destination.paced else None
       setup = replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
-    if archive:
+    if output.archive:
       try:
-        journal = ArchiveWriter(archive, composer, choice, resumed=True, paced=destination.paced, music=music)
-        setup = archived(setup, stack.enter_context(contextlib.closing(journal)))
+        writer = ArchiveWriter(
+          output.archive, worker.composer, worker.choice, resumed=True, paced=destination.paced, music=stored_music
+        )
+        setup = setup.with_archive(stack.enter_context(contextlib.closing(writer)))
       except Unwritable as error:
-        if not resumed:  # At a restart there may be nobody to read a refusal.
+        if not config.resumed:  # At a restart there may be nobody to read a refusal.
           raise
-        log.warning("Playing without the archive. %s", reason := str(error))
+        reason = error.worded(as_flag)
+        log.warning("Playing without the archive. %s", reason)
         setup = replace(setup, archive_error=lambda: reason)
-    status = run_session(Session(brief, setup))
-  if journal and journal.error:  # Its last writes come after the run's end.
-    status = judged(msgspec.structs.replace(status, archive_error=journal.error))
-  _report(status, as_json, stopped=brief.total_samples != round(status.seconds * SAMPLE_RATE))
+    status = run_session(Session(config, setup))
+
+  if writer and writer.error:  # Its last writes come after the run's end.
+    status = judged(msgspec.structs.replace(status, archive_error=writer.error))
+  _report(status, output.as_json, stopped=config.total_samples != round(status.seconds * SAMPLE_RATE))
+
+
+def _run_config(music: MusicOptions, worker: WorkerOptions, archive: Path | None) -> tuple[RunConfig, WorkerOptions, Music]:
+  """Return the run's settings, its worker's, and the options for the archive to store. A resumed archive fills in all three."""
+  if music.identity_file and (music.prompt or music.ref_audio):
+    raise BadInput("An identity already holds its caption and timbre. Leave out --identity, or the caption and --ref-audio.")
+  identity = read_identity(music.identity_file) if music.identity_file else None
+  asked = asked_music(identity.prompt if identity else music.prompt, music.score_name, music.state, music.role, music.src_audio)
+
+  resumed = None
+  if take := take_to_resume(archive, asked, music.resume):
+    composer, choice = stored_model(take, worker.composer, worker.choice)
+    worker = replace(worker, composer=composer, choice=choice)
+    asked, score, resumed = resumption(take, asked, identity)
+  else:
+    score = chosen_score(music.prompt, identity, music.score_name, music.state, music.role)
+    asked = with_digest(asked, score)
+
+  config = RunConfig(
+    score=score,
+    seed=secrets.randbelow(2**31) if music.seed is None else music.seed,
+    total_samples=None if music.seconds is None else max(1, round(music.seconds * SAMPLE_RATE)),
+    source=read_source(music.src_audio) if music.src_audio and not resumed else None,
+    resumed=resumed,
+    reference=read_reference(music.ref_audio) if music.ref_audio else None,
+    identity=identity,
+  )
+  return config, worker, asked
 
 
 def _report(status: Status, as_json: bool, stopped: bool) -> None:
-  """Loops are no failure of a run that was asked to stop, or a service manager would start it again."""
+  """Say how the run went, and raise Failure if it went badly.
+
+  Loops are no failure of a run that was `stopped`, or a service manager would start it again.
+  """
   if as_json:
     print_json(msgspec.structs.asdict(status))
   if status.error:
@@ -165,6 +199,7 @@ def _report(status: Status, as_json: bool, stopped: bool) -> None:
   if not status.seconds:
     log.info("Stopped before the first sound, so nothing was written.")
     raise click.Abort
+
   log.info("%s", status_line(status))
   failures = []
   for name, words in shortcomings(status).items():

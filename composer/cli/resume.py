@@ -1,4 +1,7 @@
-"""How `play` goes on from an archive. The same command line serves the first start and every later one."""
+"""Merges `play`'s options with those stored in an archive that it resumes.
+
+The same command line serves the first start and every later one.
+"""
 
 import hashlib
 import logging
@@ -15,35 +18,33 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer import events
 from composer.archive.reader import Take
-from composer.archive.resume import last_take, last_wish, left_off
+from composer.archive.resume import Resumed, last_take, last_wish, left_off
 from composer.archive.schema import Music
 from composer.backends.base import BACKENDS
 from composer.backends.identity import Identity
 from composer.cli.run_options import chosen_score
-from composer.cli.terminal import printable
-from composer.daemon.run_config import Resumed
 from composer.music.roles import AUTO
 from composer.music.score import MusicTarget, Score
-
-resume_option = click.option("--resume", is_flag=True, help="Go on from where --archive left off, as happens without it too.")
+from composer.status import printable
 
 log = logging.getLogger(__name__)
 
 
 def asked_music(prompt: Prompt | None, score: str | None, state: str | None, role: str | None, src_audio: Path | None) -> Music:
-  """With paths that hold in any working folder."""
+  """The options as an archive stores them, with paths that hold in any working folder."""
   if score and os.path.isfile(score):  # noqa: PTH113 (pathlib raises for an overlong name)
     score = _absolute(Path(score))
   return Music(prompt=prompt, score=score, state=state, role=role, src_audio=_absolute(src_audio) if src_audio else None)
 
 
 def with_digest(music: Music, score: Score) -> Music:
-  """So that a later start can tell whether the score has been edited."""
-  said = msgspec.json.encode([wish for wish, _ in score.states.values()] or score.opening.prompt)
-  return msgspec.structs.replace(music, score_sha256=hashlib.sha256(said).hexdigest() if music.score else None)
+  """Add the score's digest, so that a later start can tell whether it has been edited."""
+  content = msgspec.json.encode([target for target, _ in score.states.values()] or score.opening.prompt)
+  return msgspec.structs.replace(music, score_sha256=hashlib.sha256(content).hexdigest() if music.score else None)
 
 
 def take_to_resume(folder: Path | None, music: Music, resume: bool) -> Take | None:
+  """The archive's last take with music, if there is one. `resume` is the flag, which insists on an archive."""
   if resume and folder is None:
     raise BadInput("--resume goes on from an archive. Name it, as in: ace-tiny play --resume --archive DIR")
   take = last_take(folder) if folder else None
@@ -62,38 +63,45 @@ def stored_model(take: Take, composer: str, choice: ModelChoice) -> tuple[str, M
     for name, value in msgspec.structs.asdict(take.opened).items()
     if context.get_parameter_source(name) is ParameterSource.DEFAULT
   }
-  if (composer := stored.pop("composer", composer)) not in BACKENDS:
+  composer = stored.pop("composer", composer)
+  if composer not in BACKENDS:
     raise BadInput(f"The archive was made by the back end {composer[:80]!r}, which this release lacks. Upgrade ace-tiny.")
   return composer, msgspec.structs.replace(choice, **stored)
 
 
 def resumption(take: Take, music: Music, identity: Identity | None) -> tuple[Music, Score, Resumed]:
-  """What the command line repeats or leaves out is as the listener last steered it. Anything new is obeyed."""
+  """The options to store, the score to play, and the state to go on from.
+
+  What the command line repeats or leaves out is as the listener last steered it. Anything new is obeyed.
+  """
   resumed, prompt = left_off(take)
   before = take.opened.music or Music()
   if not (music.prompt or music.score):
     music = _filled_in(music, before)
   score = chosen_score(music.prompt or (None if music.score else prompt), identity, music.score, music.state, music.role)
   music = with_digest(music, score)
+
   if _is_the_same(take, music, score):
-    wish = _within(score, last_wish(take, prompt))
+    target = _within(score, last_wish(take, prompt))
     if music.score and music.score_sha256 != before.score_sha256:
-      wish = score.states[wish.state][0] if wish.state else score.opening
-      wish = replace(wish, role=score.opening.role) if music.role else wish
+      target = score.states[target.state][0] if target.state else score.opening
+      target = replace(target, role=score.opening.role) if music.role else target
     if music.state not in (None, before.state):
-      wish = score.opening
+      target = score.opening
     elif music.role not in (None, before.role):
-      wish = replace(wish, role=score.opening.role)
-    score = replace(score, opening=wish)
+      target = replace(target, role=score.opening.role)
+    score = replace(score, opening=target)
   if score.opening.prompt.lyrics != prompt.lyrics:
     resumed = replace(resumed, lyrics_from_s=-len(resumed.rows) * resumed.geometry.frame_s)
+
   playing = printable(score.opening.state or score.opening.prompt.caption)
   levels = "" if resumed.levels.gain_db is None else ", with its gain and filter"
-  log.info("Going on from take %d of the archive%s: %s", take.place.take, levels, playing)
+  log.info("Going on from take %d of the archive%s: %s", take.paths.take, levels, playing)
   return msgspec.structs.replace(music, src_audio=before.src_audio), score, resumed
 
 
 def _filled_in(music: Music, before: Music) -> Music:
+  """The stored options, with any new state or role."""
   if before.score and os.path.isabs(before.score) and not os.path.isfile(before.score):  # noqa: PTH113, PTH117
     log.warning("The score %s is gone, so the music goes on without its states. Name it with --score.", printable(before.score))
     return music
@@ -101,7 +109,7 @@ def _filled_in(music: Music, before: Music) -> Music:
 
 
 def _is_the_same(take: Take, music: Music, score: Score) -> bool:
-  """A take that does not say what was asked for is known by its opening."""
+  """Whether the take played this music. One that does not say what was asked for is known by its opening."""
   if not (music.prompt or music.score):
     return True
   if before := take.opened.music:
@@ -110,10 +118,10 @@ def _is_the_same(take: Take, music: Music, score: Score) -> bool:
   return (first.caption, first.state) == (score.opening.prompt.caption, score.opening.state) and bool(first.state)
 
 
-def _within(score: Score, wish: MusicTarget) -> MusicTarget:
+def _within(score: Score, target: MusicTarget) -> MusicTarget:
   """Without a role or a state that the score no longer has."""
   return MusicTarget(
-    wish.prompt, wish.role if wish.role in score.roles else AUTO, wish.state if wish.state in score.states else None
+    target.prompt, target.role if target.role in score.roles else AUTO, target.state if target.state in score.states else None
   )
 
 

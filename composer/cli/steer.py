@@ -1,4 +1,7 @@
-"""`steer`, `status` and `stop`."""
+"""`steer`, `status` and `stop`: the commands that talk to a running `play`.
+
+Each option of `steer` is the field of `Steer` with the same name.
+"""
 
 from typing import Any, get_args
 
@@ -9,11 +12,11 @@ from ace_tiny.cli.options import Finite, json_option, print_json
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import BPM_RANGE
 from composer.cli.options import control_option, drive_option
-from composer.cli.terminal import printable, status_line
 from composer.client import PATIENCE_S, Client, call
 from composer.drive.sources.live import open_live
 from composer.protocol.addresses import control_address
 from composer.protocol.control import DUCK_RANGE_S, GAIN_RANGE_DB, LOWPASS_RANGE_HZ, Sense, Steer, Steered, Timed
+from composer.status import printable, status_line
 
 
 @click.command()
@@ -42,6 +45,7 @@ def steer(drive: str | None, control: str | None, as_json: bool, **changes: Any)
     for reading in open_live(drive):
       call(control_address(control), Sense(reading), Steered)
     return
+
   if command == Steer(at=command.at):
     raise BadInput("There is nothing to change. Give an option such as --caption, --role or --gain.")
   reply = call(control_address(control), command, Steered)
@@ -66,7 +70,8 @@ def status(control: str | None, as_json: bool) -> None:
   if reply.caption:
     click.echo(printable(f"{reply.state}: {reply.caption}" if reply.state else reply.caption))
   if coming := reply.coming:
-    click.echo(printable(f"Coming{'' if coming.in_s is None else f' in {coming.in_s:.0f} s'}: {coming.text}"))
+    when = "" if coming.in_s is None else f" in {coming.in_s:.0f} s"
+    click.echo(printable(f"Coming{when}: {coming.text}"))
 
 
 @click.command()

@@ -1,14 +1,18 @@
-"""What `play` shows on stderr: a message for each thing that matters, and a live status line under them."""
+"""Runs a session in a terminal: a message on stderr for each event that matters, a status line under them, and Ctrl-C."""
 
 import logging
 import os
+import signal
 import sys
 import time
+from dataclasses import dataclass, field
 from typing import Self
 
 from composer import events
+from composer.daemon.session import Session
 from composer.protocol.control import Status
 from composer.protocol.worker import Section
+from composer.status import printable, shortcomings, status_line  # noqa: F401
 
 ERASE_LINE = "\r\x1b[K"
 REDRAW_EVERY_S = 0.25
@@ -16,30 +20,16 @@ REDRAW_EVERY_S = 0.25
 log = logging.getLogger(__name__)
 
 
-def status_line(status: Status) -> str:
-  minutes, seconds = divmod(int(status.seconds), 60)
-  parts = [f"{status.phase} {minutes}:{seconds:02}", f"section {status.section} {status.role or ''}".rstrip()]
-  parts.append(f"buffer {status.buffer_s:.1f} s")
-  if status.rtf is not None:
-    parts += [f"RTF {status.rtf:.2f}", f"slope {status.buffer_slope:+.2f}{' (modelled)' if status.modelled_rtf else ''}"]
-  counts = {"loops": status.fallback_loops, "underruns": status.underruns, "restarts": status.worker_restarts}
-  return printable(" | ".join(parts + [f"{name} {count}" for name, count in counts.items() if count]))
+def run_session(session: Session) -> Status:
+  """Run to the end under a status line. A signal ends the music with a fade."""
+  for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+      signal.signal(number, lambda *_: session.interrupt())
+  with StatusLine() as line:
+    return session.run(line.show)
 
 
-def shortcomings(status: Status) -> dict[str, str]:
-  """The cause and the cure for each name in `failed`."""
-  of_all = f"of the {status.seconds:.0f} s"
-  words = {
-    "error": str(status.error),
-    "underruns": "The sound had gaps (underruns). Check the speaker's link, and that the machine was not paused or overloaded.",
-    "archive": f"The archive stopped before the music did. {status.archive_error}",
-    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Try --precision int8, or a faster device.",
-    "warm_up": f"{status.warm_up_s:.0f} {of_all} were warm-up sound. Play for longer, or keep a worker running.",
-  }
-  return {name: words[name] for name in status.failed}
-
-
-def advice(status: Status) -> str | None:
+def _speed_advice(status: Status) -> str | None:
   """What would make a composer keep up that does not."""
   made_by = status.provenance
   on_cpu = made_by.get("backend") == "ace" and made_by.get("device", "").startswith("CPU")
@@ -48,12 +38,8 @@ def advice(status: Status) -> str | None:
   return f"This CPU takes {status.rtf:.1f} s for each second of music. With VNNI or sdot, --precision int8 is faster."
 
 
-def printable(text: str) -> str:
-  """Captions and names come from anywhere, and must not drive the terminal."""
-  return "".join(character if character.isprintable() else " " for character in text)
-
-
 def narrate(event: events.Event, section: Section | None) -> None:
+  """A listener that logs the events that a user should know of."""
   match event:
     case events.Began():
       log.info("Warming up, with seed %d.", event.seed)
@@ -75,12 +61,14 @@ def narrate(event: events.Event, section: Section | None) -> None:
       log.warning("Composing has fallen behind, so from about %.0f s into the music, loops may fill the waits.", dry_at_s)
 
 
-class LiveLine:
-  """Redrawn in place on a terminal. Elsewhere it is printed once for each section."""
+@dataclass(eq=False)
+class StatusLine:
+  """Shows the status under the log. It is redrawn in place on a terminal, and elsewhere printed once for each section."""
 
-  def __init__(self) -> None:
-    self._live, self._drawn_s, self._sections = sys.stderr.isatty(), 0.0, 0
-    self._advised = False
+  _live: bool = field(default_factory=lambda: sys.stderr.isatty())
+  _drawn_s: float = 0.0
+  _sections: int = 0
+  _advised: bool = False
 
   def __enter__(self) -> Self:
     for handler in logging.getLogger().handlers:
@@ -93,7 +81,7 @@ class LiveLine:
       handler.removeFilter(self._erase)
 
   def show(self, status: Status) -> None:
-    if not self._advised and (words := advice(status)):
+    if not self._advised and (words := _speed_advice(status)):
       self._advised = True
       log.warning("%s", words)
     if self._live and time.monotonic() - self._drawn_s >= REDRAW_EVERY_S:
@@ -104,6 +92,7 @@ class LiveLine:
       log.info("%s", status_line(status))
 
   def _erase(self, record: logging.LogRecord | None = None) -> bool:
+    """As a log filter, it clears the line before each message, and lets the message through."""
     if self._live:
       self._write("")
     return True

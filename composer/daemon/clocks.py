@@ -1,99 +1,117 @@
-"""Two ways for time to pass. Both drive the same conductor."""
+"""The two clocks of a run, which decide when the scheduler hears of each event: real time, or a model of the worker's speed."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import msgspec
 
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from composer.daemon.drive_scoring import DriveScorer
-from composer.daemon.scheduler import PendingRequest, Scheduler
+from composer.daemon.scheduler import Scheduler
 from composer.daemon.supervisor import Delivered
-from composer.protocol.renderer import Advance, Position, ToRenderer
+from composer.music.requests import PendingRequest
+from composer.protocol.renderer import Advance, Position
 from composer.protocol.worker import Ready, Section, Timing
 
 ASSUMED_RTF = 0.77
-STEP_S, LEAST_STEP_S = 1.0, 0.001
+MAX_STEP_S = 1.0
+MIN_STEP_S = 0.001
 
 
+@dataclass
 class RealClock:
-  def __init__(self) -> None:
-    self._began_s = awake_s()
+  """The clock of a paced run. The scheduler hears of everything as it comes."""
+
+  _began_s: float = field(default_factory=awake_s)
 
   def now_s(self) -> float:
     return awake_s() - self._began_s
 
-  def drive(self, conductor: Scheduler, director: DriveScorer, delivered: list[Delivered], position: Position) -> None:
-    conductor.on_position(position)
-    director.act()  # before a section is reviewed, which takes a moment
+  def step(self, scheduler: Scheduler, drive: DriveScorer, delivered: list[Delivered], position: Position) -> None:
+    """Pass on what the worker has `delivered` and the renderer's `position`, and let the scheduler act."""
+    scheduler.on_position(position)
+    drive.act()  # before a section is checked, which takes a moment
     for message in delivered:
       if isinstance(message, Ready):
-        conductor.on_ready(message)
+        scheduler.on_ready(message)
       elif isinstance(message, Section):
-        conductor.on_section(message)
+        scheduler.on_section(message)
       else:
-        conductor.on_lost()
-    conductor.act()
+        scheduler.on_lost()
+    scheduler.act()
 
 
+@dataclass
 class VirtualClock:
-  """A section takes `rtf` times its new length, however long it really takes, and time moves only when all is settled.
+  """The clock of an unpaced run. A section takes `rtf` times its new length, however long it really takes.
 
-  So the sound depends on nothing but the inputs. The renderer still works while the worker does.
-  With a `fault_clock`, a section whose worker is lost also takes all the time on that clock until a new one is ready.
+  Time moves only once the worker and the renderer have caught up with it, so the sound depends on nothing but the inputs.
+  The renderer still works while the worker does.
   """
 
-  def __init__(self, rtf: float, to_renderer: Callable[[ToRenderer], None], fault_clock: Callable[[], float] | None = None):
-    self._rtf, self._to_renderer, self._fault_clock = rtf, to_renderer, fault_clock or (lambda: 0.0)
-    self._job: PendingRequest | None = None
-    self._job_sent_s = self._outage_s = 0.0  # on the fault clock
-    self._now_s = self._played_s = 0.0
-    self._until_sample = 0
-    self._held: Section | None = None
+  rtf: float
+  fault_clock: Callable[[], float] = lambda: 0.0  # A request whose worker is lost also takes the outage's time on this clock.
+  _now_s: float = 0.0
+  _played_s: float = 0.0  # how far the renderer has been told to play
+  _timed: PendingRequest | None = None  # the request that the next two are about, on the fault clock
+  _sent_s: float = 0.0
+  _outage_s: float = 0.0
+  _result: Section | None = None  # held back until it is due
 
   def now_s(self) -> float:
     return self._now_s
 
-  def drive(self, conductor: Scheduler, director: DriveScorer, delivered: list[Delivered], position: Position) -> None:
-    self._note_job(conductor)
+  def step(self, scheduler: Scheduler, drive: DriveScorer, delivered: list[Delivered], position: Position) -> None:
+    """Move time on, until it has to wait for the worker or the renderer."""
+    self._note_request(scheduler)
     for message in delivered:
       if isinstance(message, Ready):
-        conductor.on_ready(msgspec.structs.replace(message, prepare_s=0.0))
-        self._outage_s = 0.0 if self._held else self._fault_clock() - self._job_sent_s
+        scheduler.on_ready(msgspec.structs.replace(message, prepare_s=0.0))
+        self._outage_s = 0.0 if self._result else self.fault_clock() - self._sent_s
       elif isinstance(message, Section):
-        self._held = message
+        self._result = message
     if position.played < self._until_sample and not position.ended:
       return
-    conductor.on_position(position)
-    while conductor.ready and not conductor.offer and position.played >= self._until_sample and not position.ended:
-      job = conductor.job
-      if job and self._now_s >= self._due_s(conductor, job):
-        if not self._held or self._held.serial != job.request.serial:
+
+    scheduler.on_position(position)
+    while scheduler.ready and not scheduler.offer and position.played >= self._until_sample and not position.ended:
+      if (pending := scheduler.requests.pending) and self._now_s >= self._due_s(scheduler):
+        if not self._result or self._result.serial != pending.request.serial:
           return
-        conductor.on_section(self._held, Timing(self._compose_s(conductor, job)))
-        self._held = None
+        scheduler.on_section(self._result, Timing(self._compose_s(scheduler, pending)))
+        self._result = None
         continue
-      director.act()
-      conductor.act()
-      self._note_job(conductor)
-      if conductor.released:
+      drive.act()
+      scheduler.act()
+      self._note_request(scheduler)
+      if scheduler.state.fading:
         return
-      next_s = min(self._now_s + STEP_S, self._due_s(conductor, conductor.job) if conductor.job else math.inf)
-      if conductor.playing:
-        next_s = min(next_s, self._now_s + max(director.next_s - self._played_s, LEAST_STEP_S))
-        self._played_s += next_s - self._now_s
-        self._until_sample = round(self._played_s * SAMPLE_RATE)
-        self._to_renderer(Advance(self._until_sample))
-      self._now_s = next_s
+      self._advance(scheduler, drive)
 
-  def _note_job(self, conductor: Scheduler) -> None:
-    if conductor.job is not self._job:
-      self._job, self._job_sent_s, self._outage_s = conductor.job, self._fault_clock(), 0.0
+  @property
+  def _until_sample(self) -> int:
+    return round(self._played_s * SAMPLE_RATE)
 
-  def _compose_s(self, conductor: Scheduler, job: PendingRequest) -> float:
-    assert conductor.ready
-    return self._rtf * job.plan.new_frames * conductor.ready.geometry.frame_s
+  def _advance(self, scheduler: Scheduler, drive: DriveScorer) -> None:
+    """Move on to the next result or drive event."""
+    next_s = min(self._now_s + MAX_STEP_S, self._due_s(scheduler))
+    if scheduler.state.playing:
+      next_s = min(next_s, self._now_s + max(drive.next_s - self._played_s, MIN_STEP_S))
+      self._played_s += next_s - self._now_s
+      scheduler.to_renderer(Advance(self._until_sample))
+    self._now_s = next_s
 
-  def _due_s(self, conductor: Scheduler, job: PendingRequest) -> float:
-    return job.sent_s + self._outage_s + self._compose_s(conductor, job)
+  def _note_request(self, scheduler: Scheduler) -> None:
+    if scheduler.requests.pending is not self._timed:
+      self._timed = scheduler.requests.pending
+      self._sent_s = self.fault_clock()
+      self._outage_s = 0.0
+
+  def _compose_s(self, scheduler: Scheduler, pending: PendingRequest) -> float:
+    return self.rtf * pending.plan.new_frames * scheduler.geometry.frame_s
+
+  def _due_s(self, scheduler: Scheduler) -> float:
+    pending = scheduler.requests.pending
+    return pending.sent_s + self._outage_s + self._compose_s(scheduler, pending) if pending else math.inf

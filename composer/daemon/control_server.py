@@ -1,4 +1,4 @@
-"""The thread that keeps the control socket, so that `status` is answered however busy the daemon is."""
+"""Serves the control socket from a thread of its own, so that `status` is answered however busy the daemon is."""
 
 import queue
 import threading
@@ -10,30 +10,32 @@ from composer.protocol.sockets import BATCH_MESSAGES, Server, Wakeup, wait
 
 
 class ControlThread:
-  """It answers `Ask` with the `status` that was last published, and hands all other commands to the daemon's loop."""
+  """Answers `Ask` with the `status` that was last published, and passes all other commands to the daemon's loop."""
 
   def __init__(self, server: Server):
     self.status = Status()
     self.arrival = Wakeup()  # rings when there are commands
-    self._server, self._bell, self._closing = server, Wakeup(), False
+    self._server = server
+    self._wakeup = Wakeup()  # rings when there are replies, and to close
+    self._closing = False
     self._commands: deque[Command] = deque()
     self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
     self._thread = threading.Thread(target=self._serve, daemon=True)
     self._thread.start()
 
   def commands(self) -> Iterator[Command]:
-    """Those that are waiting now. Each needs its `reply`, in order."""
+    """The commands that are waiting now. Each needs its `reply`, in order."""
     return (self._commands.popleft() for _ in range(len(self._commands)))
 
   def reply(self, reply: Reply) -> None:
     self._replies.put(reply)
-    self._bell.ring()
+    self._wakeup.ring()
 
   def close(self) -> None:
     self._closing = True
-    self._bell.ring()
+    self._wakeup.ring()
     self._thread.join()
-    self._bell.close()
+    self._wakeup.close()
     self.arrival.close()
 
   def _serve(self) -> None:
@@ -41,10 +43,10 @@ class ControlThread:
     closing = False
     while not closing:
       sockets = [self._server.socket] if len(waiting) < BATCH_MESSAGES else []
-      woken = wait([self._bell.descriptor, *sockets], 1.0)
-      if self._bell.descriptor in woken:
-        self._bell.hush()
-      closing = self._closing
+      woken = wait([self._wakeup.descriptor, *sockets], 1.0)
+      if self._wakeup.descriptor in woken:
+        self._wakeup.hush()
+      closing = self._closing  # Read before the replies are sent, so that the last ones go out.
       while not self._replies.empty():
         self._server.send(waiting.popleft(), self._replies.get())
       for peer, command in self._server.receive() if self._server.socket in woken else ():

@@ -1,7 +1,7 @@
-"""Scores a drive on two horizons: its events go to the conductor as roles, and to the renderer as gestures and endings."""
+"""Turns a drive's events into music: roles for the scheduler, and gestures and endings for the renderer."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
@@ -11,68 +11,83 @@ from composer.drive.feeds import Feed
 from composer.music.drive_roles import DriveRoles
 from composer.music.gesture_sounds import cadence, render
 from composer.music.gestures import LONGEST_ALERT_S, Gesture, GesturePlanner
-from composer.protocol.renderer import NOTICE_S, Cue, Duck, Rest, ToRenderer, Wake
+from composer.protocol.renderer import NOTICE_S, Cue, Duck, Rest, Wake
 
-TAIL_S = 4.0
+TAIL_S = 4.0  # the fade of a trip that has no cadence
 AFTER_ALERT_S = 0.3
 LAST_FADE_S = 0.1
 
 
+@dataclass
 class DriveScorer:
-  def __init__(self, feed: Feed, conductor: Scheduler, log: events.EventLog, to_renderer: Callable[[ToRenderer], None]):
-    self._feed, self._conductor, self._log, self._to_renderer = feed, conductor, log, to_renderer
-    self._roles, self._performer = DriveRoles(), GesturePlanner()
-    self._silent_s = self._over_s = math.inf
+  """Scores a drive on two horizons: a role takes a section to be heard, and a gesture takes a beat."""
+
+  scheduler: Scheduler
+  feed: Feed
+  _roles: DriveRoles = field(default_factory=DriveRoles)
+  _gestures: GesturePlanner = field(default_factory=GesturePlanner)
+  _silent_s: float = math.inf  # when the ending of the last trip has died away
+  _over_s: float = math.inf  # when the run ends, once the drive has
 
   @property
   def next_s(self) -> float:
     """When it must next act, on the output's clock."""
-    return min(self._feed.next_s, self._performer.next_s, self._over_s)
+    return min(self.feed.next_s, self._gestures.next_s, self._over_s)
 
   def act(self) -> None:
-    conductor, now_s = self._conductor, self._conductor.played_s
-    if conductor.released:
+    """Answer the events that are due."""
+    scheduler = self.scheduler
+    if scheduler.state.fading:
       return
-    for event in self._feed.due(now_s):
-      self._log.add(events.Sensed(event, now_s))
+    now_s = scheduler.played_s
+    for event in self.feed.due(now_s):
+      scheduler.log.add(events.Sensed(event, now_s))
       self._roles.take(event)
-      self._take(event, now_s)
-    self._play(self._performer.sustain(now_s, conductor.pulse), now_s)
+      self._answer(event, now_s)
+    self._play(self._gestures.sustain(now_s, scheduler.beats), now_s)
+
     if now_s >= self._over_s:
-      conductor.release(LAST_FADE_S)
-    elif conductor.playing and self._over_s == math.inf:
-      conductor.arrange(self._roles.arrangement)
+      scheduler.fade_out(LAST_FADE_S)
+    elif scheduler.state.playing and self._over_s == math.inf:
+      scheduler.arrange(self._roles.arrangement)
 
-  def _take(self, event: DriveEvent, now_s: float) -> None:
-    conductor = self._conductor
+  def _answer(self, event: DriveEvent, now_s: float) -> None:
+    state = self.scheduler.state
     if event.kind in ("alert", "alert_end"):
-      self._to_renderer(Duck(LONGEST_ALERT_S if event.kind == "alert" else AFTER_ALERT_S))
+      self.scheduler.to_renderer(Duck(LONGEST_ALERT_S if event.kind == "alert" else AFTER_ALERT_S))
     elif event.kind in RESTS:
-      self._rest(now_s, arrived=event.kind == "arrival")
+      self._park(now_s, arrived=event.kind == "arrival")
     elif event.kind == "departure":
-      conductor.resting, self._silent_s = False, math.inf
-      self._to_renderer(Wake())
-    if conductor.resting and (event.kind == "end" or conductor.stopping):
-      self._over_s = self._silent_s
-    self._play(self._performer.answer(event, now_s, conductor.pulse), now_s)
+      state.parked = False
+      self._silent_s = math.inf
+      self.scheduler.to_renderer(Wake())
 
-  def _rest(self, now_s: float, arrived: bool) -> None:
-    """A cadence in the wrong key is worse than none."""
-    pulse = self._conductor.pulse
-    key, at_s = pulse.at(now_s).key, pulse.next_beat(now_s + NOTICE_S)
+    if state.parked and (event.kind == "end" or state.ending):
+      self._over_s = self._silent_s
+    self._play(self._gestures.answer(event, now_s, self.scheduler.beats), now_s)
+
+  def _park(self, now_s: float, arrived: bool) -> None:
+    """End a trip's music. An arrival gets a cadence only if the key is sure, since one in the wrong key is worse than none."""
+    beats = self.scheduler.beats
+    key = beats.at(now_s).key
+    at_s = beats.next_beat(now_s + NOTICE_S)
     fade_s = length_s = TAIL_S
-    if resolves := arrived and key.sure:
-      bar_s = pulse.next_bar(pulse.beat_after(pulse.beat_after(at_s)))  # The tonic comes on a downbeat, after two beats.
-      at_s = pulse.next_beat(max(at_s, bar_s - 2.5 * pulse.beat_s(bar_s)))
-      pcm = cadence(key, bar_s - at_s)
-      fade_s, length_s = bar_s - at_s, len(pcm) / SAMPLE_RATE
-      self._to_renderer(Cue(pcm, round(at_s * SAMPLE_RATE)))
-    self._to_renderer(Rest(round(at_s * SAMPLE_RATE), fade_s))
-    self._conductor.resting, self._silent_s = True, at_s + length_s
-    self._log.add(events.Rested("cadence" if resolves else "release", at_s, self._silent_s))
+    resolves = arrived and key.sure
+    if resolves:
+      tonic_s = beats.next_bar(beats.beat_after(beats.beat_after(at_s)))  # on a downbeat, after two beats
+      at_s = beats.next_beat(max(at_s, tonic_s - 2.5 * beats.beat_s(tonic_s)))
+      fade_s = tonic_s - at_s
+      pcm = cadence(key, fade_s)
+      length_s = len(pcm) / SAMPLE_RATE
+      self.scheduler.to_renderer(Cue(pcm, round(at_s * SAMPLE_RATE)))
+
+    self.scheduler.to_renderer(Rest(round(at_s * SAMPLE_RATE), fade_s))
+    self.scheduler.state.parked = True
+    self._silent_s = at_s + length_s
+    self.scheduler.log.add(events.Rested("cadence" if resolves else "release", at_s, self._silent_s))
 
   def _play(self, gesture: Gesture | None, now_s: float) -> None:
-    if gesture and now_s and not self._conductor.resting:
+    if gesture and now_s and not self.scheduler.state.parked:
       slot_s = gesture.beats_s[0]
-      self._to_renderer(Cue(render(gesture.name, gesture.side, gesture.beats_s), round(slot_s * SAMPLE_RATE)))
-      self._log.add(events.Gestured(gesture.name, gesture.side, gesture.cause_s, slot_s, gesture.on_beat))
+      self.scheduler.to_renderer(Cue(render(gesture.name, gesture.side, gesture.beats_s), round(slot_s * SAMPLE_RATE)))
+      self.scheduler.log.add(events.Gestured(gesture.name, gesture.side, gesture.cause_s, slot_s, gesture.on_beat))

@@ -1,4 +1,7 @@
-"""The conductor and the mixer in the caller's own process, with no clock: a section is composed when it is asked for."""
+"""Runs the scheduler for `composer.stream`: in the caller's own process, with a clock that stands still.
+
+The back end takes the worker's place and the mixer the renderer's, and a section is composed when it is asked for.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -20,38 +23,48 @@ HELD_SAMPLES = 3 * SAMPLE_RATE  # stay unplayed, so that the next section can st
 
 
 def sections(backend: Backend, prompts: Iterable[Prompt], seed: int) -> Iterator[Floats]:
-  """The levelled sound of a section for each prompt, and then a fade."""
-  if (first := next(prompts := iter(prompts), None)) is None:
+  """Yield the levelled sound of a section for each prompt, and then a fade."""
+  prompts = iter(prompts)
+  if (first := next(prompts, None)) is None:
     return
-  brief = RunConfig(score=Score(MusicTarget(first)), seed=seed)
+  config = RunConfig(score=Score(MusicTarget(first)), seed=seed)
   mixer = Mixer()
 
   def to_mixer(message: ToRenderer) -> None:
     assert not isinstance(message, Advance)
     mixer.take(message)
 
-  conductor = Scheduler(brief, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
-  conductor.on_ready(prepared(backend, brief.hello(paced=False), lambda _: None))
+  scheduler = Scheduler(config, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
+  scheduler.on_ready(prepared(backend, config.hello(paced=False), lambda _: None))
   for prompt in itertools.chain([first], prompts):
-    conductor.append(MusicTarget(prompt))
-    while True:
-      conductor.act()
-      assert conductor.job
-      state, pcm = backend.compose(request := conductor.job.request, lambda _: None)
-      conductor.on_section(Section(serial=request.serial, state=state, pcm=pcm, timing=Timing(0.0)), Timing(0.0))
-      conductor.on_position(mixer.position())
-      if not conductor.rejections:
-        break
-      conductor.require_hope()
-    conductor.start_if_buffered()
-    if blocks := list(_blocks(mixer, mixer.position().queued - HELD_SAMPLES)):
-      yield np.concatenate(blocks)
-    conductor.on_position(mixer.position())
+    scheduler.targets.append(MusicTarget(prompt))
+    _compose_section(scheduler, backend, mixer)
+    scheduler.start_if_buffered()
+    yield from _play(mixer, held_samples=HELD_SAMPLES)
+    scheduler.on_position(mixer.position())
   mixer.play_out()
-  if blocks := list(_blocks(mixer, mixer.position().queued)):
-    yield np.concatenate(blocks)
+  yield from _play(mixer, held_samples=0)
 
 
-def _blocks(mixer: Mixer, until_sample: int) -> Iterator[Floats]:
+def _compose_section(scheduler: Scheduler, backend: Backend, mixer: Mixer) -> None:
+  """Compose until a section is accepted."""
+  while True:
+    scheduler.act()
+    assert scheduler.requests.pending
+    request = scheduler.requests.pending.request
+    state, pcm = backend.compose(request, lambda _: None)
+    scheduler.on_section(Section(serial=request.serial, state=state, pcm=pcm, timing=Timing(0.0)))
+    scheduler.on_position(mixer.position())
+    if not scheduler.requests.rejections:
+      return
+    scheduler.requests.require_retries_left()
+
+
+def _play(mixer: Mixer, held_samples: int) -> Iterator[Floats]:
+  """Yield all that is queued but the last `held_samples` in one piece, or nothing if there is none."""
+  until_sample = mixer.position().queued - held_samples
+  blocks = []
   while mixer.sounding and mixer.played < until_sample:
-    yield mixer.block()
+    blocks.append(mixer.block())
+  if blocks:
+    yield np.concatenate(blocks)

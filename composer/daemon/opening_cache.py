@@ -1,4 +1,4 @@
-"""The last opening of each identity, kept to play while the next run's worker warms up."""
+"""Caches the opening of each run, to play while the worker warms up when the same music is next asked for."""
 
 import numpy as np
 
@@ -13,16 +13,19 @@ CACHED_OPENINGS = 32
 
 
 class OpeningCache:
-  def __init__(self, brief: RunConfig, maker: str):
-    """`maker` tells apart what composes: the fingerprint of its weights."""
-    self._shelf, self._caption = FileCache("openings", CACHED_OPENINGS), brief.score.opening.prompt.caption
-    self._recipe = maker, brief.score.opening, brief.reference, brief.source, brief.identity and brief.identity.rows["timbre"]
+  """Finds the cached opening for a run. As a listener to the run's log, it stores the new one."""
+
+  def __init__(self, config: RunConfig, weights_fingerprint: str):
+    self._files = FileCache("openings", CACHED_OPENINGS)
+    self._caption = config.score.opening.prompt.caption
+    timbre = config.identity and config.identity.rows["timbre"]
+    self._key = weights_fingerprint, config.score.opening, config.reference, config.source, timbre
 
   def find(self) -> bytes | None:
     """The content of a FLAC file."""
-    return self._shelf.find(self._recipe)
+    return self._files.find(self._key)
 
   def __call__(self, event: events.Event, section: Section | None) -> None:
     if section and isinstance(event, events.Spliced) and not event.at_sample and event.caption == self._caption:
       pcm = section.pcm / np.abs(section.pcm).max(initial=1.0)  # The renderer levels it again.
-      self._shelf.keep(self._recipe, audio_bytes([pcm], AudioFormat("flac")))
+      self._files.keep(self._key, audio_bytes([pcm], AudioFormat("flac")))

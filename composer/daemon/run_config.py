@@ -1,12 +1,13 @@
-"""What a run is asked to play."""
+"""The settings of a run that decide its music, and the reading of the recordings among them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ace_tiny.audio.files import read_audio, read_tail
 from ace_tiny.audio.timbre_excerpt import timbre_excerpt
 from ace_tiny.errors import BadInput
 from ace_tiny.units import SAMPLE_RATE, Floats
+from composer.archive.resume import Resumed
 from composer.backends.base import GEOMETRY
 from composer.backends.identity import Identity
 from composer.music.loudness import HOP_SAMPLES, BandPowers
@@ -14,37 +15,19 @@ from composer.music.prompts import SectionPrompts
 from composer.music.roles import AUTO, INTRO
 from composer.music.score import Score
 from composer.music.section_checks import unfaded_samples
-from composer.protocol.control import Steer
-from composer.protocol.worker import Geometry, Hello, Ready, same_model
+from composer.protocol.worker import Geometry, Hello
 
 SOURCE_TAIL_S = 60.0  # enough to reach back past a song's fade-out
-LEAST_SOURCE_S = 0.2
-
-
-@dataclass(frozen=True)
-class Resumed:
-  """State from an earlier run, and what made it."""
-
-  rows: Floats  # none, if they were lost
-  geometry: Geometry
-  provenance: dict[str, str]
-  lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row
-  levels: Steer = field(default_factory=Steer)  # the gain and the filter, as they were last steered
-
-  def require_same_model(self, ready: Ready) -> None:
-    """Its windows may have changed since, as long as its rows mean the same."""
-    rows, stored = ((geometry.frame_samples, geometry.state_width) for geometry in (ready.geometry, self.geometry))
-    if rows != stored or not same_model(ready.provenance, self.provenance):
-      raise BadInput(
-        "The archive was made by another model or adapter, and this one cannot go on from it. Give the options that it had."
-      )
+MIN_SOURCE_S = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
+  """What a run is asked to play. `SessionSetup` says where it is composed, and where it goes."""
+
   score: Score
   seed: int
-  total_samples: int | None = None
+  total_samples: int | None = None  # None plays until it is stopped
   source: Floats | None = None  # PCM to go on from
   resumed: Resumed | None = None  # or state to go on from
   reference: Floats | None = None  # PCM that gives the timbre
@@ -61,10 +44,11 @@ class RunConfig:
     return SectionPrompts(self.score.opening.prompt, self.score.roles, self.lyrics_from_s)
 
   def hello(self, paced: bool) -> Hello:
-    """Music that goes on from something takes its tempo and key from that, and not from a planner."""
-    wish, identity = self.score.opening, self.identity.to_bytes() if self.identity else None
-    role = INTRO if wish.role == AUTO else wish.role
-    prompt = self.section_prompts().prompt(wish.prompt, role, 0, GEOMETRY.opening_frames * GEOMETRY.frame_s)
+    """The first message to the worker. Music that goes on from something takes its tempo and key from that, not a planner."""
+    opening = self.score.opening
+    identity = self.identity.to_bytes() if self.identity else None
+    role = INTRO if opening.role == AUTO else opening.role
+    prompt = self.section_prompts().prompt(opening.prompt, role, 0, GEOMETRY.opening_frames * GEOMETRY.frame_s)
     plans = not (prompt.bpm and prompt.keyscale) and self.source is None and not self.resumed and not identity
     return Hello(
       prompt=prompt, paced=paced, reference=self.reference, identity=identity, planner_seed=self.seed if plans else None
@@ -76,16 +60,22 @@ class RunConfig:
       return len(self.resumed.rows)
     return 0 if self.source is None else min(len(self.source) // geometry.frame_samples, geometry.prefix_frames)
 
+  def opening_prefix(self, frames: int, geometry: Geometry) -> tuple[Floats | None, Floats | None]:
+    """What the opening goes on from: the state of an earlier run, and the PCM of a recording. Either may be None."""
+    rows = self.resumed.rows if self.resumed and frames else None
+    return rows, None if self.source is None else self.source[-frames * geometry.frame_samples :]
+
 
 def read_source(path: Path) -> Floats:
   """The end of a recording, without its fade-out or closing silence: the model would carry those on."""
   pcm = read_tail(path, SOURCE_TAIL_S)
-  if len(pcm) < LEAST_SOURCE_S * SAMPLE_RATE:
-    raise BadInput(f"{path} is too short to go on from. Use at least {LEAST_SOURCE_S} s of sound.")
+  if len(pcm) < MIN_SOURCE_S * SAMPLE_RATE:
+    raise BadInput(f"{path} is too short to go on from. Use at least {MIN_SOURCE_S} s of sound.")
   if not (samples := unfaded_samples(BandPowers.of(pcm))):
     raise BadInput(f"{path} is silent in its last {len(pcm) / SAMPLE_RATE:.0f} s. Cut it where the music still plays.")
   return pcm[:samples] if samples + HOP_SAMPLES <= len(pcm) else pcm
 
 
 def read_reference(path: Path) -> Floats:
+  """The excerpt of a recording that gives the timbre."""
   return timbre_excerpt(read_audio(path))

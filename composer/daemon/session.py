@@ -1,53 +1,53 @@
-"""One run, from starting the other two processes to seeing them gone."""
+"""Runs the daemon's loop, from starting the worker and the renderer to seeing them gone."""
 
 import contextlib
 import logging
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
-from ace_tiny.errors import BadInput, Failure
-from ace_tiny.system.child_process import ChildProcess
+from ace_tiny.errors import BadInput, Failure, Setting, as_flag
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.heap import give_back_sections
-from ace_tiny.units import SAMPLE_RATE
 from composer import events
+from composer.archive.writer import EventWriter
 from composer.backends.base import BackendSpec
 from composer.daemon.clocks import ASSUMED_RTF, RealClock, VirtualClock
 from composer.daemon.control_server import ControlThread
 from composer.daemon.drive_scoring import DriveScorer
+from composer.daemon.renderer_link import RendererLink
 from composer.daemon.run_config import RunConfig
 from composer.daemon.scheduler import Scheduler
 from composer.daemon.steering import Steering
 from composer.daemon.supervisor import RemoteWorker, WorkerSupervisor
 from composer.drive.feeds import Feed, LiveFeed
 from composer.music.gesture_sounds import VOICES, synthesise
+from composer.phases import Phase, Trigger
 from composer.protocol.addresses import IPC, control_address, runtime_folder
-from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Sense, Status, Steer, Steered
-from composer.protocol.renderer import Controls, Duck, FromRenderer, Position, ToRenderer
-from composer.protocol.sockets import AddressInUse, Peer, Server, wait
+from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Status, Steer
+from composer.protocol.renderer import Position
+from composer.protocol.sockets import AddressInUse, Server, wait
 from composer.protocol.wire import Refused
-from composer.renderer.spec import Destination, RendererSpec
+from composer.renderer.spec import Destination
 from composer.status import StatusTracker
 from composer.worker.deadlines import Deadlines
 
 TICK_S = 0.05
 INTERRUPT_FADE_S = 1.0
-RENDERER_SILENCE_S = 30.0
-RELEASE_WITHIN_S = 15.0  # An output that takes no sound cannot fade.
 LOG_POSITION_EVERY_S = 5.0
-MOST_FAILURES = 5  # in a row, when there is no listener to keep trying for
+MAX_WORKER_FAILURES = 5  # in a row, when there is no listener to keep trying for
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SessionSetup:
-  """Where a run's work is done, and where its sound goes."""
+  """A run's worker, output and listeners. A paced destination runs on the real clock, and any other on the virtual one."""
 
   worker: BackendSpec | RemoteWorker
   destination: Destination
@@ -62,23 +62,33 @@ class SessionSetup:
   listeners: tuple[events.Listener, ...] = ()
   archive_error: Callable[[], str | None] = lambda: None  # why the listener that keeps an archive has stopped
 
+  def with_archive(self, writer: EventWriter) -> Self:
+    """A setup whose events go to `writer`, and whose sound the renderer stores beside them."""
+    destination = msgspec.structs.replace(self.destination, archive=writer.paths)
+    return replace(self, destination=destination, listeners=(*self.listeners, writer), archive_error=lambda: writer.error)
+
 
 class Session:
-  def __init__(self, brief: RunConfig, setup: SessionSetup):
-    self._brief, self._setup, self._paced = brief, setup, setup.destination.paced
-    fault_clock = awake_s if setup.charges_faults else None
-    self._clock = RealClock() if self._paced else VirtualClock(setup.assumed_rtf, self._to_renderer, fault_clock)
-    self._summary = StatusTracker()
-    self._log = events.EventLog(self._clock.now_s, [self._summary, *setup.listeners])
-    self._conductor = Scheduler(brief, self._log, lambda request: self._supervisor.submit(request), self._to_renderer)
-    self._steering = Steering(brief.score, self._conductor, self._log, self._to_renderer, self._paced)
-    self._feed = setup.feed or LiveFeed(clock=awake_s)
-    self._director = DriveScorer(self._feed, self._conductor, self._log, self._to_renderer)
-    self._position, self._logged = Position(), (0.0, Position())
+  """Connects a scheduler to its clock, its worker, its renderer and its control socket, for one run."""
+
+  def __init__(self, config: RunConfig, setup: SessionSetup):
+    self._setup = setup
+    self._paced = setup.destination.paced
+    fault_clock = awake_s if setup.charges_faults else lambda: 0.0
+    self._clock = RealClock() if self._paced else VirtualClock(setup.assumed_rtf, fault_clock)
+    self._tracker = StatusTracker()
+    self._log = events.EventLog(self._clock.now_s, [self._tracker, *setup.listeners])
+    self._renderer = RendererLink()
+
+    self._scheduler = Scheduler(config, self._log, lambda request: self._supervisor.submit(request), self._renderer.send)
+    feed = setup.feed or LiveFeed(clock=awake_s)
+    self._steering = Steering(self._scheduler, feed, self._paced)
+    self._drive = DriveScorer(self._scheduler, feed)
+
     self._interrupted = False
     self._failure: Failure | None = None
-    self._archive_error: str | None = None
-    self._heard_s, self._released_s, self._ducked_until_s = awake_s(), 0.0, 0.0
+    self._logged_position = events.Heard(Position())
+    self._logged_archive_error: str | None = None
 
   def interrupt(self) -> None:
     """End with a short fade. Safe in a signal handler, or from another thread."""
@@ -86,11 +96,13 @@ class Session:
 
   def status(self) -> Status:
     """The one account of the run's state, which `status`, the page and the report all give."""
-    self._summary(events.Heard(self._position))  # fresher than the log keeps
-    if (status := self._summary.status()).phase == "ended":
+    position = self._renderer.position
+    self._tracker(events.Heard(position))  # fresher than the log keeps
+    status = self._tracker.status()
+    if self._scheduler.state.phase is Phase.ENDED:
       return status
-    duck_s = max(0.0, self._ducked_until_s - status.seconds)
-    return msgspec.structs.replace(status, coming=self._steering.coming(self._position.latency_s), duck_s=duck_s)
+    duck_s = max(0.0, self._renderer.ducked_until_s - status.seconds)
+    return msgspec.structs.replace(status, coming=self._steering.coming(position.latency_s), duck_s=duck_s)
 
   def run(self, on_tick: Callable[[Status], None] = lambda _: None) -> Status:
     """Play to the end. A failure before the first sound is raised; after it, the sound is kept and the status tells."""
@@ -98,19 +110,85 @@ class Session:
     with contextlib.ExitStack() as stack:
       self._open(stack)
       try:
-        while not self._position.ended:
+        while not self._renderer.position.ended:
           self._tick()
           on_tick(self._publish())
       except Failure as failure:
         self._failure = self._failure or failure
-    if self._position.error:
-      self._failure = Failure(f"{self._position.error} {self._failure or ''}".strip())
+    return self._end()
+
+  def _open(self, stack: contextlib.ExitStack) -> None:
+    """Open the control socket and start the other two processes, until `stack` closes."""
+    config = self._scheduler.config
+    setup = self._setup
+    server = stack.enter_context(_control_server(setup.control))
+    self._control = stack.enter_context(contextlib.closing(ControlThread(server)))
+    setup.on_control(server.address)
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=runtime_folder()))
+
+    self._log.add(
+      events.Began(
+        seed=config.seed,
+        modelled_rtf=None if self._paced else setup.assumed_rtf,
+        lyrics=config.score.opening.prompt.lyrics,
+        lyrics_from_s=config.lyrics_from_s,
+        target=events.TargetRecord.of(config.score.opening),
+      )
+    )
+    self._publish()
+
+    self._renderer.start(stack, folder, setup.destination, config.total_samples, setup.warm_up)
+    if config.resumed and config.resumed.levels != Steer():
+      self._steering.steer(config.resumed.levels, latency_s=0.0)
+    hello = config.hello(self._paced)
+    self._supervisor = WorkerSupervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines)
+    stack.callback(self._supervisor.close)
+    if self._paced:  # Made on first use, a stinger would come late.
+      for voice in VOICES.values():
+        synthesise(voice)
+
+  def _tick(self) -> None:
+    """Wait for something to happen, pass it to the scheduler, and answer the clients."""
+    state = self._scheduler.state
+    sources = [self._renderer.peer.socket, self._control.arrival.descriptor]
+    if self._supervisor.link and not state.fading:
+      sources.append(self._supervisor.link.socket)
+    if self._control.arrival.descriptor in wait(sources, TICK_S):
+      self._control.arrival.hush()
+
+    self._renderer.receive(fading=state.fading)
+    try:
+      delivered = [] if state.fading else self._supervisor.poll()
+      self._clock.step(self._scheduler, self._drive, delivered, self._renderer.position)
+      self._require_retries_left()
+    except Failure as failure:
+      self._failure = failure
+      self.interrupt()
+    if self._interrupted:
+      self._interrupted = False
+      self._scheduler.fade_out(INTERRUPT_FADE_S)
+
+    # A command waits the moment that the renderer takes to answer a splice, so that the timeline that it meets is known.
+    for command in () if self._scheduler.offer else self._control.commands():
+      reply = self._answer(command)
+      self._publish()  # first, so that whoever has the reply finds the command in the status
+      self._control.reply(reply)
+    self._log_position()
     self._log_archive_error()
-    self._log.add(events.Heard(self._position))
-    self._log.add(events.Ended(str(self._failure) if self._failure else None))
+
+  def _end(self) -> Status:
+    position = self._renderer.position
+    failure = self._failure
+    if position.error:
+      failure = Failure(position.error, " ", *failure.parts) if failure else Failure(position.error)
+    self._scheduler.state.fire(Trigger.END)
+    self._log_archive_error()
+    self._log.add(events.Heard(position))
+    self._log.add(events.Ended(failure.worded(as_flag) if failure else None))
+
     status = self._publish()
-    if self._failure and not self._position.played:
-      raise self._failure
+    if failure and not position.played:
+      raise failure
     return status
 
   def _publish(self) -> Status:
@@ -118,133 +196,38 @@ class Session:
     self._setup.on_status(status)
     return status
 
-  def _open(self, stack: contextlib.ExitStack) -> None:
-    brief, setup = self._brief, self._setup
-    server = stack.enter_context(_control_server(setup.control))
-    self._control = stack.enter_context(contextlib.closing(ControlThread(server)))
-    setup.on_control(server.address)
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=runtime_folder()))
-    self._warm_up_copy = Path(folder, "warm-up")
-    lyrics, modelled_rtf = brief.score.opening.prompt.lyrics, None if self._paced else setup.assumed_rtf
-    wish = events.TargetRecord.of(brief.score.opening)
-    self._log.add(
-      events.Began(seed=brief.seed, modelled_rtf=modelled_rtf, lyrics=lyrics, lyrics_from_s=brief.lyrics_from_s, wish=wish)
-    )
-    self._publish()
-    spec = RendererSpec(
-      address=f"{IPC}{folder}/renderer",
-      destination=setup.destination,
-      total_samples=brief.total_samples,
-      warm_up=self._warm_up_file() if self._paced else None,
-    )
-    self._renderer = ChildProcess("composer.renderer", spec, keeps_stdout=True)
-    stack.callback(self._renderer.end, grace_s=5.0)
-    self._link = Peer(spec.address, FromRenderer)
-    stack.callback(self._link.close, 0)
-    self._to_renderer(Controls())  # It answers whoever spoke last.
-    if brief.resumed and brief.resumed.levels != Steer():
-      self._steering.steer(brief.resumed.levels, latency_s=0.0)
-    hello = brief.hello(self._paced)
-    self._supervisor = WorkerSupervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines)
-    stack.callback(self._supervisor.close)
-    if self._paced:  # Made on first use, a stinger would come late.
-      for voice in VOICES.values():
-        synthesise(voice)
-
-  def _warm_up_file(self) -> str | None:
-    if not isinstance(warm_up := self._setup.warm_up, bytes):
-      return str(warm_up) if warm_up else None
-    with contextlib.suppress(OSError):  # The music needs no warm-up sound.
-      self._warm_up_copy.write_bytes(warm_up)
-      return str(self._warm_up_copy)
-    return None
-
-  def _tick(self) -> None:
-    conductor, worker = self._conductor, self._supervisor.link
-    sources = [self._link.socket, self._control.arrival.descriptor]
-    if self._control.arrival.descriptor in wait(
-      [*sources, worker.socket] if worker and not conductor.released else sources, TICK_S
-    ):
-      self._control.arrival.hush()
-    self._hear_renderer()
-    try:
-      self._clock.drive(conductor, self._director, [] if conductor.released else self._supervisor.poll(), self._position)
-      self._require_hope()
-    except Failure as failure:
-      self._failure, self._interrupted = failure, True
-    if self._interrupted:
-      self._interrupted = False
-      conductor.release(INTERRUPT_FADE_S)
-    # A command waits the moment that the renderer takes to answer a splice, so that it meets a settled timeline.
-    for command in () if conductor.offer else self._control.commands():
-      reply = self._answer(command)
-      self._publish()  # first, so that whoever has the reply finds the command in the status
-      self._control.reply(reply)
-    self._log_position()
-    self._log_archive_error()
-
-  def _hear_renderer(self) -> None:
-    gone, now_s = self._renderer.exit_code is not None, awake_s()
-    for message in self._link.receive():
-      if isinstance(message, Refused):
-        raise Failure(f"The renderer refused a message. {message.message}")
-      if not self._position.played:  # The renderer has read it, and a daemon that is killed could not remove it.
-        self._warm_up_copy.unlink(missing_ok=True)
-      self._position, self._heard_s, gone = message, now_s, False
-    if gone and not wait([self._link.socket], 1.0):
-      raise Failure(f"The renderer ended with code {self._renderer.exit_code}, so the sound stopped. Start `play` again.")
-    if now_s - self._heard_s > RENDERER_SILENCE_S:
-      raise Failure(f"The renderer has not answered for {RENDERER_SILENCE_S:g} s. Start `play` again.")
-    if self._conductor.released:
-      self._released_s = self._released_s or now_s
-      if now_s - self._released_s > RELEASE_WITHIN_S:
-        raise Failure("The output takes no more sound, so the music could not fade. Check what reads it.")
-
-  def _require_hope(self) -> None:
-    if self._conductor.released or (self._paced and self._conductor.playing):
+  def _require_retries_left(self) -> None:
+    """Give up after too many failures in a row, unless someone is already listening."""
+    state = self._scheduler.state
+    if state.fading or (self._paced and state.playing):
       return
-    if self._supervisor.failures >= MOST_FAILURES:
-      raise Failure(f"The worker failed {MOST_FAILURES} times in a row. Run `ace-tiny doctor`, or try --kernels plain.")
-    self._conductor.require_hope()
+    if self._supervisor.failures >= MAX_WORKER_FAILURES:
+      cause = f"The worker failed {MAX_WORKER_FAILURES} times in a row."
+      raise Failure(f"{cause} Run `ace-tiny doctor`, or try ", Setting("kernels", "plain"), ".")
+    self._scheduler.requests.require_retries_left()
 
   def _answer(self, command: Command) -> Reply:
     try:
-      if isinstance(command, Ask):
-        return self.status()
-      if isinstance(command, Steer):
-        return self._steering.steer(command, self._position.latency_s)
-      if isinstance(command, Sense):
-        return self._sense(command)
-      return self._steering.stop(command)
+      return self.status() if isinstance(command, Ask) else self._steering.answer(command, self._renderer.position.latency_s)
     except BadInput as error:
-      return Refused(str(error))
-
-  def _sense(self, command: Sense) -> Steered:
-    if not (self._paced and isinstance(self._feed, LiveFeed)):
-      raise BadInput("Only a paced `play` takes a live drive. Play with --realtime, or to a speaker.")
-    self._feed.take(command.reading)
-    return Steered(None)
+      return Refused(error.worded(as_flag))
 
   def _log_position(self) -> None:
-    (then_s, then), now = self._logged, self._position
-    counted = (now.fallback_loops, now.underruns) != (then.fallback_loops, then.underruns)
-    if counted or self._clock.now_s() - then_s >= LOG_POSITION_EVERY_S:
-      self._logged = self._clock.now_s(), now
-      self._log.add(events.Heard(now))
+    now = events.Heard(self._renderer.position, t_s=self._clock.now_s())
+    last = self._logged_position
+    counted = (now.position.fallback_loops, now.position.underruns) != (last.position.fallback_loops, last.position.underruns)
+    if counted or now.t_s - last.t_s >= LOG_POSITION_EVERY_S:
+      self._logged_position = now
+      self._log.add(now)
 
   def _log_archive_error(self) -> None:
-    if not self._archive_error and (error := self._setup.archive_error()):
-      self._archive_error = error
+    if not self._logged_archive_error and (error := self._setup.archive_error()):
+      self._logged_archive_error = error
       self._log.add(events.ArchiveStopped(error))
-
-  def _to_renderer(self, message: ToRenderer) -> None:
-    if isinstance(message, Duck):
-      self._ducked_until_s = self._position.played / SAMPLE_RATE + message.duration_s
-    if not self._link.send(message, within_s=RENDERER_SILENCE_S):
-      raise Failure("The renderer takes no more messages. Start `play` again.")
 
 
 def _control_server(address: str | None) -> Server:
+  """If the default address is taken, a second `play` gets one of its own."""
   try:
     return Server(control_address(address), Command, max_bytes=MAX_COMMAND_BYTES)
   except AddressInUse:

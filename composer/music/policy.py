@@ -1,4 +1,6 @@
-"""What to compose next. Everything here is pure: time comes in as the position on the timeline.
+"""Decides what to compose next. Everything here is pure: time comes in as the position on the timeline.
+
+A section is an *append* if it starts at the end of the timeline, and a *cut* if it replaces music that is already queued.
 
 T is the time from a request to its PCM, and its lead is 1.2 T + 0.25 s: how far ahead of the listener it must aim.
 The 0.25 s is for handing the section over, and grows if that is seen to take longer.
@@ -15,21 +17,24 @@ from composer.protocol.worker import Geometry, Timing
 
 PREBUFFER_S = 58.0
 REFILL_S = 30.0
-MOST_BUFFER_S = 120.0  # for a worker that barely keeps up
+MAX_BUFFER_S = 120.0  # for a worker that barely keeps up
 MARGIN_S = 4.0
 BURST_S = 2.0  # Commands that cancel each other for longer would let nothing land.
 KEEPS_UP_RTF = 0.95
 OUTRO_WITHIN_S = 15.0  # Nobody waits longer for a `stop` to begin.
 FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
-MOST_HANDOVER_S = 4.0
+MAX_HANDOVER_S = 4.0
 SEAM_S = 0.1  # A loop begins this long before the music runs out.
-REMEMBERED = 4  # sections, for the speed
-REMEMBERED_LOSSES, LEAST_LOSSES = 64, 8  # Sections that have not come yet count as whole, so that one early loss is no trend.
+SPEED_HISTORY = 4  # sections
+LOSS_HISTORY = 64
+MIN_LOSS_HISTORY = 8  # Sections that have not come yet count as whole, so that one early loss is no trend.
 BACK_UP_LAGS = 2  # for each rejection in a row
 
 
 @dataclass(frozen=True)
 class WindowPlan:
+  """The window of one request: a prefix from the timeline, then new frames, then a guard that is thrown away."""
+
   start_frame: int  # the first new one
   prefix_frames: int
   window_frames: int
@@ -47,6 +52,8 @@ class WindowPlan:
 
 @dataclass(frozen=True)
 class SpeedEstimate:
+  """What recent sections have shown of the worker's speed. Each measurement gives a new estimate."""
+
   recent: tuple[tuple[WindowPlan, Timing], ...] = ()
   prepare_s: float = 0.0  # for the last caption that was not ready
   handover_s: float = 0.0  # from a result's coming to the renderer's answer
@@ -54,28 +61,31 @@ class SpeedEstimate:
   delays_s: tuple[float, ...] = ()  # by which each request took longer than its work, as it does when the worker is replaced
 
   def after(self, plan: WindowPlan, timing: Timing) -> "SpeedEstimate":
-    """What every section spends on preparing is its lyrics, and says nothing of what a new caption takes."""
-    recent = (*self.recent, (plan, timing))[-REMEMBERED:]
+    """With one more section timed. What every section spends on preparing is its lyrics, and not the cost of a new caption."""
+    recent = (*self.recent, (plan, timing))[-SPEED_HISTORY:]
     had_new_caption = timing.prepare_s > 2 * min(each.prepare_s for _, each in recent)
     return replace(self, recent=recent, prepare_s=timing.prepare_s if had_new_caption else max(timing.prepare_s, self.prepare_s))
 
   def expecting(self, plan: WindowPlan) -> "SpeedEstimate":
-    """As it is likely to be once this has been measured. A promise made on the cautious guess would rule out cuts that come."""
+    """As it is likely to be once `plan` has been timed. A promise made on the cautious guess would rule out cuts that come."""
     if any((each.window_frames, each.new_frames) == (plan.window_frames, plan.new_frames) for each, _ in self.recent):
       return self
     last, timing = self.recent[-1]
     ratio = max(plan.window_frames / last.window_frames, plan.new_frames / last.new_frames)
-    return replace(self, recent=(*self.recent, (plan, structs.replace(timing, compose_s=timing.compose_s * ratio)))[-REMEMBERED:])
+    scaled = structs.replace(timing, compose_s=timing.compose_s * ratio)
+    return replace(self, recent=(*self.recent, (plan, scaled))[-SPEED_HISTORY:])
 
   def reviewed(self, lost_share: float) -> "SpeedEstimate":
-    return replace(self, losses=(*self.losses, lost_share)[-REMEMBERED_LOSSES:])
+    """With one more section checked, of which this share was trimmed or rejected."""
+    return replace(self, losses=(*self.losses, lost_share)[-LOSS_HISTORY:])
 
   def delayed(self, delay_s: float) -> "SpeedEstimate":
-    return replace(self, delays_s=(*self.delays_s, max(0.0, delay_s))[-REMEMBERED_LOSSES:])
+    """With one more request that took this much longer than its work."""
+    return replace(self, delays_s=(*self.delays_s, max(0.0, delay_s))[-LOSS_HISTORY:])
 
   @property
   def kept_share(self) -> float:
-    return 1 - sum(self.losses) / max(len(self.losses), LEAST_LOSSES)
+    return 1 - sum(self.losses) / max(len(self.losses), MIN_LOSS_HISTORY)
 
   @property
   def worst_loss(self) -> float:
@@ -85,11 +95,11 @@ class SpeedEstimate:
   @property
   def usual_prepare_s(self) -> float:
     """What every section has needed of late, as it does when each has new lyrics."""
-    return min(timing.prepare_s for _, timing in self.recent) if len(self.recent) == REMEMBERED else 0.0
+    return min(timing.prepare_s for _, timing in self.recent) if len(self.recent) == SPEED_HISTORY else 0.0
 
   def handed_over(self, took_s: float, late: bool) -> "SpeedEstimate":
-    """It doubles with each miss, or a delay that nothing measures would make every cut miss."""
-    return replace(self, handover_s=min(max(took_s, self.handover_s * (2 if late else 0.5)), MOST_HANDOVER_S))
+    """With one more splice answered. The allowance doubles with each miss, or an unmeasured delay would make every cut miss."""
+    return replace(self, handover_s=min(max(took_s, self.handover_s * (2 if late else 0.5)), MAX_HANDOVER_S))
 
   def compose_s(self, window_frames: int, new_frames: int) -> float:
     """As measured, or else a cautious guess: some of the cost follows the window, some the new frames, and some neither."""
@@ -102,6 +112,8 @@ class SpeedEstimate:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyInput:
+  """All that a decision depends on."""
+
   geometry: Geometry
   speed: SpeedEstimate = SpeedEstimate()
   end_frame: int = 0  # of the timeline
@@ -110,10 +122,10 @@ class PolicyInput:
   head_s: float = 0.0
   committed_s: float = 0.0
   finish_s: float | None = None  # where on the timeline a run of fixed length ends
-  busy: bool = False
-  cutting: bool = False  # The work in hand is a cut.
+  busy: bool = False  # A request is in flight.
+  cutting: bool = False  # The request in flight is a cut.
   cancelling_s: float = 0.0  # for how long one cut has been cancelling another, with no result
-  changed: bool = False  # The newest wish is neither on the timeline nor in the worker's hands.
+  changed: bool = False  # The newest target is neither on the timeline nor being composed.
   bars: BeatMap | None = None  # A cut starts on one of them if it can afford to.
   urgent: bool = False  # What is queued is an outro that is no longer wanted, so a cut need not survive a miss.
   loose: bool = False  # The next section should follow its caption more than its prefix.
@@ -126,7 +138,7 @@ class PolicyInput:
     return (self.end_frame - (0 if self.closed else self.geometry.lag_frames)) * self.geometry.frame_s - self.head_s
 
   @property
-  def longest(self) -> int:
+  def longest_window(self) -> int:
     return self.geometry.window_frames[-1]
 
   @property
@@ -142,18 +154,21 @@ class PolicyInput:
   @property
   def usual_section(self) -> tuple[float, float]:
     """The seconds of work that a long section takes, and the seconds of music that are kept of it."""
-    return self.compose_s(self.longest) + self.speed.usual_prepare_s, self.new_s(self.longest) * self.speed.kept_share
+    return self.compose_s(self.longest_window) + self.speed.usual_prepare_s, self.new_s(
+      self.longest_window
+    ) * self.speed.kept_share
 
   def compose_s(self, window_frames: int) -> float:
     return self.speed.compose_s(window_frames, self.new_frames(window_frames))
 
   def lead_s(self, window_frames: int) -> float:
+    """How far ahead of the listener a section of this size must aim."""
     cancel_s = self.speed.recent[-1][1].step_s if self.busy else 0.0
     return 1.2 * (cancel_s + self.speed.prepare_s + self.compose_s(window_frames)) + max(0.25, 1.2 * self.speed.handover_s)
 
 
 def decide(state: PolicyInput) -> WindowPlan | None:
-  """A plan made while the worker is busy takes the place of its work."""
+  """The section to request now, if any. A plan made while the worker is busy takes the place of its work."""
   if not state.end_frame:
     return _opening(state) if state.changed or not state.busy else None
   if state.changed and state.cancelling_s <= BURST_S and (cut := _cut_ahead(state)):
@@ -165,8 +180,8 @@ def decide(state: PolicyInput) -> WindowPlan | None:
 
 
 def may_start(state: PolicyInput) -> bool:
-  """A fast worker needs less than the whole prebuffer."""
-  enough_s = min(PREBUFFER_S, 2 * state.lead_s(state.longest) + MARGIN_S)
+  """Whether enough is buffered to start playing. A fast worker needs less than the whole prebuffer."""
+  enough_s = min(PREBUFFER_S, 2 * state.lead_s(state.longest_window) + MARGIN_S)
   return state.closed or state.end_frame * state.geometry.frame_s >= enough_s
 
 
@@ -174,18 +189,26 @@ def refill_s(state: PolicyInput) -> float:
   """The buffer at which the next section is begun. It has room for the most retries in a row, and the longest delay, of late."""
   work_s, kept_s = state.usual_section
   if work_s > KEEPS_UP_RTF * kept_s:
-    return MOST_BUFFER_S
+    return MAX_BUFFER_S
   attempts = 1 + math.ceil(state.speed.worst_loss)
-  needed_s = attempts * (state.lead_s(state.longest) + max(state.speed.delays_s, default=0.0)) + MARGIN_S
-  return max(REFILL_S, min(needed_s, MOST_BUFFER_S))
+  needed_s = attempts * (state.lead_s(state.longest_window) + max(state.speed.delays_s, default=0.0)) + MARGIN_S
+  return max(REFILL_S, min(needed_s, MAX_BUFFER_S))
 
 
 def plan_after(state: PolicyInput, plan: WindowPlan, wait_s: float) -> WindowPlan:
-  """The section that takes a change which has to wait for the work in hand."""
+  """The section that takes a change which has to wait for the request in flight."""
   head_s = state.head_s + wait_s
-  state = replace(state, end_frame=plan.end_frame, closed=plan.final, busy=False, cutting=False, head_s=head_s)
-  state = replace(state, committed_s=max(state.committed_s, head_s))
-  return _cut_ahead(state) or _plan(state, state.end_frame, state.longest)
+  committed_s = max(state.committed_s, head_s)
+  state = replace(
+    state, end_frame=plan.end_frame, closed=plan.final, busy=False, cutting=False, head_s=head_s, committed_s=committed_s
+  )
+  return _cut_ahead(state) or _plan(state, state.end_frame, state.longest_window)
+
+
+def heard_in_s(state: PolicyInput, start_frame: int, wait_s: float = 0.0) -> float | None:
+  """The time until a section is heard that starts here and takes `wait_s` to come, or None if the run ends first."""
+  start_s = start_frame * state.geometry.frame_s
+  return max(0.0, wait_s, start_s - state.head_s) if state.finish_s is None or start_s < state.finish_s else None
 
 
 def dry_in_s(state: PolicyInput, plan: WindowPlan | None = None) -> float | None:
@@ -194,15 +217,16 @@ def dry_in_s(state: PolicyInput, plan: WindowPlan | None = None) -> float | None
   Section k arrives at k T, when B + (k - 1) N seconds have been queued. Music comes in lumps, so this is
   sooner than B / (1 - 1/r).
   """
+  if state.closed:
+    return None
   work_s, kept_s = state.usual_section
-  first_s, first_kept_s = work_s, kept_s
+  first_s, first_kept_s = state.usual_section
   if plan:
     first_s = state.speed.compose_s(plan.window_frames, plan.new_frames) + state.speed.usual_prepare_s
     lost_frames = plan.new_frames * (1 - state.speed.kept_share)
     first_kept_s = (plan.end_frame - lost_frames - state.end_frame) * state.geometry.frame_s
+
   left_s = state.buffer_s + first_kept_s - first_s - SEAM_S  # when the first has come
-  if state.closed:
-    return None
   if first_s > state.buffer_s - SEAM_S:
     dry_s = state.buffer_s
   elif (plan and plan.final) or work_s <= min(kept_s, left_s):
@@ -216,7 +240,7 @@ def dry_in_s(state: PolicyInput, plan: WindowPlan | None = None) -> float | None
 def would_drain(state: PolicyInput, end_frame: int) -> bool:
   """Whether a section that ends here takes music away and leaves too little for a refill."""
   shortened = replace(state, end_frame=end_frame, closed=False)
-  return end_frame < state.end_frame and shortened.buffer_s < state.lead_s(state.longest)
+  return end_frame < state.end_frame and shortened.buffer_s < state.lead_s(state.longest_window)
 
 
 def outro(state: PolicyInput) -> WindowPlan | None:
@@ -229,38 +253,43 @@ def outro(state: PolicyInput) -> WindowPlan | None:
 
 
 def may_start_again(state: PolicyInput) -> bool:
-  """Whether the work in hand can be thrown away, and the section that replaces it still come with time to spare."""
+  """Whether the request in flight can be thrown away, and the section that replaces it still come with time to spare."""
   in_time = [window for window in state.geometry.window_frames if _comes_in_time(state, window)]
   return bool(in_time) and state.lead_s(in_time[-1]) < state.buffer_s
 
 
 def _opening(state: PolicyInput) -> WindowPlan:
-  window = state.longest if state.source_frames else state.geometry.opening_frames
+  window = state.longest_window if state.source_frames else state.geometry.opening_frames
   return _with_ending(state, WindowPlan(state.source_frames, state.source_frames, window, state.geometry.guard_frames))
 
 
 def _cut_ahead(state: PolicyInput) -> WindowPlan | None:
   """The shortest section that leaves time for a refill and the margin, whether it lands or comes too late."""
-  refill_lead_s = state.lead_s(state.longest)
+  refill_lead_s = state.lead_s(state.longest_window)
+  frame_s = state.geometry.frame_s
   for window, bars in itertools.product(state.geometry.window_frames, (state.bars, None) if state.bars else (None,)):
-    start_frame, frame_s = _earliest_frame(state, window), state.geometry.frame_s
+    start_frame = _earliest_frame(state, window)
     plan = _plan(state, round(bars.next_bar(start_frame * frame_s) / frame_s) if bars else start_frame, window)
-    if_late_s = state.buffer_s - state.lead_s(window) - (0.0 if state.cutting else MARGIN_S)  # or a withdrawn wish lands
-    if_landed_s = plan.new_frames * frame_s - (0.0 if window == state.longest else MARGIN_S)  # No refill brings more.
+    if_late_s = state.buffer_s - state.lead_s(window) - (0.0 if state.cutting else MARGIN_S)  # or a withdrawn change lands
+    if_landed_s = plan.new_frames * frame_s - (0.0 if window == state.longest_window else MARGIN_S)  # No refill brings more.
     survives_a_miss = state.closed or state.urgent or not state.playing or if_late_s >= refill_lead_s
-    in_the_run = state.finish_s is None or plan.start_frame * state.geometry.frame_s < state.finish_s
+    in_the_run = state.finish_s is None or plan.start_frame * frame_s < state.finish_s
     if plan.start_frame < state.end_frame and in_the_run and survives_a_miss and (plan.final or if_landed_s >= refill_lead_s):
       return plan
   return None
 
 
 def _append(state: PolicyInput) -> WindowPlan:
+  """The next section: the outro if one reaches the end of the run, or else the longest that comes in time."""
+
   def backed_up(plan: WindowPlan, start_frame: int) -> WindowPlan:
     start_frame = min(max(start_frame, _earliest_frame(state, plan.window_frames)), state.end_frame)
-    return earlier if (earlier := _plan(state, start_frame, plan.window_frames)).final == plan.final else plan
+    earlier = _plan(state, start_frame, plan.window_frames)
+    return earlier if earlier.final == plan.final else plan
 
   plans = [_plan(state, state.end_frame, window) for window in state.geometry.window_frames]
-  if (last := next((plan for plan in plans if plan.final), None)) and not state.outro_failed:
+  last = next((plan for plan in plans if plan.final), None)
+  if last and not state.outro_failed:
     # Start it early enough that the model's own ending falls on the last second.
     return backed_up(last, last.start_frame - (last.end_frame - _finish_frame(state)))
   plan = last or next((plan for plan in reversed(plans) if _comes_in_time(state, plan.window_frames)), plans[-1])

@@ -1,9 +1,10 @@
-"""The check that each section gets before it is played or used as a prefix.
+"""Checks a composed section for silence, fades and bad values before it is played or used as a prefix.
 
-The model likes to end its song inside a window, and a faded prefix breeds more silence. This finds where that starts.
+The model likes to end its song inside a window, and a faded prefix breeds more silence. These functions find where that
+starts, and trim the section there. `acceptance.py` chooses which of them apply.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import numpy as np
@@ -26,15 +27,34 @@ GAP_HOPS = round(1.8 / HOP_S)  # Rests of 1.6 s are part of the music, and gaps 
 LEADING_HOPS = round(0.5 / HOP_S)
 TAIL_HOPS = round(1.0 / HOP_S)
 LAST_HOPS = round(0.3 / HOP_S)
-FADED_BELOW_DB, FALLING_BELOW_DB = 12.0, 10.0
+FADED_BELOW_DB = 12.0
+FALLING_BELOW_DB = 10.0
 FADE_STARTS_BELOW_DB = 4.0
+FADED_START_DB = 10.0
+START_HOPS = slice(25, 100)  # a section's first three new seconds
+END_HOPS = slice(-50, None)  # and its last two
+MIN_KEPT_SAMPLES = 5 * SAMPLE_RATE  # of new sound, for a trimmed section to be worth keeping
 
 
-def sounding_samples(
-  measure: BandPowers, *, may_fade: bool = False, may_dip: bool = False, floor_lufs: float = FLOOR_LUFS
-) -> int:
+class SectionRejected(Exception):
+  """A section is unfit to play. The message says why, as in "it is not finite"."""
+
+
+@dataclass(frozen=True)
+class CheckedSection:
+  """A section as trimmed, with what has been measured of it."""
+
+  section: Section
+  powers: BandPowers
+  final: bool  # It ends the piece.
+  trimmed: bool = False
+  grid: BeatGrid = field(default_factory=BeatGrid)
+  key: Key = field(default_factory=Key)
+
+
+def sounding_samples(powers: BandPowers, *, may_fade: bool = False, may_dip: bool = False, floor_lufs: float = FLOOR_LUFS) -> int:
   """How much comes before the first long silence or dip and, unless `may_fade`, before any fade at the end of that."""
-  power = measure.power
+  power = powers.power
   silent = _silent(power, floor_lufs)
   if not (may_dip or may_fade):
     silent |= lufs(power) < np.median(lufs(moving_mean(power, DIP_SMOOTHING_HOPS))) - DIP_BELOW_DB
@@ -44,16 +64,16 @@ def sounding_samples(
   return HOP_SAMPLES * (hops if may_fade else _unfaded_hops(power[:hops], below_db))
 
 
-def leading_silence_samples(measure: BandPowers) -> int:
+def leading_silence_samples(powers: BandPowers) -> int:
   """How much comes before the first sound. A breath is left alone, and so is a section with no sound."""
-  hops = int(np.argmin(_silent(measure.power, FLOOR_LUFS)))
+  hops = int(np.argmin(_silent(powers.power, FLOOR_LUFS)))
   return HOP_SAMPLES * (hops - 1) if hops > LEADING_HOPS else 0
 
 
-def unfaded_samples(measure: BandPowers) -> int:
+def unfaded_samples(powers: BandPowers) -> int:
   """How much comes before the closing fade and silence. Silence further back does not matter."""
-  sounding = np.flatnonzero(~_silent(measure.power, FLOOR_LUFS))
-  return HOP_SAMPLES * _unfaded_hops(measure.power[: sounding[-1] + 1]) if len(sounding) else 0
+  sounding = np.flatnonzero(~_silent(powers.power, FLOOR_LUFS))
+  return HOP_SAMPLES * _unfaded_hops(powers.power[: sounding[-1] + 1]) if len(sounding) else 0
 
 
 def _silent(power: Doubles, floor_lufs: float) -> NDArray[np.bool_]:
@@ -72,27 +92,8 @@ def _unfaded_hops(power: Doubles, faded_below_db: float = FADED_BELOW_DB) -> int
   return len(power)
 
 
-LEAST_SAMPLES = 5 * SAMPLE_RATE  # of new sound, for a trimmed section to be worth keeping
-START_HOPS, END_HOPS = slice(25, 100), slice(-50, None)  # its first three new seconds, and its last two
-FADED_START_DB = 10.0
-NO_GRID, NO_KEY = BeatGrid(), Key()
-
-
-class SectionRejected(Exception):
-  pass
-
-
-@dataclass(frozen=True)
-class CheckedSection:
-  section: Section  # as trimmed
-  measure: BandPowers
-  final: bool
-  trimmed: bool = False
-  grid: BeatGrid = NO_GRID
-  key: Key = NO_KEY
-
-
-def as_it_came(section: Section, request: Compose, geometry: Geometry) -> CheckedSection:
+def measured(section: Section, request: Compose, geometry: Geometry) -> CheckedSection:
+  """Check a section's shape, and measure its band powers."""
   start, stop = request.span(geometry)
   shapes = (request.kept_frames - start, geometry.state_width), ((stop - start) * geometry.frame_samples, CHANNELS)
   if (section.state.shape, section.pcm.shape) != shapes:
@@ -101,58 +102,71 @@ def as_it_came(section: Section, request: Compose, geometry: Geometry) -> Checke
     return CheckedSection(section, BandPowers.of(section.pcm), request.final)
 
 
-def require_unfaded_start(fit: CheckedSection, last: BandPowers) -> None:
+def require_unfaded_start(candidate: CheckedSection, last: BandPowers) -> None:
   """A fade can begin in a section's last second, which is decoded only with the next section. That one then carries it on."""
   before_lufs = min(last.loudness_lufs, BandPowers(last.bands[END_HOPS]).loudness_lufs)
-  if len(start := fit.measure.bands[START_HOPS]) and BandPowers(start).loudness_lufs < before_lufs - FADED_START_DB:
+  start = candidate.powers.bands[START_HOPS]
+  if len(start) and BandPowers(start).loudness_lufs < before_lufs - FADED_START_DB:
     raise SectionRejected("it goes on from a fade")
 
 
-def without_leading_silence(fit: CheckedSection, geometry: Geometry) -> CheckedSection:
-  """For an opening, which joins nothing and so may start anywhere."""
-  frames = leading_silence_samples(fit.measure) // geometry.frame_samples
+def without_leading_silence(candidate: CheckedSection, geometry: Geometry) -> CheckedSection:
+  """Trim the silence before an opening, which joins nothing and so may start anywhere."""
+  frames = leading_silence_samples(candidate.powers) // geometry.frame_samples
   if not frames:
-    return fit
+    return candidate
   samples = frames * geometry.frame_samples
-  if len(fit.section.pcm) - samples < LEAST_SAMPLES:
+  if len(candidate.section.pcm) - samples < MIN_KEPT_SAMPLES:
     raise SectionRejected("it is silent nearly to its end")
-  section = msgspec.structs.replace(fit.section, state=fit.section.state[frames:], pcm=fit.section.pcm[samples:])
-  return CheckedSection(section, BandPowers(fit.measure.bands[samples // HOP_SAMPLES :]), fit.final, trimmed=True)
+  section = msgspec.structs.replace(
+    candidate.section, state=candidate.section.state[frames:], pcm=candidate.section.pcm[samples:]
+  )
+  return CheckedSection(section, BandPowers(candidate.powers.bands[samples // HOP_SAMPLES :]), candidate.final, trimmed=True)
 
 
 def checked(
-  fit: CheckedSection, geometry: Geometry, *, given_samples: int, needed_samples: int | None, floor_lufs: float, may_dip: bool
+  candidate: CheckedSection,
+  geometry: Geometry,
+  *,
+  given_samples: int,
+  needed_samples: int | None,
+  floor_lufs: float,
+  may_dip: bool,
 ) -> CheckedSection:
   """Cut a section off where it falls silent or fades.
 
   Its first `given_samples` are the user's own, and not judged. A final section may fade, and may end early unless
   `needed_samples` says how long it must last.
   """
-  section = fit.section
+  section = candidate.section
   if not (np.isfinite(section.state).all() and (np.abs(section.pcm) < MAX_LEVEL).all()):
     raise SectionRejected("it is not finite")
+
   given_hops = given_samples // HOP_SAMPLES
-  new = BandPowers(fit.measure.bands[given_hops:])
-  sounding = sounding_samples(new, may_fade=fit.final, may_dip=may_dip, floor_lufs=floor_lufs)
-  too_short = fit.final and len(section.pcm) < (needed_samples or 0)  # An opening has lost its leading silence.
+  new = BandPowers(candidate.powers.bands[given_hops:])
+  sounding = sounding_samples(new, may_fade=candidate.final, may_dip=may_dip, floor_lufs=floor_lufs)
+  too_short = candidate.final and len(section.pcm) < (needed_samples or 0)  # An opening has lost its leading silence.
   if sounding == len(new.bands) * HOP_SAMPLES and not too_short:
-    return fit
-  final = fit.final and (needed_samples is None or given_hops * HOP_SAMPLES + sounding >= needed_samples)
-  if fit.final and not final:
+    return candidate
+
+  final = candidate.final and (needed_samples is None or given_hops * HOP_SAMPLES + sounding >= needed_samples)
+  if candidate.final and not final:
     sounding = sounding_samples(new, may_dip=may_dip, floor_lufs=floor_lufs)
-  if sounding < (needed_samples - given_samples if final and needed_samples else LEAST_SAMPLES) or not sounding:
+  if sounding < (needed_samples - given_samples if final and needed_samples else MIN_KEPT_SAMPLES) or not sounding:
     raise SectionRejected("it is silent, or soon falls silent")
+
   frames = (given_hops * HOP_SAMPLES + sounding) // geometry.frame_samples
   samples = (frames - (0 if final else geometry.lag_frames)) * geometry.frame_samples
   section = msgspec.structs.replace(section, state=section.state[:frames], pcm=section.pcm[:samples])
-  return CheckedSection(section, BandPowers(fit.measure.bands[: samples // HOP_SAMPLES]), final, trimmed=True)
+  return CheckedSection(section, BandPowers(candidate.powers.bands[: samples // HOP_SAMPLES]), final, trimmed=True)
 
 
-def analysed(fit: CheckedSection, prompt: Prompt, start_s: float, previous: BeatGrid) -> CheckedSection:
-  if not np.isfinite(fit.measure.bands).all():  # Only with the checks off.
-    return fit
-  grid = track_beats(fit.section.pcm, start_s=start_s, bpm=prompt.bpm, beats_per_bar=beats_per_bar(prompt), previous=previous)
-  return replace(fit, grid=grid, key=estimate_key(fit.section.pcm))
+def analysed(candidate: CheckedSection, prompt: Prompt, start_s: float, previous: BeatGrid) -> CheckedSection:
+  """Add the beat grid and the key. `previous` is the grid that the section goes on from."""
+  grid = track_beats(
+    candidate.section.pcm, start_s=start_s, bpm=prompt.bpm, beats_per_bar=beats_per_bar(prompt), previous=previous
+  )
+  return replace(candidate, grid=grid, key=estimate_key(candidate.section.pcm))
 
 
 def beats_per_bar(prompt: Prompt) -> int | None:

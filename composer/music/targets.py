@@ -1,49 +1,95 @@
-"""Which of the listener's wishes is playing, which are queued behind it, and what a new one would change."""
+"""Tracks what the listener has asked for: the newest target, the one that is playing, and those queued between them."""
 
 from dataclasses import replace
 
+from composer.music.roles import AUTO
 from composer.music.score import MusicTarget, Score
 from composer.protocol.control import Coming
 
 
-def asked(wish: MusicTarget) -> MusicTarget:
-  """Without what a drive has added."""
-  return replace(wish, arrangement=None)
+def without_drive(target: MusicTarget) -> MusicTarget:
+  """The part of a target that the listener chose, without the roles that a drive has added."""
+  return replace(target, arrangement=None)
 
 
 class TargetQueue:
-  def __init__(self, score: Score):
-    self._score, self._playing = score, score.opening
-    self._queued: list[tuple[int, MusicTarget]] = []  # each with the frame of its splice
+  """Follows each target from when it is asked for, through its splice, until it is heard."""
 
-  def splice(self, at_frame: int, wish: MusicTarget) -> None:
+  def __init__(self, score: Score):
+    self.wanted = self._playing = score.opening
+    self.on_bar = False  # The change to `wanted` should start on a downbeat.
+    self.spliced: MusicTarget | None = None  # that of the timeline's last section
+    self._score = score
+    self._may_cut = True
+    self._turns = 0  # how many sections in a row have had the arrangement of `spliced`
+    self._queued: list[tuple[int, MusicTarget]] = []  # the listener's changes, each with the frame of its splice
+
+  def steer(self, target: MusicTarget, *, on_bar: bool) -> None:
+    """Ask for a change. A drive's arrangement stays, unless the target holds a role."""
+    self.wanted = replace(target, arrangement=self.wanted.arrangement if target.role == AUTO else None)
+    self.on_bar = on_bar
+
+  def append(self, target: MusicTarget) -> None:
+    """From now on a target follows all that is queued, where `steer` would cut into it."""
+    self.wanted = target
+    self._may_cut = False
+
+  def arrange(self, arrangement: tuple[str, ...] | None) -> bool:
+    """Take a drive's choice of roles, which gives way to a role that the listener holds. Return whether it is a change."""
+    arrangement = arrangement if self.wanted.role == AUTO else None
+    if arrangement == self.wanted.arrangement:
+      return False
+    self.wanted = replace(self.wanted, arrangement=arrangement)
+    self.on_bar = True
+    return True
+
+  def splice(self, at_frame: int, target: MusicTarget) -> None:
+    """Note a new section, which replaces all that was queued after its start."""
+    same_arrangement = self.spliced and self.spliced.arrangement == target.arrangement
+    self._turns = self._turns + 1 if same_arrangement else 1
+    self.spliced = target
     self._queued = [(frame, each) for frame, each in self._queued if frame < at_frame]
-    if asked(wish) != self.last:
-      self._queued.append((at_frame, asked(wish)))
+    if without_drive(target) != self.last:
+      self._queued.append((at_frame, without_drive(target)))
 
   def play_until(self, frame: float) -> None:
     while self._queued and self._queued[0][0] < frame:
       _, self._playing = self._queued.pop(0)
 
+  def needs_cut(self, in_flight: MusicTarget | None) -> bool:
+    """Whether the wanted target is neither being composed nor, if nothing is, at the end of the timeline."""
+    return self._may_cut and self.wanted != (in_flight or self.spliced)
+
+  @property
+  def drive_role(self) -> str | None:
+    """The role whose turn it is in a drive's arrangement, if there is one."""
+    if not (roles := self.wanted.arrangement):
+      return None
+    return roles[self._turns % len(roles)] if self.spliced and self.spliced.arrangement == roles else roles[0]
+
   @property
   def last(self) -> MusicTarget:
+    """The listener's last target to reach the timeline."""
     return self._queued[-1][1] if self._queued else self._playing
 
   @property
   def last_frame(self) -> int | None:
-    """Where the last one is spliced, or None if it is playing."""
+    """Where `last` is spliced, or None if it is playing."""
     return self._queued[-1][0] if self._queued else None
 
-  def coming(self, wish: MusicTarget, in_s: float | None) -> Coming:
-    """A state's name stands for all that the state sets."""
-    entered = wish.state if wish.state != self._playing.state else None
+  def coming(self, in_s: float | None) -> Coming:
+    """Describe how the wanted target differs from what is playing. A state's name stands for all that the state sets."""
+    wanted = self.wanted
+    entered = wanted.state if wanted.state != self._playing.state else None
     before = self._score.state(entered)[0] if entered else self._playing
-    changed = [new for old, new in zip(_words(before), _words(wish), strict=True) if new != old]
-    if not (text := ", ".join(filter(None, [entered, *changed]))):  # It takes back a change that has yet to land.
-      entered, text = wish.state, wish.state or wish.prompt.caption
-    return Coming(text=text, in_s=in_s, state=entered, role=wish.role if wish.role != before.role else None)
+    changed = [new for old, new in zip(_words(before), _words(wanted), strict=True) if new != old]
+    text = ", ".join(filter(None, [entered, *changed]))
+    if not text:  # It takes back a change that has yet to land.
+      entered = wanted.state
+      text = wanted.state or wanted.prompt.caption
+    return Coming(text=text, in_s=in_s, state=entered, role=wanted.role if wanted.role != before.role else None)
 
 
-def _words(wish: MusicTarget) -> tuple[str | None, ...]:
-  prompt = wish.prompt
-  return prompt.caption, wish.role, prompt.keyscale, f"{prompt.bpm} bpm" if prompt.bpm else None
+def _words(target: MusicTarget) -> tuple[str | None, ...]:
+  prompt = target.prompt
+  return prompt.caption, target.role, prompt.keyscale, f"{prompt.bpm} bpm" if prompt.bpm else None

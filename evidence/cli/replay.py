@@ -1,37 +1,37 @@
-"""`replay`."""
+"""`replay`: scores a recorded drive and judges the run, or with --stored plays an archive back and verifies it."""
 
 import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 from click.core import ParameterSource
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, SEED, json_option, model_options, print_json
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.prompt import BPM_RANGE, Prompt
 from composer import events
-from composer.archive.reader import RunHistory
+from composer.archive.reader import DamagedArchive, RunHistory, Take, joined_status, sounding_takes
 from composer.archive.writer import ArchiveWriter, require_room
-from composer.backends.base import BACKENDS, BackendSpec
 from composer.backends.identity import read_identity
-from composer.cli.archive import archive_option, archived
 from composer.cli.events import DRIVE, reading_options
-from composer.cli.options import control_option, curve_key_option, require_out, stems_option
-from composer.cli.replay_stored import play_stored
-from composer.cli.run_options import chosen_control, chosen_score, chosen_worker, fetch, run_session, worker_options
+from composer.cli.options import archive_option, control_option, stems_option
+from composer.cli.run_options import OutputOptions, WorkerOptions, chosen_control, chosen_score, fetch, grouped, worker_options
 from composer.cli.terminal import narrate
 from composer.daemon.run_config import RunConfig
 from composer.daemon.session import SessionSetup
 from composer.drive.sources.formats import DriveLog
 from composer.music.score import ScoreSettings
-from composer.renderer.speaker import describe_speaker
+from composer.renderer.mixer import BLOCK_SAMPLES
+from composer.renderer.outputs import Outputs
 from composer.renderer.spec import PIPE, Destination
-from evidence import replay as checks
-from evidence import replay as run
-from evidence.cli.options import model_label, record_option, record_result, show_checks
+from composer.status import printable
+from evidence.cli.options import show_checks
+from evidence.replay import Fork, ending, fork_s, play_and_measure, play_fork, report
+from evidence.results import model_label, record_option, record_result
 
 CAPTION = "instrumental driving music, warm synths, steady bass and drums"
 FOR_STORED = ("stored", "out", "speaker", "as_json")
@@ -60,11 +60,11 @@ log = logging.getLogger(__name__)
   help="In place of a drive: play this archive back with no model, and verify it. With --json alone, only verify.",
 )
 @worker_options
-@curve_key_option
 @control_option
 @model_options()
 @record_option
 @json_option
+@grouped(output=OutputOptions, worker=WorkerOptions)
 def replay(
   drive: Path | None,
   columns: tuple[str, ...],
@@ -75,54 +75,87 @@ def replay(
   identity_file: Path | None,
   score_name: str | None,
   seed: int,
-  out: str | None,
-  stems: Path | None,
-  archive: Path | None,
-  realtime: bool,
-  speaker: str | None,
+  output: OutputOptions,
+  worker: WorkerOptions,
   causality: bool,
   stored: Path | None,
-  assume_rtf: float,
-  composer: str,
-  worker_address: str | None,
-  curve_key: Path | None,
   control: str | None,
-  choice: ModelChoice,
   record: Path | None,
-  as_json: bool,
 ) -> None:
   """Score a recorded DRIVE as if it were live, and judge the run. Or play an archive back."""
   if stored:
     _require_only_stored()
-    play_stored(stored, out, speaker, as_json)
+    _replay_stored(stored, output)
     return
   if not drive:
     raise BadInput("There is nothing to replay. Name a drive's log, or an archive with --stored.")
   if identity_file and (caption or bpm or key):
     raise BadInput("An identity already holds its caption, tempo and key. Leave out --identity, or those.")
+
   identity = read_identity(identity_file) if identity_file else None
   prompt = ScoreSettings(caption=caption, bpm=bpm, key=key).over(Prompt(CAPTION))
-  brief = RunConfig(score=chosen_score(prompt, identity, score_name), seed=seed, identity=identity)
-  require_out(out, as_json, stems)
-  require_room(archive)
-  source = DriveLog(drive, columns, schema)
-  destination = Destination(
-    out=out, speaker=speaker and describe_speaker(speaker), realtime=realtime, stems=str(stems) if stems else None
+  config = RunConfig(score=chosen_score(prompt, identity, score_name), seed=seed, identity=identity)
+  output.require_writable()
+  require_room(output.archive)
+  drive_log = DriveLog(drive, columns, schema)
+  setup = SessionSetup(
+    destination=output.destination(),
+    control=chosen_control(control),
+    worker=worker.spec(),
+    assumed_rtf=worker.assume_rtf,
+    listeners=(narrate,),
   )
-  control = chosen_control(control)
-  fetch(worker := chosen_worker(BackendSpec(BACKENDS[composer], choice), worker_address, curve_key))
-  setup = SessionSetup(worker=worker, destination=destination, assumed_rtf=assume_rtf, control=control, listeners=(narrate,))
-  journal = ArchiveWriter(archive, composer, choice, resumed=False, paced=destination.paced) if archive else None
-  result = _judged(source, brief, setup, journal, causality)
-  if as_json:
-    print_json(result)
-  else:
-    _show(result, to_stderr=out == PIPE)
-  model = model_label(choice, result["provenance"].get("weights", composer))
-  record_result(record, f"replay {drive.stem} {model}{' paced' if destination.paced else ''}", result)
+  fetch(setup.worker)
+
+  paced = setup.destination.paced
+  writer = ArchiveWriter(output.archive, worker.composer, worker.choice, resumed=False, paced=paced) if output.archive else None
+  result = _replay_drive(drive_log, config, setup, writer, causality)
+  _show(result, output)
+  model = model_label(worker.choice, result["provenance"].get("weights", worker.composer))
+  record_result(record, f"replay {drive.stem} {model}{' paced' if paced else ''}", result)
   if result["error"]:
     raise Failure(result["error"])
   click.get_current_context().exit(0 if result["passed"] else 1)
+
+
+def _replay_drive(
+  drive: DriveLog, config: RunConfig, setup: SessionSetup, writer: ArchiveWriter | None, causality: bool
+) -> dict[str, Any]:
+  """Play the drive and its fork, and return the report. The archive gets the first run, and the verdicts."""
+  at_s = fork_s(drive.recording)
+  setup = setup.with_archive(writer) if writer else setup
+  with contextlib.closing(writer) if writer else contextlib.nullcontext():
+    history, features = play_and_measure(drive.recording, config, setup, at_s)
+
+  fork: Fork | str | None = _why_no_fork(history, setup) if causality else "turned off by --no-causality"
+  if not fork:
+    log.info("Playing the first %.0f s again, with another future.", at_s)
+    fork = play_fork(drive.readings(), config, setup, at_s)
+
+  result = report(history, fork, drive.recording, features)
+  if writer:
+    writer.judge(events.Judged(result["passed"], result["checks"], t_s=history.events[-1].t_s))
+  return result
+
+
+def _why_no_fork(history: RunHistory, setup: SessionSetup) -> str | None:
+  if setup.destination.paced:
+    return "a paced run's sound depends on real timing, so two cannot be compared"
+  if history.of(events.Commanded):
+    return "the run was steered"
+  return "the run did not reach its end" if ending(history).status == "failed" else None
+
+
+def _show(result: dict[str, Any], output: OutputOptions) -> None:
+  if output.as_json:
+    print_json(result)
+    return
+  show_checks(result["checks"], output.out == PIPE)
+  click.echo(
+    f"{'Passed' if result['passed'] else 'Failed'}: {result['seconds']:g} s in {result['sections']} sections, "
+    f"with {result['gestures']} gestures.",
+    err=output.out == PIPE,
+  )
 
 
 def _require_only_stored() -> None:
@@ -132,36 +165,50 @@ def _require_only_stored() -> None:
       raise BadInput(f"--stored plays an archive as it is, and takes no {option.opts[0]}. Leave out one of them.")
 
 
-def _judged(
-  drive: DriveLog, brief: RunConfig, setup: SessionSetup, journal: ArchiveWriter | None, causality: bool
-) -> dict[str, Any]:
-  at_s = run.fork_s(drive.recording)
-  if journal:
-    setup = archived(setup, journal)
-  with contextlib.closing(journal) if journal else contextlib.nullcontext():
-    history, features = run.play_and_listen(drive.recording, brief, setup, at_s, run_session)
-  fork: run.Fork | str | None = _why_no_fork(history, setup) if causality else "turned off by --no-causality"
-  if not fork:
-    log.info("Playing the first %.0f s again, with another future.", at_s)
-    fork = run.play_fork(drive.readings(), brief, setup, at_s, run_session)
-  result = checks.report(history, fork, drive.recording, features)
-  if journal:
-    journal.judge(events.Judged(result["passed"], result["checks"], t_s=history.events[-1].t_s))
-  return result
+def _replay_stored(folder: Path, output: OutputOptions) -> None:
+  takes = sounding_takes(folder)
+  replace(output, archive=folder).require_writable()
+  destination = _stored_destination(output)
+  status = joined_status(takes)
+  result = msgspec.structs.asdict(status) | {"takes": len(takes), "whole": all(take.whole for take in takes)}
+  try:
+    digest = _play_takes(takes, destination)
+  except BrokenPipeError:  # A reader that closes the pipe has heard enough.
+    return
+  except DamagedArchive as error:
+    if output.as_json:
+      failed = sorted({"archive", *status.failed})
+      print_json(result | {"passed": False, "failed": failed, "error": error.worded(as_flag), "pcm_sha256": ""})
+    raise
+
+  if output.as_json:
+    print_json(result | {"pcm_sha256": digest})
+  for take in takes:
+    if not take.whole:
+      log.warning("Take %d was cut off, and is here up to its last segment.", take.paths.take)
+  if not status.passed:
+    log.warning("The stored run did not pass: %s.", printable(", ".join(status.failed)))
+  log.info("Verified %g s, with the digest %s.", result["seconds"], digest)
 
 
-def _why_no_fork(history: RunHistory, setup: SessionSetup) -> str | None:
-  if setup.destination.paced:
-    return "a paced run's sound depends on real timing, so two cannot be compared"
-  if history.of(events.Commanded):
-    return "the run was steered"
-  return "the run did not reach its end" if checks.ending(history).status == "failed" else None
+def _stored_destination(output: OutputOptions) -> Destination:
+  """With no output named, an archive plays on the default speaker if there is one."""
+  if output.speaker or output.out or output.as_json:
+    return output.destination()
+  try:
+    return output.destination(default_speaker=True)
+  except Failure as error:
+    log.warning("Only verifying. %s", error)
+    return output.destination()
 
 
-def _show(result: dict[str, Any], to_stderr: bool) -> None:
-  show_checks(result["checks"], to_stderr)
-  click.echo(
-    f"{'Passed' if result['passed'] else 'Failed'}: {result['seconds']:g} s in {result['sections']} sections, "
-    f"with {result['gestures']} gestures.",
-    err=to_stderr,
-  )
+def _play_takes(takes: list[Take], destination: Destination) -> str:
+  """Return the digest of the sound."""
+  with contextlib.ExitStack() as stack:
+    outputs = Outputs(destination, stack, atomic=True)
+    for take in takes:
+      for pcm in take.sound():
+        step = BLOCK_SAMPLES if destination.paced else len(pcm)
+        for start in range(0, len(pcm), step):
+          outputs.write(pcm[start : start + step])
+  return outputs.digest.hexdigest()

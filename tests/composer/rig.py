@@ -44,6 +44,7 @@ def brief(seconds=None, *, prompt=None, role="plain", score=None, seed=7, **rest
 
 
 def faulty(faults, folder):
+  """The tone back end, with these faults for each request's serial number."""
   folder.mkdir(exist_ok=True)
   return with_faults(SCRIPTED, faults, folder)
 
@@ -59,29 +60,39 @@ class Recorder(list):
 
 
 class Bench:
-  """The conductor, a back end and the mixer on the virtual clock, in this process and with no sockets."""
+  """Simulates a run in this process, with no sockets: the scheduler, a back end and the mixer on the virtual clock."""
 
-  def __init__(self, brief, backend=None, rtf=0.77, feed=None):
-    self.backend, self.mixer = backend or SCRIPTED.load(), Mixer(brief.total_samples)
-    self.events, self.summary, self.sections, self.requests, self.blocks = Recorder(), StatusTracker(), [], [], []
-    self.clock, self._until_sample, self._pending = VirtualClock(rtf, self._to_renderer), 0, None
-    log = events.EventLog(self.clock.now_s, [self.events, self.summary, self._keep])
-    self.conductor = Scheduler(brief, log, self._to_worker, self._to_renderer)
-    self.director = DriveScorer(feed or RecordedFeed([]), self.conductor, log, self._to_renderer)
-    self.steering = Steering(brief.score, self.conductor, log, self._to_renderer, paced=True)
-    self._delivered = [prepared(self.backend, brief.hello(paced=False), lambda stage: None)]
+  def __init__(self, config, backend=None, rtf=0.77, feed=None):
+    self.backend = backend or SCRIPTED.load()
+    self.mixer = Mixer(config.total_samples)
+    self.clock = VirtualClock(rtf)
+    self.events = Recorder()
+    self.sections = []  # each with its `Spliced` event
+    self.requests = []
+    self.blocks = []
+    self._tracker = StatusTracker()
+    self._until_sample = 0
+    self._pending = None
+    self._delivered = [prepared(self.backend, config.hello(paced=False), lambda stage: None)]
+
+    log = events.EventLog(self.clock.now_s, [self.events, self._tracker, self._keep])
+    feed = feed or RecordedFeed([])
+    self.scheduler = Scheduler(config, log, self._to_worker, self._to_renderer)
+    self.steering = Steering(self.scheduler, feed, paced=True)
+    self._drive = DriveScorer(self.scheduler, feed)
 
   def run(self, until_s=np.inf):
-    while not self.mixer.ended and (self.mixer.played < until_s * RATE or self.conductor.offer):
-      assert self.conductor.rejections < 20
+    while not self.mixer.ended and (self.mixer.played < until_s * RATE or self.scheduler.offer):
+      assert self.scheduler.requests.rejections < 20
       if request := self._pending:
         state, pcm = self.backend.compose(request, lambda stage: None)
         self._delivered.append(Section(serial=request.serial, state=state, pcm=pcm, timing=Timing(1.0)))
-      delivered, self._delivered, self._pending = self._delivered, [], None
-      self.clock.drive(self.conductor, self.director, delivered, self.mixer.position())
+      delivered, self._delivered = self._delivered, []
+      self._pending = None
+      self.clock.step(self.scheduler, self._drive, delivered, self.mixer.position())
       while self.mixer.sounding and not self.mixer.ended and self.mixer.played < self._until_sample:
         self.blocks.append(self.mixer.block())
-    self.conductor.on_position(self.mixer.position())
+    self.scheduler.on_position(self.mixer.position())
     return self
 
   @property
@@ -90,12 +101,13 @@ class Bench:
 
   @property
   def status(self):
-    self.summary(events.Heard(self.mixer.position()))
-    return self.summary.status()
+    self._tracker(events.Heard(self.mixer.position()))
+    return self._tracker.status()
 
   def spliced(self, part):
     """The timeline's "pcm" or "state", as the splices left it."""
-    unit, whole = 1 if part == "pcm" else self.backend.geometry.frame_samples, None
+    unit = 1 if part == "pcm" else self.backend.geometry.frame_samples
+    whole = None
     for event, section in self.sections:
       new = getattr(section, part)
       whole = new if whole is None else np.concatenate([whole[: event.at_sample // unit], new])
@@ -118,11 +130,11 @@ class Bench:
       self._until_sample = np.inf
 
 
-def session(brief, worker=SCRIPTED, *, out=None, realtime=False, deadlines=None, **setup):
+def session(config, worker=SCRIPTED, *, out=None, realtime=False, deadlines=None, **setup):
   """The real three processes."""
   destination = Destination(out=out and str(out), realtime=realtime)
   deadlines = deadlines or Deadlines(first_back_off_s=0.01)
-  return Session(brief, SessionSetup(worker=worker, destination=destination, deadlines=deadlines, **setup))
+  return Session(config, SessionSetup(worker=worker, destination=destination, deadlines=deadlines, **setup))
 
 
 @contextlib.contextmanager
@@ -137,7 +149,7 @@ def running(session):
 
 @contextlib.contextmanager
 def command(*arguments, **options):
-  """`ace-tiny`, with the scripted back end in the model's place."""
+  """`ace-tiny`, with the tone back end in the model's place."""
   line = [sys.executable, "-c", WITH_SCRIPTED, *map(str, arguments)]
   with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True, **options) as process:
     try:
@@ -147,6 +159,7 @@ def command(*arguments, **options):
 
 
 def until(condition):
+  """Poll until the condition gives something true, and return that."""
   give_up_s = time.monotonic() + PATIENCE_S
   while time.monotonic() < give_up_s:
     with contextlib.suppress(Failure):
@@ -157,6 +170,7 @@ def until(condition):
 
 
 def heard(seconds):
+  """Wait until the running daemon has played this much, and return its status."""
   return until(lambda: (status := Client().status()).seconds >= seconds and status.section and status)
 
 
@@ -177,7 +191,7 @@ def click(pcm):
 
 
 def first_heard_s(pcm, caption):
-  """When the scripted back end's tone for this caption takes over, to 50 ms."""
+  """When the tone back end's tone for this caption takes over, to 50 ms."""
   windows = pcm[: len(pcm) // 2400 * 2400, 0].reshape(-1, 2400)
   tone = np.exp(2j * np.pi * pitch_hz(caption) * np.arange(2400) / RATE)
   share = 2 * np.abs(windows @ tone) ** 2 / (2400 * np.square(windows).sum(axis=1) + 1e-9)

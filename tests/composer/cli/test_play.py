@@ -90,8 +90,8 @@ CLOCK_THAT_JUMPS = """
 import os, time
 steady = time.monotonic
 time.monotonic = lambda: steady() + 1000 * os.path.exists(os.path.join(os.path.dirname(__file__), "woken"))
-from composer.backends import scripted
-scripted.load = lambda spec: scripted.Scripted(rtf=0.07)
+from evidence.soak import tone_backend
+tone_backend.load = lambda spec: tone_backend.Scripted(rtf=0.07)
 """
 
 

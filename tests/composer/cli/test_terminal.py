@@ -1,6 +1,6 @@
 import pytest
 
-from composer.cli.terminal import LiveLine
+from composer.cli.terminal import StatusLine
 from composer.protocol.control import Status
 
 CPU = {"backend": "ace", "device": "CPU::x86_64,native", "precision": "bf16"}
@@ -19,7 +19,7 @@ CPU = {"backend": "ace", "device": "CPU::x86_64,native", "precision": "bf16"}
   ],
 )
 def test_a_cpu_that_is_too_slow_is_told_of_int8_once(caplog, rtf, provenance, times):
-  with LiveLine() as line:
+  with StatusLine() as line:
     for _ in range(3):
       line.show(Status(rtf=rtf, provenance=provenance))
   assert caplog.text.count("--precision int8") == times

@@ -1,4 +1,4 @@
-"""The real three processes, with the scripted back end. Nothing here asserts a speed."""
+"""The real three processes, with the tone back end. Nothing here asserts a speed."""
 
 import hashlib
 import os
@@ -78,12 +78,12 @@ def test_paced_music_goes_on_through_a_frozen_worker_and_bad_messages_and_obeys_
   with running(session(brief(), out=tmp_path / "out.flac", realtime=True, deadlines=QUICK)) as last:
     frozen = heard(0.5).worker_pid
     os.kill(frozen, signal.SIGSTOP)
-    with zmq.Context() as context, context.socket(zmq.DEALER) as vandal:
-      vandal.linger = 0
-      vandal.connect(control_address())
-      vandal.send_multipart([b"ace-tiny/1", b"\xc1"])
-      assert vandal.poll(1000 * PATIENCE_S) and b"refused" in vandal.recv_multipart()[1]
-      vandal.send_multipart([b"ace-tiny/1", bytes(2 << 20)])
+    with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+      peer.linger = 0
+      peer.connect(control_address())
+      peer.send_multipart([b"ace-tiny/1", b"\xc1"])
+      assert peer.poll(1000 * PATIENCE_S) and b"refused" in peer.recv_multipart()[1]
+      peer.send_multipart([b"ace-tiny/1", bytes(2 << 20)])
     with pytest.raises(BadInput, match="no role"):
       client.steer(role="solo")
     with pytest.raises(BadInput, match="gain_db"):

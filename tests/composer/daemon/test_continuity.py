@@ -15,10 +15,10 @@ from tests.composer.rig import CALM, RATE, WILD, Bench, brief, faulty, levels_db
 
 
 def test_an_ending_is_neither_played_nor_gone_on_from_and_costs_no_section():
-  bench = Bench(brief(), Misbehaving(("endings",))).run(200)
-  assert not bench.status.trimmed_sections + bench.status.rejected_sections + bench.status.fallback_loops
-  assert all(np.allclose(request.prefix[:, 0], LEVEL) for request in bench.requests[1:])
-  assert np.ptp(levels_db(bench.pcm[RATE:], 1.2)) < 1
+  sim = Bench(brief(), Misbehaving(("endings",))).run(200)
+  assert not sim.status.trimmed_sections + sim.status.rejected_sections + sim.status.fallback_loops
+  assert all(np.allclose(request.prefix[:, 0], LEVEL) for request in sim.requests[1:])
+  assert np.ptp(levels_db(sim.pcm[RATE:], 1.2)) < 1
 
 
 @pytest.mark.parametrize("seconds", [31, 35, 58, 61, 63.5, 86])
@@ -27,23 +27,23 @@ def test_a_piece_has_one_outro_which_plays_its_fade(seconds):
     def _envelope(self, request, times_s, rng):
       return np.interp(times_s[-1] - times_s, [3, 5], [ENDED, 1])
 
-  bench = Bench(brief(seconds, role="auto"), Ending()).run()
-  roles = [event.role for event, _ in bench.sections]
-  assert roles.count("outro") == (seconds > 35) and not bench.status.rejected_sections + bench.status.trimmed_sections
-  assert bench.sections[-1][1].state[-1, 0] < 0.05 * LEVEL and np.ptp(levels_db(bench.pcm[RATE : -3 * RATE], 1.2)) < 4
+  sim = Bench(brief(seconds, role="auto"), Ending()).run()
+  roles = [event.role for event, _ in sim.sections]
+  assert roles.count("outro") == (seconds > 35) and not sim.status.rejected_sections + sim.status.trimmed_sections
+  assert sim.sections[-1][1].state[-1, 0] < 0.05 * LEVEL and np.ptp(levels_db(sim.pcm[RATE : -3 * RATE], 1.2)) < 4
 
 
 @pytest.mark.parametrize("seconds", [20, 34.5, 70])
 def test_the_silence_before_an_opening_is_cut_off(seconds):
-  bench = Bench(brief(seconds), Misbehaving(("silent opening",))).run()
-  assert not bench.status.rejected_sections and len(bench.pcm) == seconds * RATE
-  assert levels_db(bench.pcm[RATE // 10 : -2 * RATE]).min() > -25
+  sim = Bench(brief(seconds), Misbehaving(("silent opening",))).run()
+  assert not sim.status.rejected_sections and len(sim.pcm) == seconds * RATE
+  assert levels_db(sim.pcm[RATE // 10 : -2 * RATE]).min() > -25
 
 
 def test_the_slope_counts_all_the_work_and_only_the_music_that_was_kept(tmp_path):
   """Four requests of 30, 28, 28 and 28 s, of which the third is rejected."""
-  bench = Bench(brief(), faulty({3: ["silence"]}, tmp_path).load(), rtf=0.2).run(45)
-  assert len(bench.requests) == 4 and bench.status.buffer_slope == pytest.approx(86 / (0.2 * 114) - 1)
+  sim = Bench(brief(), faulty({3: ["silence"]}, tmp_path).load(), rtf=0.2).run(45)
+  assert len(sim.requests) == 4 and sim.status.buffer_slope == pytest.approx(86 / (0.2 * 114) - 1)
 
 
 class Band(Scripted):
@@ -52,16 +52,16 @@ class Band(Scripted):
     return state, band.play("rock", 112, len(pcm) / RATE, tonic=9, mode="minor")[0]
 
 
-def metas(bench):
-  return [(request.prompt.bpm, request.prompt.keyscale) for request in bench.requests]
+def metas(sim):
+  return [(request.prompt.bpm, request.prompt.keyscale) for request in sim.requests]
 
 
 def test_the_tempo_and_key_that_are_heard_in_the_opening_go_with_every_later_section():
-  bench = Bench(brief(), Band(), rtf=0.1).run(5)
-  bench.steering.steer(Steer(caption=WILD), 0.0)
-  assert metas(bench.run(10))[:3] == [(None, None), (112, "A minor"), (112, "A minor")]
-  bench.steering.steer(Steer(bpm=90), 0.0)
-  assert metas(bench.run(20))[-1] == (90, "A minor")
+  sim = Bench(brief(), Band(), rtf=0.1).run(5)
+  sim.steering.steer(Steer(caption=WILD), 0.0)
+  assert metas(sim.run(10))[:3] == [(None, None), (112, "A minor"), (112, "A minor")]
+  sim.steering.steer(Steer(bpm=90), 0.0)
+  assert metas(sim.run(20))[-1] == (90, "A minor")
 
 
 def test_the_listener_comes_before_the_planner_and_the_planner_before_what_is_heard():
@@ -89,9 +89,9 @@ def test_a_sparse_intro_causes_no_re_anchor_and_no_verse_that_is_too_loud():
       self.level = 0.05 if "intro" in request.prompt.caption else 0.2
       return super().compose(request, progress)
 
-  bench = Bench(brief(role="auto"), Sparse()).run(120)
-  loudness = [pyloudnorm.Meter(RATE).integrated_loudness(bench.pcm[at_s * RATE :][: 2 * RATE]) for at_s in range(20, 50)]
-  assert not bench.events.of(events.Reanchored) and max(loudness) < -14 + 4
+  sim = Bench(brief(role="auto"), Sparse()).run(120)
+  loudness = [pyloudnorm.Meter(RATE).integrated_loudness(sim.pcm[at_s * RATE :][: 2 * RATE]) for at_s in range(20, 50)]
+  assert not sim.events.of(events.Reanchored) and max(loudness) < -14 + 4
 
 
 def test_an_outro_that_ends_too_soon_is_composed_again_and_a_soft_one_is_kept():
@@ -99,9 +99,9 @@ def test_an_outro_that_ends_too_soon_is_composed_again_and_a_soft_one_is_kept():
     def _envelope(self, request, times_s, rng):
       return np.interp(times_s[-1] - times_s, [5.5, 7.5], [ENDED, 1]) * (0.25 if "outro" in request.prompt.caption else 1)
 
-  bench = Bench(brief(70, role="auto"), Early(), rtf=0.3).run()
-  assert [event.role for event, _ in bench.sections] == ["intro", "verse", "outro"]
-  assert ["too soon" in event.reason for event in bench.events.of(events.Rejected)] == [True]
+  sim = Bench(brief(70, role="auto"), Early(), rtf=0.3).run()
+  assert [event.role for event, _ in sim.sections] == ["intro", "verse", "outro"]
+  assert ["too soon" in event.reason for event in sim.events.of(events.Rejected)] == [True]
 
 
 def test_an_opening_that_is_nearly_all_silence_is_rejected_and_is_no_sign_of_a_slow_worker():

@@ -1,0 +1,80 @@
+"""Tracks the one request that the worker is composing, its retries, and the speed measured from its results."""
+
+from dataclasses import dataclass, field, replace
+
+from ace_tiny.errors import Failure, Setting
+from composer.music.policy import SpeedEstimate, WindowPlan
+from composer.music.score import MusicTarget
+from composer.protocol.worker import Compose, Timing
+
+MAX_REJECTIONS = 5  # in a row, when there is no listener to keep trying for
+
+
+@dataclass(frozen=True)
+class PendingRequest:
+  """A request that has been sent to the worker, and what it was made from."""
+
+  plan: WindowPlan
+  request: Compose
+  target: MusicTarget
+  role: str
+  at_frame: int  # where on the timeline its result begins
+  sent_s: float
+  outage_s: float = 0.0  # from then until a new worker was ready for it
+
+
+@dataclass
+class RequestTracker:
+  """The request in flight. There is at most one: a new request cancels the last."""
+
+  pending: PendingRequest | None = None
+  serial: int = 0  # of the last request
+  rejections: int = 0  # in a row
+  worker_lost: bool = False  # Until a new one is ready, there is no telling when a section will come.
+  speed: SpeedEstimate = field(default_factory=SpeedEstimate)
+  _first_cancelled_s: float | None = None  # when a cut was first cancelled since the last result
+
+  def on_sent(self, pending: PendingRequest, *, cancels_cut: bool) -> None:
+    if cancels_cut and self._first_cancelled_s is None:
+      self._first_cancelled_s = pending.sent_s
+    self.pending = pending
+    self.serial = pending.request.serial
+
+  def on_worker_ready(self, now_s: float) -> PendingRequest | None:
+    """Return the request that has waited for this worker, if there is one, with the length of its outage."""
+    was_lost = self.worker_lost
+    self.worker_lost = False
+    if not (was_lost and self.pending):
+      return None
+    self.pending = replace(self.pending, outage_s=now_s - self.pending.sent_s)
+    return self.pending
+
+  def on_result(self, timing: Timing, now_s: float) -> None:
+    """Learn from how long the pending request took, and clear it."""
+    assert self.pending
+    delay_s = now_s - self.pending.sent_s - timing.prepare_s - timing.compose_s
+    self.speed = self.speed.after(self.pending.plan, timing).delayed(delay_s)
+    self.clear()
+
+  def on_rejected(self, rejected: PendingRequest) -> None:
+    self.rejections += 1
+    if not rejected.request.opening:  # Nothing plays yet, so a lost opening is no sign of a slow worker.
+      self.speed = self.speed.reviewed(lost_share=1.0)
+
+  def on_spliced(self, plan: WindowPlan, end_frame: int) -> None:
+    """`end_frame` falls short of the plan's if the section was trimmed."""
+    self.rejections = 0
+    self.speed = self.speed.reviewed(lost_share=(plan.end_frame - end_frame) / plan.new_frames)
+
+  def clear(self) -> None:
+    """Stop waiting for the pending request. If its result still comes, it is ignored."""
+    self.pending = self._first_cancelled_s = None
+
+  def cancelling_s(self, now_s: float) -> float:
+    """For how long one cut has been cancelling another, with no result."""
+    return 0.0 if self._first_cancelled_s is None else now_s - self._first_cancelled_s
+
+  def require_retries_left(self) -> None:
+    if self.rejections >= MAX_REJECTIONS:
+      cause = f"{MAX_REJECTIONS} sections in a row were unfit to play."
+      raise Failure(f"{cause} Try another caption, or ", Setting("precision", "fp32"), ".")
