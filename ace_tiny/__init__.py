@@ -17,12 +17,12 @@ __all__ = ["BadInput", "Cancelled", "Failure", "Model", "Request", "Track", "__v
 
 rename_tinygrad_settings()
 
-_HOMES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.track"}
+_LAZY_MODULES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.track"}
 
 if not TYPE_CHECKING:  # A checker would take this to mean that any name exists.
 
   def __getattr__(name: str) -> object:
-    """Imported on first use, because every command and process imports this package."""
-    if name not in _HOMES:
+    """Import the heavy names on first use, because every command and process imports this package."""
+    if name not in _LAZY_MODULES:
       raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+    return pkgutil.resolve_name(f"{__name__}.{_LAZY_MODULES[name]}:{name}")

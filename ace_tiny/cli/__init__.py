@@ -1,1 +1,1 @@
-"""The `ace-tiny` command: its table of commands, and the options that they share."""
+"""The `ace-tiny` command: its entry point, the commands that use the model directly, and the options that all share."""

@@ -24,7 +24,9 @@ def analyze(audio: Path, bpm: int | None, beats_per_bar: int | None, as_json: bo
   """Find the tempo, beats, bars and key of an audio file."""
   with AudioReader(audio) as reader:
     pcm = np.concatenate(list(reader.blocks(channels=1, max_s=MAX_SECONDS)))
-  grid, key = track_beats(pcm, bpm=bpm, beats_per_bar=beats_per_bar), estimate_key(pcm)
+  grid = track_beats(pcm, bpm=bpm, beats_per_bar=beats_per_bar)
+  key = estimate_key(pcm)
+
   if as_json:
     print_json(
       {
@@ -42,15 +44,16 @@ def analyze(audio: Path, bpm: int | None, beats_per_bar: int | None, as_json: bo
       }
     )
     return
+
   if grid.sure:
-    _say("tempo", f"{grid.bpm:.1f} BPM, {len(grid.beats_s)} beats from {grid.beats_s[0]:.2f} s", grid.confidence)
-    _say("bars", f"{grid.beats_per_bar} beats, from {grid.next_bar(0):.2f} s", grid.bar_confidence)
+    _print_row("tempo", f"{grid.bpm:.1f} BPM, {len(grid.beats_s)} beats from {grid.beats_s[0]:.2f} s", grid.confidence)
+    _print_row("bars", f"{grid.beats_per_bar} beats, from {grid.next_bar(0):.2f} s", grid.bar_confidence)
   else:
-    _say("tempo", f"perhaps {grid.bpm:.0f} BPM" if grid.bpm else "none", grid.confidence)
-  _say("key", key.name or "none", key.confidence)
+    _print_row("tempo", f"perhaps {grid.bpm:.0f} BPM" if grid.bpm else "none", grid.confidence)
+  _print_row("key", key.name or "none", key.confidence)
   if key.tonic is not None and not key.sure and key.tonic_confidence >= SURE:
-    _say("tonic", TONICS[key.tonic], key.tonic_confidence)
+    _print_row("tonic", TONICS[key.tonic], key.tonic_confidence)
 
 
-def _say(what: str, answer: str, confidence: float) -> None:
+def _print_row(what: str, answer: str, confidence: float) -> None:
   click.echo(f"{what:<6} {answer:<36} {'sure' if confidence >= SURE else 'unsure'} ({confidence:.2f})")

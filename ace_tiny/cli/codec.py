@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import numpy as np
@@ -15,7 +15,6 @@ from ace_tiny.audio.formats import KINDS, AudioFormat, FormatName, name_for
 from ace_tiny.audio.latent_files import read_latents, require_latent_output, write_latents
 from ace_tiny.audio.levels import limited
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import (
   INPUT_FILE,
   OUTPUT_FILE,
@@ -28,18 +27,17 @@ from ace_tiny.cli.options import (
 )
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput, Failure
+from ace_tiny.pipeline.pipeline import Pipeline
+from ace_tiny.request import Request
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, SAMPLE_RATE, Floats
-
-if TYPE_CHECKING:
-  from ace_tiny.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
-MOST_SECONDS = 6 * 3600  # Only the latents are held whole, and these take 138 MB.
+MAX_LIMIT_S = 6 * 3600  # Only the latents are held whole, and these take 138 MB.
 MONO_OR_STEREO = click.IntRange(1, 2)
 
 out_option = click.option("--out", type=OUTPUT_FILE, required=True, help="The extension picks the format.")
-limit_option = click.option("--max-seconds", type=Seconds(MOST_SECONDS), default=MAX_SECONDS, help="Refuse a longer piece.")
+limit_option = click.option("--max-seconds", type=Seconds(MAX_LIMIT_S), default=MAX_SECONDS, help="Refuse a longer piece.")
 
 
 @click.command()
@@ -57,10 +55,11 @@ def encode(audio: Path, out: Path, max_seconds: float, choice: ModelChoice, as_j
   # The first reading finds any fault in the file before the model is loaded.
   if not (frames := sum(map(len, read_blocks(audio, max_s=max_seconds))) // FRAME_SAMPLES):
     raise BadInput(f"{audio} is shorter than one latent frame, {1 / FRAME_RATE:g} s. Use a longer file.")
-  moments = _engine(choice).codec.stream_moments(read_blocks(audio), frames)
-  with _progress("encoding", moments, FRAME_RATE, frames / FRAME_RATE) as parts:
+
+  moments = Pipeline(choice).engine(Request()).codec.stream_moments(read_blocks(audio), frames)
+  with _with_progress("encoding", moments, FRAME_RATE, frames / FRAME_RATE) as parts:
     write_latents(np.concatenate([part[:, :LATENT_CHANNELS].copy() for part in parts]), out)
-  _conclude(out, frames / FRAME_RATE, as_json, frames=frames)
+  _report(out, frames / FRAME_RATE, as_json, frames=frames)
 
 
 @click.command()
@@ -88,11 +87,12 @@ def decode(
   format = AudioFormat(name_for(out, format_name), bitrate_kbps, rate, channels)
   writer = AudioWriter(out, format, keep_earlier=True)
   latents = read_latents(latents_file, max_frames=int(max_seconds * FRAME_RATE))
-  decoded = map(_finite, _engine(choice).decode(latents))
-  with writer, _progress("decoding", decoded, SAMPLE_RATE, len(latents) / FRAME_RATE) as blocks:
+
+  decoded = map(_finite, Pipeline(choice).engine(Request()).decode(latents))
+  with writer, _with_progress("decoding", decoded, SAMPLE_RATE, len(latents) / FRAME_RATE) as blocks:
     for block in conformed(blocks if format.name == "wav32" else limited(blocks), SAMPLE_RATE, rate, channels):
       writer.write(block)
-  _conclude(out, len(latents) / FRAME_RATE, as_json, frames=len(latents))
+  _report(out, len(latents) / FRAME_RATE, as_json, frames=len(latents))
 
 
 @click.command()
@@ -113,29 +113,26 @@ def convert(
 ) -> None:
   """Copy audio into another format, rate or channel count."""
   require_outputs(out)
-  kind, samples, clipped = KINDS[name := name_for(out, format_name)], 0, 0
+  name = name_for(out, format_name)
+  samples = clipped = 0
   with AudioReader(audio) as reader:
-    channels = channels or (reader.channels if reader.channels <= kind.max_channels else CHANNELS)
+    channels = channels or (reader.channels if reader.channels <= KINDS[name].max_channels else CHANNELS)
     if rate is None:
       try:
         rate = AudioFormat(name, bitrate_kbps, reader.rate, channels).rate
       except BadInput:  # such as 96 kHz in an MP3, or 320 kbit/s at 22.05 kHz
         rate = SAMPLE_RATE
+
     writer = AudioWriter(out, AudioFormat(name, bitrate_kbps, rate, channels), keep_earlier=True)
-    with writer, _progress("converting", reader.blocks(rate, channels), rate, reader.stated_s) as blocks:
+    with writer, _with_progress("converting", reader.blocks(rate, channels), rate, reader.stated_s) as blocks:
       for block in blocks:
         writer.write(block)
-        samples, clipped = samples + len(block), clipped + int((np.abs(block) > 1).sum())
+        samples += len(block)
+        clipped += int((np.abs(block) > 1).sum())
+
   if clipped and name != "wav32":
     log.warning("%d samples were over full scale, and are clipped. A WAV with --format wav32 would keep them.", clipped)
-  _conclude(out, samples / rate, as_json, rate=rate, channels=channels)
-
-
-def _engine(choice: ModelChoice) -> "Engine":
-  checkpoint = locate(choice)
-  from ace_tiny.engine.engine import Engine  # Only now, so that bad input is refused at once.
-
-  return Engine(checkpoint, choice)
+  _report(out, samples / rate, as_json, rate=rate, channels=channels)
 
 
 def _finite(pcm: Floats) -> Floats:
@@ -145,19 +142,21 @@ def _finite(pcm: Floats) -> Floats:
 
 
 @contextlib.contextmanager
-def _progress(stage: str, blocks: Iterable[Floats], rate: int, seconds: float | None) -> Iterator[Iterator[Floats]]:
+def _with_progress(stage: str, blocks: Iterable[Floats], rate: int, seconds: float | None) -> Iterator[Iterator[Floats]]:
+  """Yield the blocks again, under a progress bar that counts their seconds. `rate` is their rows a second."""
   with progress_bar() as progress:
 
     def counted() -> Iterator[Floats]:
       done = 0
       for block in blocks:
         yield block
-        progress(stage, (done := done + len(block)) // rate, round(seconds or 0))
+        done += len(block)
+        progress(stage, done // rate, round(seconds or 0))
 
     yield counted()
 
 
-def _conclude(out: Path, seconds: float, as_json: bool, **more: Any) -> None:
+def _report(out: Path, seconds: float, as_json: bool, **more: Any) -> None:
   size = out.stat().st_size
   log.info("Wrote %s: %g s in %s bytes, or %.1f kbit/s.", out, round(seconds, 2), f"{size:,}", size / 125 / seconds)
   if as_json:

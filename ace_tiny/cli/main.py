@@ -1,4 +1,7 @@
-"""The table of commands. Each is imported only when it is run, so the light ones never load tinygrad."""
+"""The entry point of `ace-tiny`, and its table of commands.
+
+A command is imported only when it is run, so the light ones never load tinygrad.
+"""
 
 import pkgutil
 import sys
@@ -18,7 +21,7 @@ COMMANDS = {
   "prepare": "composer.cli.prepare:prepare",
   "worker": "composer.cli.worker:worker",
   "generate": "ace_tiny.cli.generate:generate",
-  "quantize": "ace_tiny.cli.quantize:quantize",
+  "quantize": "ace_tiny.cli.weights:quantize",
   "encode": "ace_tiny.cli.codec:encode",
   "decode": "ace_tiny.cli.codec:decode",
   "convert": "ace_tiny.cli.codec:convert",
@@ -28,17 +31,19 @@ COMMANDS = {
   "serve": "ace_tiny.cli.serve:serve",
   "analyze": "ace_tiny.cli.analyze:analyze",
   "train": "ace_tiny.cli.train:train",
-  "export": "ace_tiny.cli.export:export",
+  "export": "ace_tiny.cli.weights:export",
   "gate": "evidence.cli.gate:gate",
   "soak": "evidence.cli.soak:soak",
   "bench": "evidence.cli.bench:bench",
   "report": "evidence.cli.report:report",
   "doctor": "evidence.cli.doctor:doctor",
 }
-INTERRUPTED = 130
+INTERRUPTED = 130  # the exit code after Ctrl-C
 
 
 class LazyGroup(click.Group):
+  """Finds its commands in COMMANDS."""
+
   def list_commands(self, ctx: click.Context) -> list[str]:
     return list(COMMANDS)
 
@@ -60,14 +65,14 @@ def run(arguments: list[str] | None = None) -> int:
     error.show()
     return error.exit_code
   except click.UsageError as error:
-    return _refuse(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'ace-tiny'} --help`.", 2)
+    return _print_error(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'ace-tiny'} --help`.", 2)
   except Failure as error:
-    return _refuse(error.worded(as_flag), error.exit_code)
+    return _print_error(error.worded(as_flag), error.exit_code)
   except click.Abort:
     return INTERRUPTED
 
 
-def _refuse(message: str, exit_code: int) -> int:
+def _print_error(message: str, exit_code: int) -> int:
   click.echo(f"ace-tiny: error: {' '.join(message.split())}", err=True)
   return exit_code
 

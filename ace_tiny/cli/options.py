@@ -1,7 +1,4 @@
-"""The options of every command that writes a track.
-
-Options that several commands share, so that each is spelt and checked in one place.
-"""
+"""Options and parameter types that several commands share, so that each is spelt and checked in one place."""
 
 import functools
 import json
@@ -30,10 +27,27 @@ MODEL_HELP = "A hub id, a folder, `miniature` or `seeded` (both untrained)."
 DIT_HELP = "The variant within the model, such as xl-turbo."
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+planner_option = click.option(
+  "--planner", default="", help="0.6B, 1.7B, 4B or a file's name.  [default: the request's, or 1.7B, or the one that is there]"
+)
+ADAPTER_FLAGS = (
+  click.option(
+    "--adapter", type=click.Path(exists=True, resolve_path=True), help="A LoRA or LoKr: a PEFT folder or a safetensors file."
+  ),
+  click.option("--adapter-scale", type=float, default=1.0, help="The adapter's strength."),
+)
+PROMPT_FLAGS = (
+  click.option("--lyrics", help=f"The words to sing.  [default: {INSTRUMENTAL}]"),
+  click.option("--lyrics-file", type=INPUT_FILE, help="The same, from a text, LRC or subtitle file."),
+  click.option("--language", help="The language of the lyrics, such as en.  [default: unknown]"),
+  click.option("--bpm", type=int, help="Tempo, from 30 to 300."),
+  click.option("--key", "keyscale", help='Such as "A minor".'),
+  click.option("--time-signature", "timesignature", help="Beats in a bar, such as 4."),
+)
 
 
 class Finite(click.FloatRange):
-  """FloatRange alone lets NaN through, and infinity where it has no bound."""
+  """A finite number in a range. FloatRange alone lets NaN through, and infinity where it has no bound."""
 
   def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
     if not math.isfinite(number := super().convert(value, param, ctx)):
@@ -42,13 +56,17 @@ class Finite(click.FloatRange):
 
 
 class Seconds(Finite):
+  """A duration above zero."""
+
   name = "seconds"
 
-  def __init__(self, most: float | None = None):
-    super().__init__(0, most, min_open=True)
+  def __init__(self, max_s: float | None = None):
+    super().__init__(0, max_s, min_open=True)
 
 
 class _OutputFolder(click.Path):
+  """A folder that can be written in, or made."""
+
   def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
     require_folder(Path(value))
     return super().convert(value, param, ctx)
@@ -58,25 +76,27 @@ OUTPUT_FOLDER = _OutputFolder(file_okay=False, path_type=Path)
 
 
 def require_outputs(*outputs: Path | None, inputs: Iterable[Path] = ()) -> None:
-  """Each can be written, and is no other of them, no file that the command line gives to be read, and none of `inputs`."""
-  from ace_tiny.checkpoint.adapters import weights_file
+  """Refuse an output that cannot be written, or is the same file as another output, a file argument or one of `inputs`."""
+  from ace_tiny.checkpoint.adapters import weights_file  # Late, so that `steer` does not wait for it.
 
-  context, read = click.get_current_context(), list(inputs)
+  context = click.get_current_context()
+  read = list(inputs)
   for param in context.command.params:
     if isinstance(param.type, click.Path) and param.type.exists and (given := context.params.get(param.name or "")):
       paths = map(Path, given if param.multiple else [given])
       read += map(weights_file, paths) if param.name == "adapter" else paths
-  taken = set(map(_which_file, read))
+
+  taken = set(map(_file_identity, read))
   for path in filter(None, outputs):
     require_writable(path)
-    if (file := _which_file(path)) in taken:
+    if (file := _file_identity(path)) in taken:
       raise BadInput(f"The output {path} is the same file as an input or another output. Name another file.")
     taken.add(file)
 
 
-def _which_file(path: Path) -> object:
-  """The same through any link, and in any letter case where the disk ignores that."""
-  return ((found := path.stat()).st_dev, found.st_ino) if path.exists() else os.path.realpath(path)
+def _file_identity(path: Path) -> object:
+  """A value that is the same through any link, and in any letter case where the disk ignores that."""
+  return (path.stat().st_dev, path.stat().st_ino) if path.exists() else os.path.realpath(path)
 
 
 def print_json(report: dict[str, Any]) -> None:
@@ -84,17 +104,10 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
+  """Apply click decorators, which --help then lists in the order given."""
   for option in reversed(options):
     command = option(command)
   return command
-
-
-ADAPTER_FLAGS = (
-  click.option(
-    "--adapter", type=click.Path(exists=True, resolve_path=True), help="A LoRA or LoKr: a PEFT folder or a safetensors file."
-  ),
-  click.option("--adapter-scale", type=float, default=1.0, help="The adapter's strength."),
-)
 
 
 def model_options(default: str = TRAINED, *, adapters: bool = True) -> Callable[[Command], Command]:
@@ -126,16 +139,6 @@ def model_options(default: str = TRAINED, *, adapters: bool = True) -> Callable[
     )
 
   return decorate
-
-
-PROMPT_FLAGS = (
-  click.option("--lyrics", help=f"The words to sing.  [default: {INSTRUMENTAL}]"),
-  click.option("--lyrics-file", type=INPUT_FILE, help="The same, from a text, LRC or subtitle file."),
-  click.option("--language", help="The language of the lyrics, such as en.  [default: unknown]"),
-  click.option("--bpm", type=int, help="Tempo, from 30 to 300."),
-  click.option("--key", "keyscale", help='Such as "A minor".'),
-  click.option("--time-signature", "timesignature", help="Beats in a bar, such as 4."),
-)
 
 
 def prompt_fields(options: dict[str, Any]) -> dict[str, Any]:
@@ -170,5 +173,8 @@ def format_options(command: Command) -> Command:
   """Give the command a `format_name` and a `bitrate_kbps`."""
   names = click.Choice(get_args(FormatName), case_sensitive=False)
   bitrate_help = f"In kbit/s, for MP3, Ogg and Opus.  [default: {MP3_DEFAULT_KBPS} for MP3]"
-  command = click.option("--bitrate", "--mp3-bitrate", "bitrate_kbps", type=int, metavar="N", help=bitrate_help)(command)
-  return click.option("--format", "format_name", type=names, help="Needed only for a WAV that is not 24-bit.")(command)
+  return with_options(
+    command,
+    click.option("--format", "format_name", type=names, help="Needed only for a WAV that is not 24-bit."),
+    click.option("--bitrate", "--mp3-bitrate", "bitrate_kbps", type=int, metavar="N", help=bitrate_help),
+  )

@@ -12,11 +12,20 @@ from msgspec.structs import replace
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
-from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, SEED, json_option, model_options, print_json, require_outputs
-from ace_tiny.cli.progress import Meter, progress_bar
+from ace_tiny.cli.options import (
+  INPUT_FILE,
+  OUTPUT_FILE,
+  SEED,
+  json_option,
+  model_options,
+  planner_option,
+  print_json,
+  require_outputs,
+)
+from ace_tiny.cli.progress import ProgressMeter, progress_bar
 from ace_tiny.cli.request_options import request_options
 from ace_tiny.errors import BadInput
-from ace_tiny.pipeline.pipeline import choose, locate_or_stand_in
+from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.source_audio import is_pcm, read_sound, require_sound
 from ace_tiny.planner.planner import Planner, plan_all
 from ace_tiny.request import Request
@@ -26,13 +35,9 @@ from ace_tiny.units import Floats
 
 log = logging.getLogger(__name__)
 
-planner_option = click.option(
-  "--planner", default="", help="0.6B, 1.7B, 4B or a file's name.  [default: the request's, or 1.7B, or the one that is there]"
-)
-
 
 @click.command()
-@request_options(planning=True)
+@request_options
 @click.option(
   "--mode",
   type=click.Choice(["generate", "inspire", "format"], case_sensitive=False),
@@ -59,7 +64,7 @@ def plan(
   require_outputs(*paths, inputs=inputs)
   with progress_bar() as progress:
     plans = plan_all(requests, choice, planner, progress)
-  _deliver(plans, paths, progress, as_json)
+  _write_requests(plans, paths, progress, as_json)
 
 
 @click.command()
@@ -84,31 +89,31 @@ def understand(
   """Describe AUDIO, latents or a request's audio codes, as a request."""
   if audio and src_audio:
     raise BadInput("AUDIO and --src-audio both give the recording. Keep one.")
-  request, *others = read_requests(request_file, planning=True) if request_file else [Request()]
+  request, *others = read_requests(request_file) if request_file else [Request()]
   if others:
     raise BadInput(f"{request_file} holds {1 + len(others)} requests, and understand reads one. Save that in a file of its own.")
-  if not (audio := audio or src_audio) and not request.codes():
+  if not (audio or src_audio or request.codes()):
     raise BadInput("There is nothing to understand. Give a recording, or a --request that has `audio_codes`.")
-  paths = [out] if out else []
   require_outputs(out)
-  require_sound("recording", sound := read_sound(audio))
-  listener = Planner(locate_planner(choice, planner, request.lm_model), choice)
+  sound = read_sound(audio or src_audio)
+  require_sound("recording", sound)
+
+  model = Planner(locate_planner(choice, planner, request.lm_model), choice)
   with progress_bar() as progress:
     codes = request.codes() if sound is None else _codes(sound, request, choice, progress)
-    heard = listener.understand(codes, request if seed is None else replace(request, seed=seed, lm_seed=seed), progress)
-  _deliver([heard], paths, progress, as_json)
+    described = model.understand(codes, request if seed is None else replace(request, seed=seed, lm_seed=seed), progress)
+  _write_requests([described], [out] if out else [], progress, as_json)
 
 
-def _codes(sound: Floats, request: Request, base: ModelChoice, progress: Meter) -> list[int]:
-  checkpoint = locate_or_stand_in(choose(replace(request, adapter=""), base), base)
-  from ace_tiny.engine.engine import Engine  # Only now, so that bad input is refused at once.
-
-  engine = Engine(checkpoint, base)
-  latents = engine.encode(sound, lambda: progress("encoding", 1, 0)) if is_pcm(sound) else sound
-  return engine.codes(latents, lambda done, total: progress("tokenizing", done, total))
+def _codes(sound: Floats, request: Request, choice: ModelChoice, progress: ProgressMeter) -> list[int]:
+  """The audio codes of PCM or latents."""
+  engine = Pipeline(choice).engine(replace(request, adapter=""))
+  latents = engine.encode(sound, progress=progress) if is_pcm(sound) else sound
+  return engine.audio_codes.tokenize(latents, progress)
 
 
 def _plan_paths(count: int, given: dict[str, Any], out: Path | None) -> list[Path]:
+  """A file for each plan, named after --out or else the request file. With neither, the plans go to stdout."""
   if out and count == 1:
     return [out]
   if not out and given["files"] and len(given["files"]) + len(given["words"]) > 1:
@@ -117,7 +122,7 @@ def _plan_paths(count: int, given: dict[str, Any], out: Path | None) -> list[Pat
   return [first.with_stem(f"{first.stem}{i}") for i in range(count)] if first else []
 
 
-def _deliver(requests: Sequence[Request], paths: Sequence[Path], progress: Meter, as_json: bool) -> None:
+def _write_requests(requests: Sequence[Request], paths: Sequence[Path], progress: ProgressMeter, as_json: bool) -> None:
   with contextlib.ExitStack() as all_or_none:
     for request, path in zip(requests, paths, strict=False):
       all_or_none.enter_context(writing(path)).write_bytes(request_json(request))

@@ -1,4 +1,4 @@
-"""`ace-tiny serve`."""
+"""`ace-tiny serve`: the HTTP job server and the Studio page."""
 
 from pathlib import Path
 
@@ -22,16 +22,13 @@ ADAPTERS = Path("adapters")
 )
 @click.option("--planner", default="", help="For requests that name none.  [default: 1.7B, or the one that is there]")
 @click.option("--keep-loaded", is_flag=True, help="Keep the weights in memory while no job waits.")
-@click.option("--sync", is_flag=True, help="Answer each POST with its result, for clients from before ace-server had jobs.")
 @model_options()
 def serve(
-  port: int, host: str, token: str | None, adapters: Path | None, planner: str, keep_loaded: bool, sync: bool, choice: ModelChoice
+  port: int, host: str, token: str | None, adapters: Path | None, planner: str, keep_loaded: bool, choice: ModelChoice
 ) -> None:
   """Serve the Studio page, and jobs as acestep.cpp's ace-server does."""
   listen = ListenAddress(port, host, token)
-  from ace_tiny.server import (
-    messages,
-    routes,  # Late, so that --help does not wait for aiohttp.
-  )
+  from ace_tiny.server import messages, routes  # Late, so that --help does not wait for aiohttp.
 
-  routes.serve(messages.ServerSettings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded), listen, sync)
+  settings = messages.ServerSettings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded)
+  routes.serve(settings, listen)

@@ -17,9 +17,9 @@ from ace_tiny.training.options import TrainingOptions, resumed
 from ace_tiny.training.run_folder import RunFolder
 from ace_tiny.units import frames_in
 
-log = logging.getLogger(__name__)
-
 FROM_MEMORY = "[default: from the memory found]"
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -64,7 +64,9 @@ def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: 
     raise BadInput(f"Training needs weights of 16 bits or more, not --precision {choice.precision}. Leave it out.")
   for name in {"caption", "preview_caption"} & given.keys():
     Prompt(given[name])
-  dataset, folder = find(source), RunFolder(out)
+
+  dataset = find(source)
+  folder = RunFolder(out)
   with folder.claimed():
     options = resumed(given, folder.record(), out) if folder.is_run() else TrainingOptions(**given)
     if (unnamed := sum(not clip.is_captioned for clip in dataset.clips)) and not (options.caption or options.auto_tag):
@@ -72,7 +74,7 @@ def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: 
     checkpoint = locate(choice)
     checkpoint.require_frames(frames_in(options.preview_s))
 
-    from ace_tiny.training.run import TrainingRun  # Only now, so that bad input is refused at once.
+    from ace_tiny.training.trainer import TrainingRun  # Only now, so that bad input is refused at once.
 
     with progress_bar() as progress:
       summary = TrainingRun(checkpoint, choice, folder, options, progress).train(dataset)

@@ -1,4 +1,4 @@
-"""One queue, and the jobs that have ended. Memory holds only their states: all that is large lies in their folders."""
+"""The job queue, and the jobs that have ended. Memory holds only their states: all that is large lies in their folders."""
 
 import asyncio
 import contextlib
@@ -14,146 +14,168 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from ace_tiny.server.messages import INPUTS, RESULTS, JobProgress, JobResult, Kind
+from ace_tiny.errors import Failure
+from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, JobProgress, JobResult, as_client_term
 from ace_tiny.server.model_process import ModelProcess
 
-MOST_WAITING = 64  # uploads under way included
-MOST_WAITING_BYTES = 2 << 30
-MOST_KEPT = 64  # results, and as many jobs that failed or were cancelled
-MOST_KEPT_BYTES = 2 << 30  # The newest result is kept whatever its size.
+MAX_WAITING = 64  # uploads under way included
+MAX_WAITING_BYTES = 2 << 30
+MAX_KEPT = 64  # results, and as many jobs that failed or were cancelled
+MAX_KEPT_BYTES = 2 << 30  # The newest result is kept whatever its size.
 RETRY_AFTER_S = 10
 
-Status = Literal["running", "done", "failed", "cancelled"]  # As in ace-server, a job that waits is running.
+JobStatus = Literal["running", "done", "failed", "cancelled"]  # As in ace-server, a job that waits is running.
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class Job:
-  kind: Kind
+  """The state of one POST of work, from its upload until it is evicted."""
+
+  kind: JobKind
   folder: Path
   size_bytes: int  # of its inputs, and once it is done of its results
-  without_latents: bool = False  # the older form of a result
-  status: Status = "running"
-  step: JobProgress = field(default=JobProgress("queued"))
-  outcome: JobResult = field(default=JobResult())
-  intake_warnings: list[str] = field(default_factory=list)
-  ended: asyncio.Event = field(default_factory=asyncio.Event)
+  status: JobStatus = "running"
+  progress: JobProgress = field(default=JobProgress("queued"))
+  result: JobResult = field(default=JobResult())
+  parser_warnings: list[str] = field(default_factory=list)
 
   @property
   def id(self) -> str:
     return self.folder.name
 
   @property
+  def error(self) -> str:
+    """Why the job failed, in the client's terms, or else empty."""
+    return Failure(*self.result.error).worded(as_client_term)
+
+  @property
   def warnings(self) -> list[str]:
-    return list(dict.fromkeys([*self.intake_warnings, *self.outcome.warnings]))
+    return list(dict.fromkeys([*self.parser_warnings, *self.result.warnings]))
 
   def with_warnings(self, answer: dict[str, Any]) -> dict[str, Any]:
     return answer | ({"warnings": self.warnings} if self.warnings else {})
 
 
+@dataclass
 class JobQueue:
-  def __init__(self, root: Path, process: ModelProcess, keep_loaded: bool):
-    self._root, self._process, self._keep_loaded = root, process, keep_loaded
-    self._known: dict[str, Job] = {}
-    self._arriving: set[Job] = set()
+  """Runs jobs in order on one model process, and keeps the newest results."""
+
+  root: Path  # Each job has a folder in it.
+  process: ModelProcess
+  keep_loaded: bool
+
+  def __post_init__(self) -> None:
+    self._by_id: dict[str, Job] = {}
+    self._uploading: set[Job] = set()
     self._waiting: deque[Job] = deque()
-    self._in_hand: Job | None = None
+    self._running: Job | None = None
     self._done: deque[Job] = deque()
-    self._given_up: deque[Job] = deque()
-    self._dropped = False
+    self._unfinished: deque[Job] = deque()  # failed or cancelled
+    self._has_evicted = False
     self._arrival = asyncio.Event()
 
   @contextlib.contextmanager
-  def place(self, kind: Kind, size_bytes: int, id: str | None = None) -> Iterator[Job]:
-    """A job with room in the queue, which it joins if the block ends well. So a full queue refuses before any upload."""
-    ahead = [*self._arriving, *self._waiting]
-    if len(ahead) >= MOST_WAITING or size_bytes + sum(job.size_bytes for job in ahead) > MOST_WAITING_BYTES:
+  def reserve(self, kind: JobKind, size_bytes: int, id: str | None = None) -> Iterator[Job]:
+    """Reserve room for a new job, which is queued if the block ends well. So a full queue refuses before any upload."""
+    ahead = [*self._uploading, *self._waiting]
+    if len(ahead) >= MAX_WAITING or size_bytes + sum(job.size_bytes for job in ahead) > MAX_WAITING_BYTES:
       raise web.HTTPServiceUnavailable(
-        text=f"The queue is full: it takes {MOST_WAITING} jobs or {MOST_WAITING_BYTES >> 30} GB. Wait, or cancel some.",
+        text=f"The queue is full: it takes {MAX_WAITING} jobs or {MAX_WAITING_BYTES >> 30} GB. Wait, or cancel some.",
         headers={"Retry-After": str(RETRY_AFTER_S)},
       )
-    self._arriving.add(job := Job(kind, self._root / (id or secrets.token_hex(8)), size_bytes))
+
+    job = Job(kind, self.root / (id or secrets.token_hex(8)), size_bytes)
+    self._uploading.add(job)
     try:
       (job.folder / INPUTS).mkdir(parents=True)
       yield job
-      job.size_bytes = _size(job.folder / INPUTS)
+      job.size_bytes = _folder_bytes(job.folder / INPUTS)
     except BaseException:
       shutil.rmtree(job.folder, ignore_errors=True)
       raise
     finally:
-      self._arriving.remove(job)
-    self._known[job.id] = job
+      self._uploading.remove(job)
+
+    self._by_id[job.id] = job
     self._waiting.append(job)
     self._arrival.set()
     log.info("Job %s is queued (/%s).", job.id, kind)
 
   def get(self, id: str) -> Job | None:
-    if any(job.id == id for job in self._arriving):
+    """The job of this id, if any. One that is still being uploaded is answered with 409."""
+    if any(job.id == id for job in self._uploading):
       raise web.HTTPConflict(text="The job is still arriving. Ask again in a moment.")
-    return self._known.get(id)
+    return self._by_id.get(id)
 
   def find(self, id: str) -> Job:
+    """The job of this id. An unknown one is answered with 404."""
     if (job := self.get(id)) is None:
-      also = ", and has dropped its oldest to make room" if self._dropped else ""
+      also = ", and has dropped its oldest to make room" if self._has_evicted else ""
       raise web.HTTPNotFound(text=f"The server has no such job. It forgets its jobs when it restarts{also}. Send it again.")
     return job
 
   def describe(self, job: Job) -> dict[str, Any]:
-    details: dict[Status, dict[str, Any]] = {
-      "running": msgspec.structs.asdict(job.step),
-      "done": {"files": job.outcome.files},
-      "failed": {"error": job.outcome.error},
+    """The answer to `GET /job`."""
+    details: dict[JobStatus, dict[str, Any]] = {
+      "running": msgspec.structs.asdict(job.progress),
+      "done": {"files": job.result.files},
+      "failed": {"error": job.error},
       "cancelled": {},
     }
-    place = {"ahead": self._waiting.index(job) + bool(self._in_hand)} if job in self._waiting else {}
-    return job.with_warnings({"status": job.status, **details[job.status], **place})
+    position = {"ahead": self._waiting.index(job) + bool(self._running)} if job in self._waiting else {}
+    return job.with_warnings({"status": job.status, **details[job.status], **position})
 
   def cancel(self, job: Job) -> None:
     if job.status != "running":
       return
-    if job is self._in_hand:
-      self._process.cancel(job.folder)
+    if job is self._running:
+      self.process.cancel(job.folder)
     else:
       self._waiting.remove(job)
       shutil.rmtree(job.folder, ignore_errors=True)
     self._end(job, "cancelled")
 
   async def work(self) -> None:
+    """Run jobs as they arrive, until this task is cancelled."""
     try:
       while await self._arrival.wait():
         self._arrival.clear()
         while self._waiting:
           await self._run(self._waiting.popleft())
-        if not self._keep_loaded:
-          await self._process.end()
+        if not self.keep_loaded:
+          await self.process.end()
     finally:
-      await self._process.end()
+      await self.process.end()
 
   async def _run(self, job: Job) -> None:
-    self._in_hand, job.step = job, JobProgress("starting")
-    outcome = await self._process.run(job.folder, lambda step: setattr(job, "step", step))
-    self._in_hand = None
+    self._running = job
+    job.progress = JobProgress("starting")
+    result = await self.process.run(job.folder, lambda progress: setattr(job, "progress", progress))
+    self._running = None
+
     if job.status == "running":
-      job.outcome, job.size_bytes = outcome, _size(job.folder / RESULTS)
-      self._end(job, "failed" if outcome.error else "done")
+      job.result = result
+      job.size_bytes = _folder_bytes(job.folder / RESULTS)
+      self._end(job, "failed" if result.error else "done")
     shutil.rmtree(job.folder / INPUTS if job.status == "done" else job.folder, ignore_errors=True)
 
-  def _end(self, job: Job, status: Status) -> None:
+  def _end(self, job: Job, status: JobStatus) -> None:
     job.status = status
-    job.ended.set()
-    log.info("Job %s: %s.%s", job.id, status, f" {job.outcome.error}" if job.outcome.error else "")
-    (self._done if status == "done" else self._given_up).append(job)
-    if len(self._given_up) > MOST_KEPT:
-      self._drop(self._given_up.popleft())
-    while len(self._done) > (MOST_KEPT if sum(kept.size_bytes for kept in self._done) <= MOST_KEPT_BYTES else 1):
-      self._drop(self._done.popleft())
+    log.info("Job %s: %s.%s", job.id, status, job.error and f" {job.error}")
 
-  def _drop(self, job: Job) -> None:
-    del self._known[job.id]
+    (self._done if status == "done" else self._unfinished).append(job)
+    if len(self._unfinished) > MAX_KEPT:
+      self._evict(self._unfinished.popleft())
+    while len(self._done) > (MAX_KEPT if sum(kept.size_bytes for kept in self._done) <= MAX_KEPT_BYTES else 1):
+      self._evict(self._done.popleft())
+
+  def _evict(self, job: Job) -> None:
+    del self._by_id[job.id]
     shutil.rmtree(job.folder, ignore_errors=True)
-    self._dropped = True
+    self._has_evicted = True
 
 
-def _size(folder: Path) -> int:
+def _folder_bytes(folder: Path) -> int:
   return sum(path.stat().st_size for path in folder.glob("*"))

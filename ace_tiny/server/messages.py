@@ -1,4 +1,7 @@
-"""Between the server and its model process. Sound never crosses the pipe: a job's inputs and results are files in its folder."""
+"""What the server and its model process exchange, and how the server words a setting for its clients.
+
+Audio never crosses the pipe: a job's spec, inputs and results are files in its folder.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -6,17 +9,32 @@ from typing import Literal
 import msgspec
 
 from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.errors import Part, Setting, as_flag, with_value
 from ace_tiny.request import Request
 
-Kind = Literal["lm", "synth", "understand", "vae"]
+JobKind = Literal["lm", "synth", "understand", "vae"]  # Each is also a route.
 
-ORDER_FILE = "order"
+# In a job's folder:
+SPEC_FILE = "spec"
 CANCEL_FILE = "cancel"  # Its presence asks the model process to stop at the next step.
 INPUTS = "inputs"
 RESULTS = "results"
 
+# What a client sends in place of each setting. Backticks mark a name for the Studio, which shows its input's label there.
+CLIENT_TERMS = {
+  "source": "the form part `audio`",
+  "reference": "the form part `ref_audio`",
+  "dit": "`synth_model`",
+  "planner": "`lm_model`",
+  "adapter": "`adapter`",
+  "plan": "a POST to /lm",
+  "dit_override": None,  # Nothing overrides a client's request.
+}
+
 
 class ServerSettings(msgspec.Struct, frozen=True):
+  """The options of `serve` that concern the models. It is also the model process's spec."""
+
   choice: ModelChoice
   adapters: str  # a folder
   planner: str = ""
@@ -24,30 +42,45 @@ class ServerSettings(msgspec.Struct, frozen=True):
 
 
 class JobSpec(msgspec.Struct, frozen=True):
-  kind: Kind
+  """A job that has been validated, and is ready for the model process."""
+
+  kind: JobKind
   requests: list[Request]
   source: str | None = None  # the name of a form part, and of its file among the inputs
   reference: str | None = None
 
   def save(self, folder: Path) -> None:
-    (folder / ORDER_FILE).write_bytes(msgspec.msgpack.encode(self))
+    (folder / SPEC_FILE).write_bytes(msgspec.msgpack.encode(self))
 
   @staticmethod
   def load(folder: Path) -> "JobSpec":
-    return msgspec.msgpack.decode((folder / ORDER_FILE).read_bytes(), type=JobSpec)
+    return msgspec.msgpack.decode((folder / SPEC_FILE).read_bytes(), type=JobSpec)
 
 
 class JobProgress(msgspec.Struct, frozen=True, tag=True):
+  """How far a running job has come."""
+
   stage: str
   done: int = 0
-  total: int = 0
+  total: int = 0  # 0 if unknown
 
 
 class JobResult(msgspec.Struct, frozen=True, tag=True):
+  """How a job ended: with files, or with the parts of an error."""
+
   files: tuple[str, ...] = ()  # among the results, in the order in which they are sent
-  error: str | None = None
+  error: tuple[Part, ...] = ()
   warnings: tuple[str, ...] = ()
 
 
 def holds_latents(part: str) -> bool:
+  """Whether the form part of this name holds latents, and not audio."""
   return part.endswith("_latents")
+
+
+def as_client_term(setting: Setting) -> str | None:
+  """The server's wording. A setting that no request can change is named as a flag of `serve`."""
+  if setting.name not in CLIENT_TERMS:
+    return f"the server's {as_flag(setting)}"
+  term = CLIENT_TERMS[setting.name]
+  return term and with_value(term, setting)

@@ -1,7 +1,4 @@
-"""The server from start to end.
-
-The HTTP routes.
-"""
+"""The HTTP routes of `ace-tiny serve`, and the server's start and shutdown."""
 
 import asyncio
 import contextlib
@@ -10,6 +7,7 @@ import logging
 import re
 import signal
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
@@ -18,116 +16,118 @@ from aiohttp import web
 from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.server import parsing, responses
 from ace_tiny.server.jobs import Job, JobQueue
-from ace_tiny.server.log_stream import Logs
-from ace_tiny.server.messages import INPUTS, Kind, ServerSettings
-from ace_tiny.server.model_process import ModelProcess, worker_command
+from ace_tiny.server.messages import INPUTS, JobKind, ServerSettings, as_client_term
+from ace_tiny.server.model_process import ModelProcess
 from ace_tiny.server.model_registry import ModelRegistry
-from ace_tiny.server.parsing import RequestParser
-from ace_tiny.system.temporary_folder import jobs_folder
+from ace_tiny.system.files import jobs_folder
 from ace_tiny.web.address import ListenAddress
-from ace_tiny.web.guard import guarded_app, refusal, start
-from ace_tiny.web.page import add_page
+from ace_tiny.web.guard import add_page, error_response, guarded_app, start
+
+PARSER_THREADS = 2  # so that decoding one long upload holds up no other
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class ServerRoutes:
-  def __init__(self, shelf: ModelRegistry, jobs: JobQueue, logs: Logs, checkers: Executor, sync: bool):
-    self._shelf, self._jobs, self._logs, self._checkers, self._sync = shelf, jobs, logs, checkers, sync
-    self._intake = RequestParser(shelf)
+  """The request handlers: submitting, polling and cancelling jobs, and the server's health, properties and log."""
+
+  registry: ModelRegistry
+  parser: parsing.RequestParser
+  parser_threads: Executor
+  jobs: JobQueue
+  logs: responses.LogStream
 
   def app(self, listen: ListenAddress) -> web.Application:
-    app = guarded_app(listen, parsing.MOST_BODY_BYTES)
+    app = guarded_app(listen, parsing.MAX_BODY_BYTES, as_client_term)
     add_page(app, "studio", Path(__file__).with_name("static"))
     app.add_routes(
       [
-        *(web.post(f"/{kind}", functools.partial(self._submit, kind)) for kind in get_args(Kind)),
+        *(web.post(f"/{kind}", functools.partial(self._submit, kind)) for kind in get_args(JobKind)),
         web.get("/job", self._poll, allow_head=False),
         web.post("/job", self._cancel),
         web.get("/health", self._health),
         web.get("/props", self._props),
-        web.get("/logs", self._logs.stream, allow_head=False),
+        web.get("/logs", self.logs.stream, allow_head=False),
       ]
     )
     return app
 
-  async def _submit(self, kind: Kind, request: web.Request) -> web.StreamResponse:
-    if kind in ("lm", "understand") and not self._shelf.has_planner:
-      return refusal(501, f"/{kind} needs a planner, and the server's --model has none. Put one in its folder.")
-    waits = self._sync and "respond-async" not in request.headers.get("Prefer", "")
-    if (id := request.query.get("id")) is not None:
-      if not re.fullmatch("[0-9a-f]{16}", id):
-        raise BadInput(f"The id is {id!r:.40}. Give 16 random digits of 0-9 and a-f, or leave it out.")
-      if sent_before := self._jobs.get(id):
-        return await self._wait(request, sent_before) if waits else web.json_response(sent_before.with_warnings({"id": id}))
-    known_size = request.content_length is not None and "Content-Encoding" not in request.headers
+  async def _submit(self, kind: JobKind, request: web.Request) -> web.StreamResponse:
+    if kind in ("lm", "understand") and not self.registry.has_planner:
+      return error_response(501, f"/{kind} needs a planner, and the server's --model has none. Put one in its folder.")
+
+    id = request.query.get("id")
+    if id is not None and not re.fullmatch("[0-9a-f]{16}", id):
+      raise BadInput(f"The id is {id!r:.40}. Give 16 random digits of 0-9 and a-f, or leave it out.")
+    if id and (sent_before := self.jobs.get(id)):
+      return web.json_response(sent_before.with_warnings({"id": id}))
+
+    size_bytes = request.content_length
+    if size_bytes is None or "Content-Encoding" in request.headers:
+      size_bytes = parsing.MAX_BODY_BYTES
     try:
-      with self._jobs.place(kind, (request.content_length or 0) if known_size else parsing.MOST_BODY_BYTES, id) as job:
+      with self.jobs.reserve(kind, size_bytes, id) as job:
         await parsing.receive(request, job.folder / INPUTS)
-        check = functools.partial(self._intake.write_order, kind, job.folder, request.query)
-        job.intake_warnings = await asyncio.get_running_loop().run_in_executor(self._checkers, check)
-        codes_alone = kind == "understand" and request.content_type != "multipart/form-data"
-        job.without_latents = waits or codes_alone or "wav" in request.query
+        parsed = self.parser_threads.submit(self.parser.write_spec, kind, job.folder)
+        job.parser_warnings = await asyncio.wrap_future(parsed)
     except TooLong as error:
-      return refusal(413, str(error))
+      return error_response(413, error.worded(as_client_term))
     except OSError as error:
       raise Failure(f"Cannot keep the upload: {error.strerror}. Make room, or start the server with another TMPDIR.") from error
-    for warning in job.intake_warnings:
-      log.warning("Job %s: %r", job.id, warning)
-    if waits:
-      return await self._wait(request, job)
-    return web.json_response(job.with_warnings({"id": job.id}))
 
-  async def _wait(self, request: web.Request, job: Job) -> web.StreamResponse:
-    try:
-      await job.ended.wait()
-    finally:
-      self._jobs.cancel(job)  # It still runs only if the client has hung up.
-    if job.status != "done":
-      return refusal(500, job.outcome.error or "The job was cancelled.")
-    return await responses.whole(request, job)
+    for warning in job.parser_warnings:
+      log.warning("Job %s: %r", job.id, warning)
+    return web.json_response(job.with_warnings({"id": job.id}))
 
   async def _poll(self, request: web.Request) -> web.StreamResponse:
     job = self._job(request)
     if request.query.get("result") != "1":
-      return web.json_response(self._jobs.describe(job))
+      return web.json_response(self.jobs.describe(job))
     if job.status != "done":
-      return refusal(404, f"There is no result: the job's status is {job.status}. {job.outcome.error or ''}".strip())
-    return responses.one_file(job, request.query["file"]) if "file" in request.query else await responses.whole(request, job)
+      return error_response(404, f"There is no result: the job's status is {job.status}. {job.error}".strip())
+    if "file" in request.query:
+      return responses.file_response(job, request.query["file"])
+    return await responses.result_response(request, job)
 
   async def _cancel(self, request: web.Request) -> web.Response:
     job = self._job(request)
     if request.query.get("cancel") != "1":
       raise BadInput("A POST to /job cancels it. Add &cancel=1, or use GET.")
-    self._jobs.cancel(job)
+    self.jobs.cancel(job)
     return web.json_response({"status": job.status})
 
   async def _health(self, request: web.Request) -> web.Response:
     return web.json_response({"status": "ok"})
 
   async def _props(self, request: web.Request) -> web.Response:
-    return web.json_response(self._shelf.props())
+    return web.json_response(self.registry.props())
 
   def _job(self, request: web.Request) -> Job:
     if "id" not in request.query:
       raise BadInput("No job is named. Add ?id=ID, with the id that its POST gave.")
-    return self._jobs.find(request.query["id"])
+    return self.jobs.find(request.query["id"])
 
 
-CHECKERS = 2  # so that decoding one long upload holds up no other
-
-
-def serve(settings: ServerSettings, listen: ListenAddress, sync: bool) -> None:
-  """Until SIGINT, SIGTERM or SIGHUP."""
-  with contextlib.ExitStack() as stack:
-    root = stack.enter_context(jobs_folder())
-    checkers, loop = stack.enter_context(ThreadPoolExecutor(CHECKERS)), stack.enter_context(asyncio.Runner())
-    logging.getLogger().addHandler(logs := Logs())
+def serve(settings: ServerSettings, listen: ListenAddress) -> None:
+  """Run the server until SIGINT, SIGTERM or SIGHUP."""
+  with (
+    jobs_folder() as root,
+    ThreadPoolExecutor(PARSER_THREADS) as threads,
+    asyncio.Runner() as loop,
+    contextlib.ExitStack() as stack,
+  ):
+    logs = responses.LogStream()
+    logging.getLogger().addHandler(logs)
     stack.callback(logging.getLogger().removeHandler, logs)
-    shelf, jobs = ModelRegistry(settings), JobQueue(root, ModelProcess(worker_command(settings)), settings.keep_loaded)
-    runner, url = loop.run(start(ServerRoutes(shelf, jobs, logs, checkers, sync).app(listen), listen))
+
+    registry = ModelRegistry(settings)
+    jobs = JobQueue(root, ModelProcess(settings), settings.keep_loaded)
+    routes = ServerRoutes(registry, parsing.RequestParser(registry), threads, jobs, logs)
+    runner, url = loop.run(start(routes.app(listen), listen))
     stack.callback(lambda: loop.run(runner.cleanup()))
-    shelf.open()  # After the port is ours, since it may download gigabytes. The loop stands still, so early callers wait.
+
+    registry.open()  # After the port is ours, since it may download gigabytes. The loop stands still, so early callers wait.
     loop.run(_work_until_stopped(jobs, f"{url}{'?token=TOKEN' if listen.token else ''}"))
 
 

@@ -1,0 +1,1 @@
+"""All that depends on the operating system: child processes, clocks, logging, files and caches."""

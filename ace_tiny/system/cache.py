@@ -1,6 +1,6 @@
-"""Cache entries named by their content's recipe, of which only the most recently used are kept.
+"""Caches on disk the results that can be computed again.
 
-Cached results that can be made again. Each is stored with a checksum, so one that is cut or garbled counts as absent.
+Each entry is stored with a checksum, so one that is cut or garbled counts as absent.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def read_entry(path: Path) -> bytes | None:
+  """The entry's content, or None if it is absent or damaged."""
   try:
     return zlib.decompress(path.read_bytes())
   except (OSError, zlib.error):
@@ -26,7 +27,7 @@ def read_entry(path: Path) -> bytes | None:
 
 
 def write_entry(path: Path, data: bytes) -> None:
-  """A full disk costs only the time to make the entry again."""
+  """Store an entry. A failure is only a warning, since it costs no more than the time to compute the entry again."""
   try:
     with replacing(path) as scratch:
       scratch.write_bytes(zlib.compress(data, 1))
@@ -35,8 +36,10 @@ def write_entry(path: Path, data: bytes) -> None:
 
 
 def cached(path: Path, compute: Callable[[], bytes]) -> bytes:
+  """The entry at `path`, which is computed and stored if it is not there."""
   if (data := read_entry(path)) is None:
-    write_entry(path, data := compute())
+    data = compute()
+    write_entry(path, data)
   return data
 
 
@@ -46,23 +49,28 @@ def _warn_unwritten(folder: Path, cause: str) -> None:
 
 
 class FileCache:
-  def __init__(self, name: str, most_files: int):
-    self._folder, self._most_files = cache_folder(name), most_files
+  """A least-recently-used cache in a folder. A key is anything that msgspec encodes, and may hold arrays."""
 
-  def find(self, recipe: object) -> bytes | None:
-    """An entry that is cut or garbled counts as absent."""
-    if (content := read_entry(path := self._path(recipe))) is not None:
+  def __init__(self, name: str, max_files: int):
+    self._folder = cache_folder(name)
+    self._max_files = max_files
+
+  def find(self, key: object) -> bytes | None:
+    """The content stored under `key`, or None."""
+    path = self._path(key)
+    if (content := read_entry(path)) is not None:
       with contextlib.suppress(OSError):
         path.touch()
     return content
 
-  def keep(self, recipe: object, content: bytes) -> None:
-    write_entry(self._path(recipe), content)
+  def keep(self, key: object, content: bytes) -> None:
+    """Store `content`, and evict the least recently used entries past the limit."""
+    write_entry(self._path(key), content)
     with contextlib.suppress(OSError):  # Another process may be clearing them too.
       by_age = sorted(self._folder.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)
-      for path in by_age[self._most_files :]:
+      for path in by_age[self._max_files :]:
         path.unlink()
 
-  def _path(self, recipe: object) -> Path:
-    encoded = msgspec.msgpack.encode(recipe, enc_hook=lambda array: array.tobytes(), order="deterministic")
+  def _path(self, key: object) -> Path:
+    encoded = msgspec.msgpack.encode(key, enc_hook=lambda array: array.tobytes(), order="deterministic")
     return self._folder / hashlib.sha256(encoded).hexdigest()[:32]

@@ -5,18 +5,22 @@ import threading
 import time
 
 READ_EVERY_S = 0.25
-LONGEST_GAP_S = 2.0  # A thread that sleeps for longer than this was suspended: by SIGSTOP, or in a paused container or VM.
+MAX_GAP_S = 2.0  # A thread that sleeps for longer than this was suspended: by SIGSTOP, or in a paused container or VM.
 
 
-class _Clock:
+class _AwakeClock:
+  """Adds up the gaps between readings, each capped. A thread reads it often, so only a suspension reaches the cap."""
+
   def __init__(self) -> None:
-    self._lock, self._read_s, self._awake_s = threading.Lock(), time.monotonic(), 0.0
+    self._lock = threading.Lock()
+    self._read_s = time.monotonic()
+    self._awake_s = 0.0
     threading.Thread(target=self._keep_reading, daemon=True).start()
 
   def read(self) -> float:
     with self._lock:
       now_s = time.monotonic()
-      self._awake_s += min(now_s - self._read_s, LONGEST_GAP_S)
+      self._awake_s += min(now_s - self._read_s, MAX_GAP_S)
       self._read_s = now_s
       return self._awake_s
 
@@ -26,7 +30,7 @@ class _Clock:
       self.read()
 
 
-_clock = functools.cache(_Clock)
+_clock = functools.cache(_AwakeClock)
 
 
 def awake_s() -> float:

@@ -1,4 +1,4 @@
-"""Keeps the resident memory of a process that passes sections through to what it really holds."""
+"""Tunes glibc's malloc, so that the resident memory of a long run does not creep up."""
 
 import ctypes
 import platform
@@ -9,7 +9,10 @@ SPARE_BYTES = 4 << 20
 
 
 def give_back_sections() -> None:
-  """glibc would keep freed sections on its heap, which then creeps up by 11 MB at a time as their lengths vary."""
+  """Return each large block to the system when it is freed.
+
+  glibc would keep freed sections on its heap, which then creeps up by 11 MB at a time as their lengths vary.
+  """
   if platform.libc_ver()[0] == "glibc":
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)

@@ -1,4 +1,4 @@
-"""What this computer is, for reports and for caches that must not travel to another one."""
+"""Describes this computer's processor and memory, for reports and for caches that must not travel to another one."""
 
 import functools
 import hashlib
@@ -11,12 +11,12 @@ from typing import Any
 
 import psutil
 
-NOTABLE = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16")
+REPORTED_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16")
 
 
 @functools.cache
 def _processor() -> tuple[str, str]:
-  """Its name, and all its feature flags."""
+  """The processor's name, and all its feature flags."""
   if sys.platform == "darwin":
     return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip(), ""
   lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
@@ -25,10 +25,11 @@ def _processor() -> tuple[str, str]:
 
 
 def describe() -> dict[str, Any]:
+  """The machine, as reports record it."""
   name, flags = _processor()
   return {
     "processor": name,
-    "instructions": [flag for flag in NOTABLE if flag in flags.split()],
+    "instructions": [flag for flag in REPORTED_FLAGS if flag in flags.split()],
     "cores": os.cpu_count(),
     "memory_bytes": psutil.virtual_memory().total,
     "system": f"{platform.system()} {platform.machine()}",
@@ -36,4 +37,5 @@ def describe() -> dict[str, Any]:
 
 
 def processor_key() -> str:
+  """A short hash of the processor's name and features, for cache keys."""
   return hashlib.sha256(repr(_processor()).encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""The text of a file that a user wrote, in whichever encoding their editor saved it."""
+"""Reads text files that a user wrote, in whichever encoding their editor saved them."""
 
 from pathlib import Path
 
@@ -10,21 +10,21 @@ ANSI = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for pag
 
 
 def encoding_of(data: bytes, candidates: tuple[str, ...]) -> str | None:
-  """None for what is not text."""
+  """The likeliest of the candidate encodings, or None if the data is not text."""
   import chardet  # Late, since most commands read no text.
 
   return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates, compat_names=False)["encoding"]
 
 
 def decode_text(data: bytes) -> str:
-  """Without its byte order mark, and with its line ends as they are. Raises UnicodeError for what is not text."""
+  """The text without its byte order mark, and with its line ends as they are. Raises UnicodeError if it is not text."""
   if (encoding := encoding_of(data, UNICODE + ANSI)) is None:
     raise UnicodeError("it is not text")
   return data.decode(encoding)
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-  """With every line end as a line feed. A file that is unreadable, too large or not text is BadInput."""
+  """A file's text, with every line end as a line feed. A file that is unreadable, too large or not text is BadInput."""
   try:
     with path.open("rb") as file:
       data = file.read(max_bytes + 1)

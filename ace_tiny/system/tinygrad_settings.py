@@ -12,15 +12,18 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-EVERYDAY = ("DEBUG", "IMAGE", "JIT", "NO_COLOR", "PARALLEL", "PROFILE", "REMOTE", "RING", "SPEC", "THREADS", "TRACE", "TRAINING")
-READER = "tinygrad.helpers"  # All of tinygrad's settings pass through this module's `os.getenv`, most of them as it is imported.
+RENAMED = ("DEBUG", "IMAGE", "JIT", "NO_COLOR", "PARALLEL", "PROFILE", "REMOTE", "RING", "SPEC", "THREADS", "TRACE", "TRAINING")
+# All of tinygrad's settings pass through this module's `os.getenv`, most of them as it is imported.
+SETTINGS_MODULE = "tinygrad.helpers"
 
 
 def _getenv(key: str, default: Any = None) -> Any:
-  return os.environ.get(f"TINYGRAD_{key}" if key in EVERYDAY else key, default)
+  return os.environ.get(f"TINYGRAD_{key}" if key in RENAMED else key, default)
 
 
-class _Loader(SourceFileLoader):
+class _RenamingLoader(SourceFileLoader):
+  """Runs a module with its own copy of `os`, whose `getenv` renames the settings."""
+
   def exec_module(self, module: ModuleType) -> None:
     own_os = ModuleType("os")
     vars(own_os).update(vars(os), getenv=_getenv)
@@ -32,14 +35,16 @@ class _Loader(SourceFileLoader):
     super().exec_module(module)
 
 
-class _Finder:
+class _SettingsFinder:
+  """An import hook that gives SETTINGS_MODULE, and no other, the renaming loader."""
+
   def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-    if name != READER or not (spec := PathFinder.find_spec(name, path)):
+    if name != SETTINGS_MODULE or not (spec := PathFinder.find_spec(name, path)):
       return None
-    spec.loader = _Loader(name, str(spec.origin))
+    spec.loader = _RenamingLoader(name, str(spec.origin))
     return spec
 
 
 def rename_tinygrad_settings() -> None:
   """Call before tinygrad is imported. It does not import it."""
-  sys.meta_path.insert(0, _Finder())
+  sys.meta_path.insert(0, _SettingsFinder())

@@ -1,1 +1,1 @@
-"""What every HTTP server here shares: where it listens, whom it obeys, and the frame of its page."""
+"""What every HTTP server here shares: its address, its access control, and the frame of its web page."""

@@ -1,4 +1,4 @@
-"""Where a server listens. This is checked before anything loads, and imports no server library."""
+"""The host, port and token of a server, and their flags. They are checked before anything loads, with no server library."""
 
 import ipaddress
 import re
@@ -19,6 +19,8 @@ token_option = click.option("--token", envvar=TOKEN_VARIABLE, show_envvar=True, 
 
 @dataclass(frozen=True)
 class ListenAddress:
+  """A port and a host to listen on, and the token that clients must bring. Beyond loopback a token is required."""
+
   port: int  # 0 takes any that is free
   host: str = LOOPBACK
   token: str | None = field(default=None, repr=False)

@@ -1,1 +1,1 @@
-"""The process that owns the accelerator. It keeps nothing that a request does not bring, so it may be killed at any time."""
+"""The process that owns the accelerator. Each request brings all that it needs, so the worker may be killed at any time."""

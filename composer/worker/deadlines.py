@@ -1,4 +1,4 @@
-"""Times a back end's stages, and knows when one has stood still for too long."""
+"""The worker's timeouts, and the timer that detects a back end that has hung."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,31 +18,39 @@ class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
   preparing_s: float = 300.0  # one pass of an encoder, and any step before a whole section has been timed
   least_step_s: float = 15.0
   step_factor: float = 8.0  # times the longest step so far
-  first_back_off_s: float = 0.25
+  first_back_off_s: float = 0.25  # before a lost worker is replaced. It doubles with each failure in a row.
   most_back_off_s: float = 30.0
 
 
-class Stopwatch:
+class StageTimer:
+  """Times the stages of a request, and tells when one has made no progress for too long."""
+
   def __init__(self, deadlines: Deadlines, clock: Callable[[], float] = awake_s):
-    self._deadlines, self._clock = deadlines, clock
+    self._deadlines = deadlines
+    self._clock = clock
     self._running: tuple[Stage, float] | None = None  # One attribute, because another thread reads it.
     self._spent_s: dict[Stage, float] = defaultdict(float)
     self._step_s = self._longest_step_s = 0.0
 
   def begin(self, stage: Stage) -> None:
-    self._lap()
+    """Call at each step, also within one stage."""
+    self._record_lap()
     self._running = stage, self._clock()
 
   def stop(self, *, whole: bool) -> Timing:
-    """Only a whole section has shown every kind of step, so only that one tightens the deadline."""
-    self._lap()
+    """End a request. Only a whole section has shown every kind of step, so only that one tightens the deadline."""
+    self._record_lap()
     timing = Timing(self._spent_s["composing"], self._spent_s["preparing"], self._step_s)
     if whole:
       self._longest_step_s = max(self._longest_step_s, self._step_s)
-    self._running, self._spent_s, self._step_s = None, defaultdict(float), 0.0
+
+    self._running = None
+    self._spent_s.clear()
+    self._step_s = 0.0
     return timing
 
   def overdue(self) -> str | None:
+    """The missed deadline in words, if there is one."""
     if (running := self._running) is None:
       return None
     stage, since_s = running
@@ -51,9 +59,10 @@ class Stopwatch:
       allowed_s = max(self._deadlines.least_step_s, self._deadlines.step_factor * self._longest_step_s)
     return f"no progress for {allowed_s:.0f} s while {stage}" if self._clock() - since_s > allowed_s else None
 
-  def _lap(self) -> None:
+  def _record_lap(self) -> None:
     if self._running:
       stage, since_s = self._running
-      self._spent_s[stage] += (lap_s := self._clock() - since_s)
+      lap_s = self._clock() - since_s
+      self._spent_s[stage] += lap_s
       if stage == "composing":
         self._step_s = max(self._step_s, lap_s)

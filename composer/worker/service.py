@@ -1,6 +1,6 @@
-"""The worker's two threads. One computes; the other keeps the socket, so the worker answers even in mid-step.
+"""Answers a daemon's requests with a back end.
 
-What a daemon tells the worker that it starts.
+The main thread computes. A second thread owns the socket, so the worker answers pings even in the middle of a step.
 """
 
 import logging
@@ -18,34 +18,36 @@ import numpy as np
 from ace_tiny.checkpoint import tokenizer
 from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.system.clock import awake_s
+from ace_tiny.system.logs import WarningCollector, collect_warnings
 from ace_tiny.units import CHANNELS
 from composer.backends.base import Backend, BackendSpec, Stage, prepared
 from composer.protocol.sockets import Server, Wakeup, wait
 from composer.protocol.wire import Message, Refused
 from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section
-from composer.worker.deadlines import Deadlines, Stopwatch
+from composer.worker.deadlines import Deadlines, StageTimer
 
-GRACE_S = 4.0  # from SIGTERM to SIGKILL
+HUNG = 3  # the exit code of a worker that missed its own deadline
+CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim on the worker.
+
+log = logging.getLogger(__name__)
 
 
 class WorkerSpec(msgspec.Struct, frozen=True):
+  """What a daemon tells the worker that it starts."""
+
   address: str
   backend: BackendSpec
   deadlines: Deadlines
 
 
-HUNG = 3  # the exit code of a worker that missed its own deadline
-CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim.
-
-log = logging.getLogger(__name__)
-
-
 class RequestCancelled(Exception):
-  pass
+  """A newer request has replaced the one that is being composed."""
 
 
 @dataclass(frozen=True, eq=False)
 class WorkerJob:
+  """A request, and the daemon that awaits its reply."""
+
   peer: bytes | None  # None when the worker warms up unasked
   request: Hello | Compose
 
@@ -55,111 +57,116 @@ class WorkerJob:
 
 
 class WorkerService:
+  """Serves one daemon at a time, and of its requests only the newest."""
+
   def __init__(self, server: Server, load: Callable[[], Backend], deadlines: Deadlines):
-    self._server, self._load, self._stopwatch = server, load, Stopwatch(deadlines)
+    self._server = server
+    self._load = load
+    self._timer = StageTimer(deadlines)
     self._backend: Backend | None = None
-    self._wanted: WorkerJob | None = None  # The newest request. Any other is cancelled, so a burst collapses to its last.
+    self._current: WorkerJob | None = None  # The newest request. Any other is cancelled, so a burst collapses to its last.
     self._arrival = threading.Event()
     self._replies: queue.SimpleQueue[tuple[WorkerJob, Message]] = queue.SimpleQueue()
-    self._warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
-    self._bell, self._closing = Wakeup(), False
+    self._wakeup = Wakeup()
+    self._closing = False
     self._owner: bytes | None = None
     self._owner_heard_s = 0.0
 
   def run(self, warm_up: Hello | None = None) -> None:
     """Serve until interrupted."""
-    tokenizer.log.addFilter(self._divert)
-    listener = threading.Thread(target=self._listen, daemon=True)
-    listener.start()
-    try:
-      if warm_up:
-        self._work(WorkerJob(None, warm_up))
-        log.info("The worker is ready at %s.", self._server.address)
-      done = None
-      while self._arrival.wait():
-        self._arrival.clear()
-        if (job := self._wanted) and job is not done:
-          self._answer(done := job)
-    finally:
-      self._closing = True
-      self._bell.ring()
-      listener.join()
-
-  def _divert(self, record: logging.LogRecord) -> bool:
-    """What is cut from a prompt goes with the next reply, since its author may be at another host."""
-    self._warnings.put(record.getMessage())
-    return False
+    # What is cut from a prompt is told with the next reply and not logged here, since its author may be at another host.
+    with collect_warnings(tokenizer.__name__, also_log=False) as warnings:
+      listener = threading.Thread(target=self._listen, args=[warnings], daemon=True)
+      listener.start()
+      try:
+        if warm_up:
+          self._compute(WorkerJob(None, warm_up))
+          log.info("The worker is ready at %s.", self._server.address)
+        answered = None
+        while self._arrival.wait():
+          self._arrival.clear()
+          if (job := self._current) and job is not answered:
+            self._answer(job)
+            answered = job
+      finally:
+        self._closing = True
+        self._wakeup.ring()
+        listener.join()
 
   def _answer(self, job: WorkerJob) -> None:
     try:
-      reply = self._work(job)
+      reply = self._compute(job)
     except RequestCancelled:
-      self._stopwatch.stop(whole=False)
+      self._timer.stop(whole=False)
       return
     except Failure as error:
-      self._stopwatch.stop(whole=False)
+      self._timer.stop(whole=False)
       reply = Refused(error.worded(as_flag), isinstance(error, BadInput))
     self._replies.put((job, reply))
-    self._bell.ring()
+    self._wakeup.ring()
 
-  def _work(self, job: WorkerJob) -> Message:
+  def _compute(self, job: WorkerJob) -> Message:
     def progress(stage: Stage) -> None:
-      if isinstance(job.request, Compose) and self._wanted is not job:
+      if isinstance(job.request, Compose) and self._current is not job:
         raise RequestCancelled
-      self._stopwatch.begin(stage)
+      self._timer.begin(stage)
 
     progress("loading")
     backend = self._backend = self._backend or self._load()
-    _require_sound(job.request, backend.geometry)
+    _validate(job.request, backend.geometry)
     if isinstance(job.request, Hello):
       ready = prepared(backend, job.request, progress)
-      return msgspec.structs.replace(ready, prepare_s=self._stopwatch.stop(whole=False).prepare_s)
+      return msgspec.structs.replace(ready, prepare_s=self._timer.stop(whole=False).prepare_s)
+
     state, pcm = backend.compose(job.request, progress)
-    timing = self._stopwatch.stop(whole=True)
+    timing = self._timer.stop(whole=True)
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Section(
       serial=job.serial, state=state, pcm=pcm, timing=timing, peak_host_bytes=peak_bytes, device_bytes=backend.device_bytes()
     )
 
-  def _listen(self) -> None:
+  def _listen(self, warnings: WarningCollector) -> None:
     while not self._closing:
-      if self._bell.descriptor in wait([self._server.socket, self._bell.descriptor], 0.25):
-        self._bell.hush()
+      if self._wakeup.descriptor in wait([self._server.socket, self._wakeup.descriptor], 0.25):
+        self._wakeup.hush()
       while not self._replies.empty():
         job, reply = self._replies.get()
-        if job is self._wanted and job.peer:
+        if job is self._current and job.peer:
           if isinstance(reply, Ready | Section):
-            reply = msgspec.structs.replace(reply, warnings=tuple(self._warnings.get() for _ in range(self._warnings.qsize())))
+            reply = msgspec.structs.replace(reply, warnings=warnings.take(as_flag))
           self._server.send(job.peer, reply)
-          self._wanted = None
+          self._current = None
+
       for peer, message in self._server.receive():
-        self._take(peer, message)
-      if stall := self._stopwatch.overdue():
+        self._handle(peer, message)
+      if stall := self._timer.overdue():
         log.error("The worker made %s, and gives up.", stall)
         os._exit(HUNG)  # A hung device would hang the clean-up too.
 
-  def _take(self, peer: bytes, message: Hello | Compose | Ping | Bye) -> None:
+  def _handle(self, peer: bytes, message: Hello | Compose | Ping | Bye) -> None:
     now_s = awake_s()
     if isinstance(message, Hello) and (self._owner is None or now_s - self._owner_heard_s > CLAIM_S):
       self._owner = peer
-    if owns := peer == self._owner:
+    owns = peer == self._owner
+    if owns:
       self._owner_heard_s = now_s
+
     match message:
       case Ping(awaiting):
-        in_hand = self._wanted.serial if self._wanted else None
-        self._server.send(peer, Heartbeat(awaiting, lost=not owns or awaiting not in (None, in_hand)))
+        serial = self._current.serial if self._current else None
+        self._server.send(peer, Heartbeat(awaiting, lost=not owns or awaiting not in (None, serial)))
       case Hello() | Compose() if owns:
-        self._wanted = WorkerJob(peer, message)
+        self._current = WorkerJob(peer, message)
         self._arrival.set()
       case Hello():
         self._server.send(peer, Refused("The worker is serving another `play`. Stop that one, or start another worker.", False))
       case Compose():
         self._server.send(peer, Heartbeat(message.serial, lost=True))
       case Bye() if owns:
-        self._owner = self._wanted = None
+        self._owner = self._current = None
 
 
-def _require_sound(request: Hello | Compose, geometry: Geometry) -> None:
+def _validate(request: Hello | Compose, geometry: Geometry) -> None:
   """A request may come from anywhere, and a bad one must not take the worker down."""
   if isinstance(request, Hello):
     arrays = {"reference": (request.reference, CHANNELS, geometry.frame_samples, np.inf)}
@@ -168,11 +175,12 @@ def _require_sound(request: Hello | Compose, geometry: Geometry) -> None:
       raise BadInput(f"A window of {request.window_frames} frames is not one of {geometry.window_frames}.")
     if request.guard_frames > geometry.guard_frames:
       raise BadInput(f"A guard of {request.guard_frames} frames is too long. Use at most {geometry.guard_frames}.")
-    least_frames = 1 if request.opening else geometry.lag_frames + 1
+    min_frames = 1 if request.opening else geometry.lag_frames + 1
     arrays = {
-      "prefix": (request.prefix, geometry.state_width, least_frames, geometry.prefix_frames),
+      "prefix": (request.prefix, geometry.state_width, min_frames, geometry.prefix_frames),
       "source": (request.source, CHANNELS, geometry.frame_samples, geometry.prefix_frames * geometry.frame_samples),
     }
-  for name, (array, width, least, most) in arrays.items():
-    if array is not None and not (array.shape[1] == width and least <= len(array) <= most and np.isfinite(array).all()):
-      raise BadInput(f"The {name} has the shape {array.shape}. It must have {least} to {most} finite rows of {width}.")
+
+  for name, (array, width, min_rows, max_rows) in arrays.items():
+    if array is not None and not (array.shape[1] == width and min_rows <= len(array) <= max_rows and np.isfinite(array).all()):
+      raise BadInput(f"The {name} has the shape {array.shape}. It must have {min_rows} to {max_rows} finite rows of {width}.")

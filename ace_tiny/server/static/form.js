@@ -92,7 +92,7 @@ const TASK_NAMES = Object.fromEntries([
 ]);
 const OTHER_NAMES = { audio: "Source", audio_codes: "Keep the take's plan" };
 
-/** The server's messages name the fields and tasks of a request, and the page shows labels. */
+/** The server names each field or form part in backticks (see CLIENT_TERMS in messages.py), and the page shows its label there. */
 export function inPageWords(message) {
   const label = (name) => OTHER_NAMES[name] ?? labelOf(inputs[name]) ?? name.replaceAll("_", " ");
   return message

@@ -90,7 +90,7 @@ export class Job {
     if (source) body.append("audio", source.blob);
     // Only an upload is broken off. A short request that is under way could otherwise arrive after its own cancel.
     const signal = source ? this.#abort.signal : AbortSignal.timeout(4 * ANSWER_MS);
-    await json(`${route}?id=${this.#id}`, { method: "POST", body, headers: { Prefer: "respond-async" }, signal });
+    await json(`${route}?id=${this.#id}`, { method: "POST", body, signal });
     await this.#update({ sends: sends + 1 });
   }
 

@@ -2,43 +2,32 @@
 
 import asyncio
 import contextlib
-import sys
+from pathlib import Path
 
 import psutil
 import pytest
 from aiohttp import web
 
+from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.server import jobs as limits
 from ace_tiny.server import model_process
 from ace_tiny.server.jobs import JobQueue
+from ace_tiny.server.messages import ServerSettings
 from ace_tiny.server.model_process import ModelProcess
 
-SCRIPT = """
-import json, os, pathlib, signal, sys, time
-for line in sys.stdin:
-  folder = pathlib.Path(line.strip())
-  wish = (folder / "inputs" / "wish").read_text()
-  if wish == "hang":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-  print(json.dumps({"type": "Step", "stage": wish, "done": os.getpid()}), flush=True)
-  if wish == "die":
-    os.kill(os.getpid(), signal.SIGKILL)
-  while wish == "hang" or (wish == "last" and not (folder / "cancel").exists()):
-    time.sleep(0.01)
-  (folder / "results").mkdir()
-  (folder / "results" / "0.mp3").write_bytes(bytes(100))
-  print(json.dumps({"type": "Outcome", "files": ["0.mp3"]}), flush=True)
-"""
+SETTINGS = ServerSettings(ModelChoice(), "adapters")
 
 
 @pytest.fixture
-def scenario(tmp_path):
-  def run(story, keep_loaded=True):
+def scenario(tmp_path, monkeypatch):
+  monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+
+  def run(steps, keep_loaded=True):
     async def main():
-      jobs = JobQueue(tmp_path, ModelProcess([sys.executable, "-S", "-c", SCRIPT]), keep_loaded)
+      jobs = JobQueue(tmp_path, ModelProcess(SETTINGS, "scripted_model"), keep_loaded)
       work = asyncio.create_task(jobs.work())
       try:
-        await asyncio.wait_for(story(jobs), 60)
+        await asyncio.wait_for(steps(jobs), 60)
       finally:
         work.cancel()
         with contextlib.suppress(asyncio.CancelledError):
@@ -49,9 +38,9 @@ def scenario(tmp_path):
   return run
 
 
-def add(jobs, wish, size_bytes=0):
-  with jobs.place("synth", size_bytes) as job:
-    (job.folder / "inputs" / "wish").write_text(wish)
+def add(jobs, action, size_bytes=0):
+  with jobs.reserve("synth", size_bytes) as job:
+    (job.folder / "inputs" / "action").write_text(action)
   return job
 
 
@@ -60,59 +49,67 @@ async def until(condition):
     await asyncio.sleep(0.01)
 
 
-async def finished(jobs, wish="finish"):
-  await (job := add(jobs, wish)).ended.wait()
+async def finished(jobs, action="finish"):
+  job = add(jobs, action)
+  await until(lambda: job.status != "running")
   return job
 
 
-@pytest.mark.parametrize(("wish", "keeps_its_process"), [("last", True), ("hang", False)])
-def test_cancelling_frees_the_queue_and_kills_only_what_will_not_stop(scenario, monkeypatch, wish, keeps_its_process):
+@pytest.mark.parametrize(("action", "keeps_its_process"), [("last", True), ("hang", False)])
+def test_cancelling_frees_the_queue_and_kills_only_what_will_not_stop(scenario, monkeypatch, action, keeps_its_process):
   if not keeps_its_process:
     monkeypatch.setattr(model_process, "CANCEL_GRACE_S", 0.05)
-    monkeypatch.setattr(model_process, "TERM_GRACE_S", 0.2)
+    monkeypatch.setattr(model_process, "GRACE_S", 0.2)
 
-  async def story(jobs):
-    first, second, third = add(jobs, wish), add(jobs, "die"), add(jobs, "finish")
-    await until(lambda: first.step.stage == wish)
+  async def steps(jobs):
+    first, second, third = add(jobs, action), add(jobs, "die"), add(jobs, "finish")
+    await until(lambda: first.progress.stage == action)
     assert jobs.describe(third) == {"status": "running", "stage": "queued", "done": 0, "total": 0, "ahead": 2}
     jobs.cancel(second)
     jobs.cancel(first)
     assert jobs.describe(first) == {"status": "cancelled"}
-    await third.ended.wait()
+    await until(lambda: third.status != "running")
     jobs.cancel(third)
     assert [job.status for job in (first, second, third)] == ["cancelled", "cancelled", "done"]
-    assert (third.step.done == first.step.done) == psutil.pid_exists(first.step.done) == keeps_its_process
+    assert (third.progress.done == first.progress.done) == psutil.pid_exists(first.progress.done) == keeps_its_process
     assert list(third.folder.parent.iterdir()) == [third.folder]
 
-  scenario(story)
+  scenario(steps)
 
 
-@pytest.mark.parametrize(("wish", "cause"), [("die", "lack of memory"), ("hang", "stood still")])
-def test_a_lost_process_fails_its_job_alone(scenario, monkeypatch, wish, cause):
-  async def story(jobs):
+@pytest.mark.parametrize(("action", "cause"), [("die", "lack of memory"), ("hang", "stood still")])
+def test_a_lost_process_fails_its_job_alone(scenario, monkeypatch, action, cause):
+  async def steps(jobs):
     await finished(jobs)
     with monkeypatch.context() as hurry:
-      hurry.setattr(model_process, "STALL_S", 0.2 if wish == "hang" else 60)
-      hurry.setattr(model_process, "TERM_GRACE_S", 0.2)
-      assert cause in jobs.describe(await finished(jobs, wish))["error"]
+      hurry.setattr(model_process, "STALL_S", 0.2 if action == "hang" else 60)
+      hurry.setattr(model_process, "GRACE_S", 0.2)
+      assert cause in jobs.describe(await finished(jobs, action))["error"]
     assert (await finished(jobs)).status == "done"
 
-  scenario(story)
+  scenario(steps)
+
+
+def test_an_error_of_the_model_process_is_worded_for_the_client(scenario):
+  async def steps(jobs):
+    assert jobs.describe(await finished(jobs, "refuse")) == {"status": "failed", "error": "Use `synth_model` base."}
+
+  scenario(steps)
 
 
 def test_without_keep_loaded_the_process_lasts_while_jobs_wait(scenario):
-  async def story(jobs):
+  async def steps(jobs):
     first, second = add(jobs, "finish"), await finished(jobs)
-    assert first.step.done == second.step.done
-    await until(lambda: not psutil.pid_exists(first.step.done))
+    assert first.progress.done == second.progress.done
+    await until(lambda: not psutil.pid_exists(first.progress.done))
     assert (await finished(jobs)).status == "done"
 
-  scenario(story, keep_loaded=False)
+  scenario(steps, keep_loaded=False)
 
 
 def test_the_queue_is_bounded_in_jobs_and_in_bytes(scenario):
-  async def story(jobs):
-    with jobs.place("synth", 2 << 30) as uploading, pytest.raises(web.HTTPServiceUnavailable):
+  async def steps(jobs):
+    with jobs.reserve("synth", 2 << 30) as uploading, pytest.raises(web.HTTPServiceUnavailable):
       add(jobs, "finish", 1)
     waiting = [uploading, *(add(jobs, "finish") for _ in range(63))]
     with pytest.raises(web.HTTPServiceUnavailable):
@@ -121,16 +118,14 @@ def test_the_queue_is_bounded_in_jobs_and_in_bytes(scenario):
       jobs.cancel(job)
     assert (await finished(jobs)).status == "done"
 
-  scenario(story)
+  scenario(steps)
 
 
-@pytest.mark.parametrize(
-  ("limit", "value", "kept"), [("MOST_KEPT", 3, 3), ("MOST_KEPT_BYTES", 250, 2), ("MOST_KEPT_BYTES", 1, 1)]
-)
+@pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_KEPT", 3, 3), ("MAX_KEPT_BYTES", 250, 2), ("MAX_KEPT_BYTES", 1, 1)])
 def test_the_oldest_results_go_but_never_for_cancelled_jobs(scenario, monkeypatch, tmp_path, limit, value, kept):
   monkeypatch.setattr(limits, limit, value)
 
-  async def story(jobs):
+  async def steps(jobs):
     done, first_cancelled = [await finished(jobs) for _ in range(5)], add(jobs, "finish")
     jobs.cancel(first_cancelled)
     for _ in range(64):
@@ -140,4 +135,4 @@ def test_the_oldest_results_go_but_never_for_cancelled_jobs(scenario, monkeypatc
       with pytest.raises(web.HTTPNotFound):
         jobs.find(gone.id)
 
-  scenario(story)
+  scenario(steps)

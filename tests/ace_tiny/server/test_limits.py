@@ -3,7 +3,7 @@
 import asyncio
 
 from ace_tiny.server import parsing
-from ace_tiny.server.log_stream import Logs
+from ace_tiny.server.responses import LogStream
 from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.guard import guarded_app
 from tests.web import connected
@@ -34,7 +34,7 @@ def test_an_upload_that_stands_still_is_refused(monkeypatch, tmp_path):
 
 def test_the_log_has_32_readers():
   async def read():
-    async with served(Logs().stream) as (url, session):
+    async with served(LogStream().stream) as (url, session):
       return [reader.status for reader in [await session.get(url) for _ in range(33)]]
 
   assert asyncio.run(read()) == [200] * 32 + [503]

@@ -198,7 +198,7 @@ def test_a_bad_value_is_unfolded_and_named_by_its_label(server, browser):
     expect(page.locator("#source-name")).to_have_text("mine.wav")
     page.get_by_label("Action").select_option("Add")
     page.get_by_role("button", name="Make the stem").click()
-    expect(page.locator(".job.failed .stage")).to_have_text(re.compile("The task “Add” needs .* Name one in “Model”."))
+    expect(page.locator(".job.failed .stage")).to_have_text(re.compile("The task “Add” needs .* Use “Model” base."))
     assert page.get_by_label("Model").is_visible()
 
 

@@ -55,20 +55,20 @@ def test_plans_feed_a_batch_framed_as_upstream_frames_it(server):
   assert re.fullmatch(2 * track + rb"--ace-batch-boundary--\r\n", body, re.DOTALL)
 
 
-def test_what_understand_gives_can_be_sent_back_whole(server):
+def test_what_understand_gives_is_a_request_for_synth(server):
   audio = wav(case("vae_encode")["pcm"][0].T)
   job = server.submit("understand", *form(audio=audio, request={"seed": 1, "lm_temperature": 10}))  # It then stops sooner.
   assert server.ended(job)["status"] == "done"
   (json_type, text), (latent_type, latents) = parts_of(server.open(f"{job}&result=1"))
-  [heard] = json.loads(text)
-  assert (json_type, latent_type, len(frames(latents)), heard["audio_codes"].count(",")) == (JSON, LATENTS, 16, 3)
-  again = server.submit("synth", *form(request=server.open(f"{job}&result=1").read(), audio=audio))
+  [described] = json.loads(text)
+  assert (json_type, latent_type, len(frames(latents)), described["audio_codes"].count(",")) == (JSON, LATENTS, 16, 3)
+  again = server.submit("synth", *form(request=server.open(f"{job}&result=1&file=requests.json").read(), audio=audio))
   assert server.ended(again)["files"] == ["0.mp3", "0.vae", "0.json"]
-  assert json.load(server.open(f"{again}&result=1&file=0.json"))["caption"] == heard["caption"]
+  assert json.load(server.open(f"{again}&result=1&file=0.json"))["caption"] == described["caption"]
 
 
-def test_older_spellings_get_the_older_result_at_upstreams_level(server):
-  [(kind, audio)] = parts_of(server.result("synth?wav=1", BELL | {"infer_method": "ode", "instrumental": True}))
+def test_a_wav_is_normalised_to_upstreams_level(server):
+  (kind, audio), _ = parts_of(server.result("synth", BELL | {"output_format": "wav16", "instrumental": True}))
   assert (kind, soundfile.info(io.BytesIO(audio)).subtype) == (WAV, "PCM_16")
   assert np.abs(pcm_of(audio)).max() > 0.999
 
@@ -79,7 +79,7 @@ def test_a_takes_request_makes_it_again_and_names_no_path(server):
   request, first = json.load(server.open(f"{job}&result=1&file=0.json")), parts_of(server.open(f"{job}&result=1"))
   assert (request["adapter"], request["peak_clip"]) == ("lora", None)
   assert first == parts_of(server.result("synth", request)) and first[1] != plain
-  assert server.ask(f"{job}&result=1&file=../order")[0] == 404
+  assert server.ask(f"{job}&result=1&file=../spec")[0] == 404
 
 
 @pytest.mark.parametrize("level", [{}, {"peak_clip": 10}], ids=["unsaid", "as /props lists it"])
@@ -139,7 +139,7 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
     ("synth", [b"[" * 99_999], 400, "not valid JSON"),
     ("synth", [{}], 400, "caption is empty"),
     ("lm", [{}], 400, "caption is empty"),
-    ("lm?mode=dream", [BELL], 400, "inspire"),
+    ("lm", [BELL | {"lm_mode": "dream"}], 400, "inspire"),
     ("synth", [BELL | {"bpm": "\ud800"}], 400, "whole number"),
     ("synth", [BELL | {"durration": 5}], 400, "nearest is `duration`"),
     ("synth", [BELL | {"seconds": 5}], 400, "nearest is `duration`"),
@@ -151,7 +151,7 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
     ("synth", [BELL | {"duration": 601}], 400, "600"),
     ("synth", [BELL | {"task_type": "repaint"}], 400, "form part `audio`"),
     ("synth", form(request={"task_type": "lego"}, src_latents=bytes(2560)), 400, "`synth_model`"),
-    ("synth", [BELL | {"synth_model": "base"}], 400, "The DiT base is not in"),
+    ("synth", [BELL | {"synth_model": "base"}], 400, "`synth_model` base is not in"),
     ("synth", [BELL | {"vae": "other"}], 400, "Choose from"),
     ("lm", [BELL | {"lm_model": "other"}], 400, "no planner"),
     ("synth", [BELL | {"adapter": "private"}], 400, "Choose from: lora."),
@@ -177,4 +177,5 @@ def test_a_refusal_is_json_with_its_cause_and_leaves_nothing(server, route, body
   before = set(server.scratch.glob("ace-tiny-jobs-*/*"))
   code, answer = server.ask(route, *body)
   assert code == status and cause in answer["error"]
+  assert not re.search("--(dit|src-audio)", answer["error"])
   assert set(server.scratch.glob("ace-tiny-jobs-*/*")) <= before

@@ -1,4 +1,4 @@
-"""The command's own life."""
+"""`ace-tiny serve` as a process: its options, its start, and how it ends."""
 
 import contextlib
 import shutil
@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ace_tiny.cli.main import run
-from ace_tiny.system.temporary_folder import jobs_folder
+from ace_tiny.system.files import jobs_folder
 from tests.ace_tiny.server.rig import form, parts_of, serving
 from tests.composer.rig import is_gone, until
 from tests.material import CASES, MINIATURE
@@ -41,14 +41,16 @@ def test_a_scale_of_1_wins_over_the_servers_own(server, tmp_path):
     assert scaled.ask(f"{job}&result=1&file=0.json")[1]["adapter_scale"] == 1
 
 
-def test_sync_with_a_token_and_no_planner(tmp_path):
+def test_a_token_no_planner_and_a_clean_exit(tmp_path):
   model = shutil.copytree(MINIATURE, tmp_path / "model", ignore=shutil.ignore_patterns("*-lm-*", "*-xl-*"))
   bearer = {"Authorization": f"Bearer {TOKEN}"}
-  with serving(tmp_path, "--sync", "--token", TOKEN, model=model) as server:
+  with serving(tmp_path, "--token", TOKEN, model=model) as server:
     assert [server.ask("synth", BELL)[0], server.ask("logs")[0], server.ask("lm", BELL, bearer)[0]] == [401, 401, 501]
-    assert [kind for kind, _ in parts_of(server.open("synth", BELL | {"batch_size": 2}, bearer))] == ["audio/mpeg"] * 2
+    job = server.submit("synth", BELL | {"synth_batch_size": 2}, bearer) + f"&token={TOKEN}"
+    assert server.ended(job)["status"] == "done"
+    assert [kind for kind, _ in parts_of(server.open(f"{job}&result=1"))].count("audio/mpeg") == 2
     until(lambda: not server.process.children())
-    server.submit("synth", LONG, bearer | {"Prefer": "respond-async"})
+    server.submit("synth", LONG, bearer)
     [child] = until(server.process.children)
     server.process.terminate()
     assert server.process.wait() == 0 and is_gone(child) and not list(server.scratch.glob("ace-tiny-jobs-*"))

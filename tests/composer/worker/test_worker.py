@@ -5,25 +5,25 @@ from ace_tiny.system.child_process import ChildProcess
 from composer.backends.base import BackendSpec
 from composer.protocol.sockets import Peer
 from composer.protocol.worker import Compose, FromWorker, Heartbeat, Hello, Ping, Ready
-from composer.worker.deadlines import Deadlines, Stopwatch
+from composer.worker.deadlines import Deadlines, StageTimer
 from composer.worker.service import WorkerSpec
 from tests.composer.rig import SCRIPTED, until
 
 
 def test_the_deadline_follows_the_speed_of_the_machine():
   now = [0.0]
-  watch = Stopwatch(Deadlines(), lambda: now[0])
+  timer = StageTimer(Deadlines(), lambda: now[0])
 
   def overdue_after(stage, seconds):
-    watch.begin(stage)
+    timer.begin(stage)
     now[0] += seconds
-    return watch.overdue() is not None
+    return timer.overdue() is not None
 
   assert [overdue_after("loading", 600), overdue_after("composing", 12), overdue_after("composing", 10)] == [False] * 3
-  timing = watch.stop(whole=True)
+  timing = timer.stop(whole=True)
   assert (timing.compose_s, timing.prepare_s, timing.step_s) == (22, 0, 12)
   now[0] += 1e6
-  assert watch.overdue() is None
+  assert timer.overdue() is None
   assert [overdue_after("composing", 95), overdue_after("composing", 97), overdue_after("loading", 901)] == [False, True, True]
 
 
