@@ -1,9 +1,7 @@
-"""What the planner reads, in the forms that it was trained on.
-
-The planner's vocabulary: text, then a few marks, then the audio codes.
-"""
+"""The planner's tokenizer, and its prompts in the chat templates that it was trained on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import yaml
 
@@ -14,27 +12,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import INSTRUCTIONS, INSTRUMENTAL
 from ace_tiny.request import CODEBOOK_SIZE, Request
 
-MARKS = vocabulary.TURN_START, vocabulary.TURN_END, vocabulary.THINK, vocabulary.THINK_END, vocabulary.FIRST_CODE
-
-
-class Tokens:
-  def __init__(self, planner: NetworkWeights[TextConfig]):
-    known, path, size = planner.store.vocabulary(), planner.store.path, planner.config.vocab_size
-    if missing := [mark for mark in MARKS if known.added.get(mark, size) >= size]:
-      raise BadInput(f"{path} is no planner: it has no token {missing[0]}. Use one of the acestep-5Hz-lm models.")
-    self._bpe = known.bpe(path)
-    self.turn_start, self.turn_end, self.think, self.think_end, first_code = (known.added[mark] for mark in MARKS)
-    self.text = range(len(known.tokens))
-    self.prose = range(self.turn_end + 1)  # the rows of the head that writing needs
-    self.codes = range(first_code, min(size, first_code + CODEBOOK_SIZE))  # The published models have more, which mean nothing.
-
-  def encode(self, text: str) -> list[int]:
-    """As text, even where it spells a mark or a code."""
-    return list(self._bpe.encode(text).ids)
-
-  def decode(self, ids: Sequence[int]) -> str:
-    return str(self._bpe.decode(list(ids)))
-
+SPECIAL_TOKENS = vocabulary.TURN_START, vocabulary.TURN_END, vocabulary.THINK, vocabulary.THINK_END, vocabulary.FIRST_CODE
 
 GENERATE = INSTRUCTIONS["cover"]
 INSPIRE = "Expand the user's input into a more detailed and specific musical description:"
@@ -43,12 +21,35 @@ UNDERSTAND = "Understand the given musical conditions and describe the audio sem
 NO_INPUT = "NO USER INPUT"
 
 
+class PlannerTokenizer:
+  """Encodes and decodes text, and knows the layout of the vocabulary: text, then a few special tokens, then the audio codes."""
+
+  def __init__(self, weights: NetworkWeights[TextConfig]):
+    known = weights.store.vocabulary()
+    path = weights.store.path
+    size = weights.config.vocab_size
+    if missing := [token for token in SPECIAL_TOKENS if known.added.get(token, size) >= size]:
+      raise BadInput(f"{path} is no planner: it has no token {missing[0]}. Use one of the acestep-5Hz-lm models.")
+    self._bpe = known.bpe(path)
+    self.turn_start, self.turn_end, self.think, self.think_end, first_code = (known.added[token] for token in SPECIAL_TOKENS)
+    self.text = range(len(known.tokens))
+    self.prose = range(self.turn_end + 1)  # the rows of the head that writing needs
+    self.codes = range(first_code, min(size, first_code + CODEBOOK_SIZE))  # The published models have more, which mean nothing.
+
+  def encode(self, text: str) -> list[int]:
+    """Encodes it as plain text, even where it spells a special token or a code."""
+    return list(self._bpe.encode(text).ids)
+
+  def decode(self, ids: Sequence[int]) -> str:
+    return str(self._bpe.decode(list(ids)))
+
+
 def is_instrumental(request: Request) -> bool:
   return request.lyrics.strip().lower() == INSTRUMENTAL.lower()
 
 
 def known_fields(request: Request) -> dict[str, int | str]:
-  """Those of the reasoning block that the request gives, as the block spells them."""
+  """The fields of the reasoning block that the request gives, as the block spells them."""
   fields = {
     "bpm": request.bpm,
     "caption": request.caption,
@@ -57,25 +58,15 @@ def known_fields(request: Request) -> dict[str, int | str]:
     "language": request.vocal_language,
     "timesignature": request.timesignature.removesuffix("/4"),
   }
-  return {
-    name: int(text) if (text := str(value)).isdecimal() and len(text) < 9 else text for name, value in fields.items() if value
-  }
+  texts = {name: str(value) for name, value in fields.items() if value}
+  return {name: int(text) if text.isdecimal() and len(text) < 9 else text for name, text in texts.items()}
 
 
-class Prompts:
-  def __init__(self, tokens: Tokens):
-    self._tokens = tokens
+@dataclass(frozen=True)
+class ChatTemplates:
+  """Builds the token ids of the prompt for each of the planner's tasks. Guidance leads away from the `_null` prompts."""
 
-  def _chat(self, instruction: str, user: str, codes: Sequence[int] = ()) -> list[int]:
-    """The assistant's turn is left open."""
-    t, ids = self._tokens, []
-    for turn in t.encode(f"system\n# Instruction\n{instruction}\n\n"), [*t.encode(f"user\n{user}"), *codes]:
-      ids += [t.turn_start, *turn, t.turn_end, *t.encode("\n")]
-    return [*ids, t.turn_start, *t.encode("assistant\n")]
-
-  def _reasoning(self, block: str) -> list[int]:
-    t = self._tokens
-    return [t.think, *t.encode(f"\n{block}\n"), t.think_end, *t.encode("\n\n")]
+  tokens: PlannerTokenizer
 
   def generate(self, request: Request) -> list[int]:
     return self._chat(GENERATE, f"{_song(request.caption, request.lyrics)}\n")
@@ -91,7 +82,7 @@ class Prompts:
     return self._chat(FORMAT, _song(request.caption, request.lyrics))
 
   def understand(self, codes: Sequence[int]) -> list[int]:
-    known = self._tokens.codes  # Only the miniature lacks some, and to it one means as little as another.
+    known = self.tokens.codes  # Only the miniature lacks some, and to it one means as little as another.
     return self._chat(UNDERSTAND, "", [known[code % len(known)] for code in codes])
 
   def codes(self, request: Request) -> list[int]:
@@ -100,6 +91,16 @@ class Prompts:
 
   def codes_null(self, request: Request) -> list[int]:
     return self._chat(GENERATE, _negative(request) or NO_INPUT) + self._reasoning("")
+
+  def _chat(self, instruction: str, user: str, codes: Sequence[int] = ()) -> list[int]:
+    """A system turn and a user turn. The assistant's turn is left open."""
+    tokens = self.tokens
+    turns = tokens.encode(f"system\n# Instruction\n{instruction}\n\n"), [*tokens.encode(f"user\n{user}"), *codes]
+    ids = [token for turn in turns for token in (tokens.turn_start, *turn, tokens.turn_end, *tokens.encode("\n"))]
+    return [*ids, tokens.turn_start, *tokens.encode("assistant\n")]
+
+  def _reasoning(self, block: str) -> list[int]:
+    return [self.tokens.think, *self.tokens.encode(f"\n{block}\n"), self.tokens.think_end, *self.tokens.encode("\n\n")]
 
 
 def _song(caption: str, lyrics: str) -> str:

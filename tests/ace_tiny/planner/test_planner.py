@@ -63,7 +63,7 @@ def test_the_count_of_codes_is_exact(planner):
 
 
 def test_a_batch_is_its_consecutive_seeds_planned_alone(planner, monkeypatch):
-  monkeypatch.setattr("ace_tiny.planner.planner.AT_ONCE", 2)
+  monkeypatch.setattr("ace_tiny.planner.planner.MAX_BATCH", 2)
   request = Request("jazz", duration=1, seed=5, lm_seed=40)
   plans = planner.plan(replace(request, lm_batch_size=3))
   assert plans == [planner.plan(replace(request, seed=5 + i, lm_seed=40 + i))[0] for i in range(3)]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ace_tiny.planner.sampling import TokenSampler
+from ace_tiny.planner.generation import TokenSampler
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from ace_tiny.planner.constrained_decoding import Description
-from ace_tiny.planner.sampling import TokenSampler
+from ace_tiny.planner.constrained_decoding import DescriptionDecoder
+from ace_tiny.planner.generation import TokenSampler
 from tests.ace_tiny.planner.oracle import TOKENIZER, ids
 
 BLOCK = re.compile(
@@ -16,16 +16,16 @@ BLOCK = re.compile(
 )
 
 
-def converse(planner, model, given=(), seed=0):
+def decode(planner, model, given=(), seed=0):
   """The fields, what the model was given to read, and the room that was set aside for it."""
-  description = Description(planner.tokens, TokenSampler(1, 0, 1, np.random.default_rng(seed)), dict(given), True, 80)
-  reply = description.reply()
+  decoder = DescriptionDecoder(planner.tokens, TokenSampler(1, 0, 1, np.random.default_rng(seed)), dict(given), True, 80)
+  reply = decoder.reply()
   read = list(next(reply))
   try:
     while True:
       read += reply.send(model(read).astype(np.float32))
   except StopIteration as end:
-    return end.value, read, description.most_tokens
+    return end.value, read, decoder.max_tokens
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_what_a_trained_model_would_write_is_read_back(planner, monkeypatch, wri
     f"<think>\nbpm: 83\ncaption: {written}\nduration: 188\nkeyscale: F♯ minor\nlanguage: fr\ntimesignature: 3\n</think>"
     "\n\n# Lyric\n[Verse]\nl'été\n<|im_end|>"
   )
-  fields, read, _ = converse(planner, lambda read: 100 * np.equal(planner.tokens.prose, script[len(read)]), {"bpm": 83})
+  fields, read, _ = decode(planner, lambda read: 100 * np.equal(planner.tokens.prose, script[len(read)]), {"bpm": 83})
   metadata = {"duration": "188", "keyscale": "F♯ minor", "language": "fr", "timesignature": "3"}
   assert fields == metadata | {"caption": caption, "lyrics": "[Verse]\nl'été"} and read == script[:-1]
 
@@ -50,7 +50,7 @@ def test_what_a_trained_model_would_write_is_read_back(planner, monkeypatch, wri
 @pytest.mark.parametrize("seed", range(12))
 def test_whatever_the_logits_the_reply_is_well_formed(planner, seed):
   random, marks = np.random.default_rng(seed), np.array(planner.tokens.prose) >= ids("<|endoftext|>")[0]
-  fields, read, room = converse(planner, lambda _: random.normal(0, 3, len(marks)) + 20 * marks * (seed % 2), seed=seed)
+  fields, read, room = decode(planner, lambda _: random.normal(0, 3, len(marks)) + 20 * marks * (seed % 2), seed=seed)
   block = BLOCK.fullmatch(TOKENIZER.decode(read, skip_special_tokens=False))
   assert block.groups() == tuple(fields[name] for name in ("bpm", "duration", "keyscale", "language", "timesignature"))
   assert 30 <= int(fields["bpm"]) <= 300 and 10 <= int(fields["duration"]) <= 600 and len(read) <= room
@@ -60,5 +60,5 @@ def test_whatever_the_logits_the_reply_is_well_formed(planner, seed):
 
 def test_a_cut_in_what_the_planner_writes_is_told(planner, caplog):
   [word, *_] = ids("a")
-  converse(planner, lambda _: 100.0 * (np.arange(len(planner.tokens.prose)) == word))
+  decode(planner, lambda _: 100.0 * (np.arange(len(planner.tokens.prose)) == word))
   assert ["caption is cut" in caplog.text, "lyrics are cut at its limit of 80" in caplog.text] == [True, True]
