@@ -1,1 +1,1 @@
-"""Teaching the DiT someone's own music: a LoRA, trained through the same code that generates."""
+"""LoRA training on a user's own music, through the same code that generates."""

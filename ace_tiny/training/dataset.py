@@ -1,4 +1,4 @@
-"""Finding the clips of a folder or of a table, each with what is known of it."""
+"""Finds the audio clips of a folder or a table, and matches each with its metadata."""
 
 import logging
 import os
@@ -13,7 +13,6 @@ from ace_tiny.audio.formats import INPUT_SUFFIXES
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.training import metadata
-from ace_tiny.training import metadata as sidecars
 from ace_tiny.training.metadata import NotATable, Tags
 from ace_tiny.training.run_folder import RunFolder
 
@@ -26,6 +25,8 @@ MAX_FILES = 200_000
 
 @dataclass(frozen=True)
 class Clip:
+  """An audio file to train on, and its tags."""
+
   path: Path
   name: str  # its place within the data set
   tags: Tags
@@ -35,13 +36,15 @@ class Clip:
     return "caption" in self.tags or "custom_tag" in self.tags
 
   def prompt(self, guesses: Tags, caption: str | None) -> Prompt:
-    """What the clip was given, then `caption`, then what was guessed, and last of all the words of its name."""
+    """The clip's prompt: from its own tags, then `caption`, then what was guessed, and last of all the words of its name."""
     words = " ".join(re.findall(r"[^\W_]+", self.path.stem)) or "music"
     return metadata.prompt_of(guesses | ({"caption": caption} if caption else {}) | self.tags, words)
 
 
 @dataclass
 class Dataset:
+  """The clips to train on, and those that are skipped."""
+
   clips: list[Clip] = field(default_factory=list)
   skipped: dict[str, str] = field(default_factory=dict)  # why, by name
 
@@ -51,21 +54,24 @@ class Dataset:
 
 
 def find(source: Path) -> Dataset:
-  """Every audio file under a folder, or those that a table lists. A clip's own sidecars win over a table."""
-  if not source.is_dir() and source.suffix.lower() not in TABLES:
+  """Finds every audio file under a folder, or those that a table lists. A clip's own sidecars win over a table."""
+  is_folder = source.is_dir()
+  if not is_folder and source.suffix.lower() not in TABLES:
     raise BadInput(f"{source} is neither a folder nor a CSV or JSON table. Name the folder that holds the audio.")
-  root, dataset = source if source.is_dir() else source.parent, Dataset()
+  root = source if is_folder else source.parent
   paths = list(_walk(root))
-  files, audio = {_folded(path): path for path in paths}, [path for path in paths if path.suffix.lower() in INPUT_SUFFIXES]
+  files = {_folded(path): path for path in paths}
+  audio = [path for path in paths if path.suffix.lower() in INPUT_SUFFIXES]
   json_sidecars = {_folded(f"{stem}.json") for path in audio for stem in (path, path.with_suffix(""))}
   tables = [path for key, path in files.items() if path.suffix.lower() in TABLES and key not in json_sidecars]
   copies = _videos_with_audio(audio)
-  listed = _listed(tables if source.is_dir() else [source], audio, copies, dataset, strict=not source.is_dir())
 
-  for path in sorted({*audio} - copies | {*listed} if source.is_dir() else listed):
+  dataset = Dataset()
+  listed = _read_tables(tables if is_folder else [source], audio, copies, dataset, strict=not is_folder)
+  for path in sorted({*audio} - copies | {*listed} if is_folder else listed):
     name = _printable(path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name)
     try:
-      dataset.clips.append(Clip(path, name, sidecars.with_sidecars(listed.get(path, {}), _sidecars(path, files))))
+      dataset.clips.append(Clip(path, name, metadata.with_sidecars(listed.get(path, {}), _find_sidecars(path, files))))
     except BadInput as error:
       dataset.skip(name, error)
   if not dataset.clips:
@@ -74,13 +80,14 @@ def find(source: Path) -> Dataset:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-  """Without hidden files, and without training runs, whose previews are audio too."""
+  """The files under a folder, without hidden ones, and without training runs, whose previews are audio too."""
   count = 0
   for folder, below, names in os.walk(root, onerror=lambda error: log.warning("Cannot read %s.", error.filename)):
     below[:] = sorted(name for name in below if name[0] != "." and not RunFolder(Path(folder, name)).is_run())
-    if (count := count + len(names)) > MAX_FILES:
+    count += len(names)
+    if count > MAX_FILES:
       raise BadInput(f"{root} holds more than {MAX_FILES:,} files. Put the music in a folder of its own.")
-    yield from (path for name in sorted(names) if name[0] != "." and not (path := Path(folder, name)).is_fifo())
+    yield from (Path(folder, name) for name in sorted(names) if name[0] != "." and not Path(folder, name).is_fifo())
 
 
 def _videos_with_audio(paths: list[Path]) -> set[Path]:
@@ -97,13 +104,15 @@ def _printable(name: str) -> str:
   return name.encode(errors="replace").decode()
 
 
-def _listed(tables: list[Path], audio: list[Path], copies: set[Path], dataset: Dataset, strict: bool) -> dict[Path, Tags]:
-  """A table from another computer has other folders in it, so a file that is not where it says is sought by its name."""
-  by_name, listed = defaultdict(list), dict[Path, Tags]()
+def _read_tables(tables: list[Path], audio: list[Path], copies: set[Path], dataset: Dataset, strict: bool) -> dict[Path, Tags]:
+  """The tags that the tables give each file. One that is not at its path, as on another computer, is sought by its name."""
+  by_name = defaultdict(list)
   for path in audio:
     for name in (path.name,) if path in copies else (path.name, path.stem):
       by_name[_folded(name)].append(path)
   known = {os.path.abspath(path): path for path in audio}  # noqa: PTH100
+
+  listed: dict[Path, Tags] = {}
   for table in tables:
     try:
       rows = metadata.read_table(table)
@@ -124,8 +133,8 @@ def _listed(tables: list[Path], audio: list[Path], copies: set[Path], dataset: D
   return listed
 
 
-def _sidecars(audio: Path, files: dict[str, Path]) -> list[tuple[str, Path]]:
-  """Each with its ending, in the order of `sidecars.ENDINGS`."""
-  named = ((ending, Path(f"{stem}{ending}")) for ending in sidecars.ENDINGS for stem in (audio, audio.with_suffix("")))
+def _find_sidecars(audio: Path, files: dict[str, Path]) -> list[tuple[str, Path]]:
+  """The clip's sidecar files, each with its ending, in the order of `metadata.SIDECAR_ENDINGS`."""
+  named = ((ending, Path(f"{stem}{ending}")) for ending in metadata.SIDECAR_ENDINGS for stem in (audio, audio.with_suffix("")))
   found = ((ending, files.get(_folded(path), path)) for ending, path in named)
   return [(ending, path) for ending, path in found if os.path.isfile(path)]  # noqa: PTH113

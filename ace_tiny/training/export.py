@@ -1,4 +1,4 @@
-"""An adapter in the forms that other programs want: one file for ComfyUI, or a whole checkpoint."""
+"""Exports an adapter for other programs, as one file for ComfyUI or merged into a whole checkpoint."""
 
 from pathlib import Path
 
@@ -16,20 +16,24 @@ from ace_tiny.units import Floats
 
 
 def write_comfyui(adapter: Adapter, path: Path) -> None:
-  """The strength goes into each alpha."""
+  """Writes a LoRA with ComfyUI's keys. The strength goes into each alpha."""
   arrays: dict[str, Floats] = {}
   for name, delta in adapter.deltas.items():
     if not isinstance(delta, adapters.LoraDelta):
       raise BadInput("This adapter is a LoKr or a DoRA, which --comfyui cannot write. Use its own file, or --merged.")
-    module, alpha = "diffusion_model." + name.removesuffix(".weight"), adapter.strength * delta.gain * len(delta.down)
-    arrays |= {f"{module}.lora_down.weight": delta.down, f"{module}.lora_up.weight": delta.up}
-    arrays[f"{module}.alpha"] = np.array(alpha, np.float32)
+    module = "diffusion_model." + name.removesuffix(".weight")
+    arrays |= {
+      f"{module}.lora_down.weight": delta.down,
+      f"{module}.lora_up.weight": delta.up,
+      f"{module}.alpha": np.array(adapter.strength * delta.gain * len(delta.down), np.float32),
+    }
   write_floats(path, arrays, {"format": "pt"})
 
 
 def write_merged(checkpoint: Checkpoint, adapter: Adapter, root: Path) -> None:
-  """The matrices that change are stored in FP32, since 16 bits would round away much of the change."""
-  dit, type_names = checkpoint.dit, {dtype: name for name, dtype in FLOAT_TYPES.items()}
+  """Writes a copy of the checkpoint. The matrices that change are in FP32, since 16 bits would round away much of the change."""
+  dit = checkpoint.dit
+  type_names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
   if files := [part.store.path for part in (dit, checkpoint.vae, checkpoint.text) if part.store.path.is_file()]:
     raise BadInput(f"--merged copies the hub's layout, and {files[0]} is GGUF. Merge into the original, then use `quantize`.")
   plan: Plan = {

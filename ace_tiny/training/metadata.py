@@ -1,7 +1,4 @@
-"""The files beside a clip. `song.txt` holds lyrics for the official trainer, and a caption for most others.
-
-What is known of each clip, from the text files, tables and JSON that people and other trainers write.
-"""
+"""Reads a clip's caption, lyrics, tempo and key from the tables and sidecar files that people and other trainers write."""
 
 import csv
 import io
@@ -13,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ace_tiny import lyric_files
 from ace_tiny.errors import BadInput
 from ace_tiny.lyric_files import SECTION, read_lyrics, without_timing
 from ace_tiny.prompt import INSTRUMENTAL, Prompt, plain_hint, require_key, require_time_signature
@@ -24,7 +22,7 @@ MAX_BYTES = 32 << 20
 TITLE_LINES = 20  # that may stand above a table's header
 SEPARATORS = ",;\t|"
 # Each field's names, in order of preference, without case, spaces or punctuation.
-NAMES = {
+FIELD_NAMES = {
   "file": ("audiopath", "filename", "file", "filepath", "path", "audio", "audiofile"),
   "caption": ("caption", "prompt", "description", "text", "tags"),
   "lyrics": ("lyrics", "lyric", "rawlyrics"),
@@ -40,6 +38,23 @@ GENRE_SEED = 42  # with which the official trainer picks the clips that train on
 BLANKS = ("", "n/a", "na", "#n/a", "null", "none", "nan", "-")
 UNKNOWN = ("unknown", "auto", "?", "0")  # for a key or a time signature
 
+# The endings of sidecar files. `song.txt` holds lyrics for the official trainer, and a caption for most others.
+TIMED = (".vtt", ".srt", ".lrc")
+CAPTIONS = ("_prompt.txt", ".caption.txt")
+LYRICS = ("_lyrics.txt", ".lyrics.txt")
+SIDECAR_ENDINGS = (*TIMED, ".json", ".txt", *CAPTIONS, *LYRICS)  # The later ones win.
+MIN_SUNG_LINES, MAX_SUNG_CHARACTERS = 4, 70  # the shape of lyrics that have no tags
+TAG_LINE = re.compile(r"\[[^\[\]]*\]")
+# Captions are made of such words, and songs seldom have them.
+MUSIC_TERM = re.compile(
+  r"\b(bpm|tempo|genre|mood|style|track|(major|minor) key|instrument(al)?|vocal(ist)?|singer|rapper|choir|melod(y|ic)|"
+  r"harmon(y|ies)|chord|riff|groove|rhythm|reverb|arpeggio|production|acoustic|electr(ic|onic)|analog|distorted|piano|guitar|"
+  r"bass(line)?|drum|percussion|snare|hi.hat|synth\w*|pad|strings|violin|cello|brass|trumpet|sax(ophone)?|flute|organ|vinyl|"
+  r"orchestra(l)?|ambient|jazz|pop|hip.hop|lo.?fi|boom bap|techno|edm|funk|folk|metal|punk|indie|reggae|ballad|classical|"
+  r"cinematic|atmospher(e|ic)|upbeat|energetic|mellow|melanchol(y|ic)|dreamy|calm|chill|relax(ed|ing))s?\b",
+  re.IGNORECASE,
+)
+
 Tags = dict[str, Any]  # those fields of a Prompt that are known, and perhaps a trigger word as `custom_tag`, with its position
 
 
@@ -47,17 +62,14 @@ class NotATable(BadInput):
   """The file names no audio files."""
 
 
-def read_sidecar(path: Path) -> Tags:
-  if not isinstance(record := _json(read_text(path, MAX_BYTES), path), dict):
-    raise BadInput(f'{path} is not one JSON object. Write it as {{"caption": "..."}}.')
-  return tags_of(record, str(path))
-
-
 def read_table(path: Path) -> list[tuple[str, Tags]]:
-  """Each row's audio file as it is written, and its tags."""
-  rows, warnings = [], list[str]()
-  for where, record in (_json_records if path.suffix.lower().startswith(".json") else _csv_records)(path):
-    file, tags = _fields(record).get("file"), tags_of(record, where, warnings.append)
+  """Reads a CSV or JSON table. Returns each row's audio file as it is written, and its tags."""
+  records = _json_records(path) if path.suffix.lower().startswith(".json") else _csv_records(path)
+  rows = []
+  warnings: list[str] = []
+  for where, record in records:
+    file = _fields(record).get("file")
+    tags = tags_of(record, where, warnings.append)
     if file:
       rows.append((file, tags))
     elif tags:
@@ -68,7 +80,10 @@ def read_table(path: Path) -> list[tuple[str, Tags]]:
 
 
 def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] = log.warning) -> Tags:
-  """`warn` is told of a key or a time signature that is none. Such a cell often means something else, so it is left out."""
+  """Normalizes and checks a record.
+
+  `warn` is told of a key or a time signature that is none. Such a cell often means something else, so it is left out.
+  """
   tags: Tags = {name: value for name, value in _fields(record).items() if name != "file"}
   if "language" in tags:
     tags["language"] = plain_hint(tags["language"])
@@ -80,6 +95,7 @@ def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] =
     tags["timesignature"] = beats[1]
   if key := re.fullmatch(r"([A-Ga-g])([#b♯♭]?) ?(?:(m|(?i:min|minor))|M|(?i:maj|major))?", tags.get("keyscale", "")):
     tags["keyscale"] = f"{key[1].upper()}{key[2]} {'minor' if key[3] else 'major'}"
+
   for name, require in (("keyscale", require_key), ("timesignature", require_time_signature)):
     if tags.get(name, "").casefold() in UNKNOWN:
       del tags[name]
@@ -88,6 +104,7 @@ def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] =
     except BadInput as error:
       del tags[name]
       warn(f"In {where}: {error} It is left out.")
+
   try:
     tags["lyrics"] = without_timing(tags.get("lyrics", ""))
     tags = {name: value for name, value in tags.items() if value}  # Other trainers write an unknown tempo as 0.
@@ -95,33 +112,38 @@ def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] =
       raise BadInput(f"`tag_position` is {tags['tag_position']!r:.40}. Use one of {', '.join(TAG_POSITIONS)}.")
     prompt_of(tags, "any")
   except BadInput as error:
-    raise BadInput(f"In {where}: {error}") from error
+    raise BadInput(f"In {where}: ", *error.parts) from error
   return tags
 
 
 def prompt_of(tags: Tags, fallback: str) -> Prompt:
-  """`fallback` is the caption if the tags have neither one nor a trigger word."""
+  """The prompt that the tags describe. `fallback` is the caption if the tags have neither one nor a trigger word."""
   fields = dict(tags)
-  caption, tag, position = fields.pop("caption", ""), fields.pop("custom_tag", ""), fields.pop("tag_position", "prepend")
+  caption = fields.pop("caption", "")
+  tag = fields.pop("custom_tag", "")
+  position = fields.pop("tag_position", "prepend")
   if caption and tag:
     caption = TAG_POSITIONS[position].format(tag=tag, caption=caption)
   return Prompt(caption or tag or fallback, **fields)
 
 
-def _plain(name: str) -> str:
+def _column_key(name: str) -> str:
   return re.sub(r"[\W_]", "", name.casefold())
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, str]:
+  """The record's known fields that are not blank, as text under their own names."""
   values = {}
   for name, value in record.items():
     text = (", ".join(map(str, value)) if isinstance(value, list) else str(value)).replace("\xa0", " ").strip()
     if text.casefold() not in BLANKS:
-      values[_plain(name)] = text
-  return {field: found[0] for field, names in NAMES.items() if (found := [values[name] for name in names if name in values])}
+      values[_column_key(name)] = text
+  return {
+    field: found[0] for field, names in FIELD_NAMES.items() if (found := [values[name] for name in names if name in values])
+  }
 
 
-def _json(text: str, where: object) -> Any:
+def _parse_json(text: str, where: object) -> Any:
   try:
     return json.loads(text)
   except (ValueError, RecursionError) as error:
@@ -130,20 +152,21 @@ def _json(text: str, where: object) -> Any:
 
 def _json_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
   """A list of objects, alone or under `samples`; one object a line; or an object from file names to objects or captions."""
+  text = read_text(path, MAX_BYTES)
   if path.suffix.lower() == ".jsonl":
-    lines = enumerate(read_text(path, MAX_BYTES).split("\n"), 1)
-    records = [_json(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
+    records = [_parse_json(line, f"Line {number} of {path}") for number, line in enumerate(text.split("\n"), 1) if line.strip()]
   else:
-    records = _json(read_text(path, MAX_BYTES), path)
+    records = _parse_json(text, path)
+
   settings = records.get("metadata") if isinstance(records, dict) else None
   if isinstance(records, dict):
     lists = [value for value in records.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     named = {name: value if isinstance(value, dict) else {"caption": value} for name, value in records.items()}
     by_name = [{"file": name} | value for name, value in named.items() if Path(name).suffix or records[name] is value]
     records = lists[0] if len(lists) == 1 else [records] if "file" in _fields(records) else by_name
-  if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-    records = []
-  if not any("file" in _fields(record) for record in records):
+
+  is_table = isinstance(records, list) and all(isinstance(record, dict) for record in records)
+  if not (is_table and any("file" in _fields(record) for record in records)):
     raise NotATable(f'{path} lists no audio files. Write it as [{{"file": "song.flac", "caption": "..."}}].')
   for number, record in enumerate(_with_settings(records, settings) if isinstance(settings, dict) else records, 1):
     yield f"entry {number} of {path}", record
@@ -164,17 +187,19 @@ def _with_settings(samples: list[dict[str, Any]], settings: dict[str, Any]) -> I
 
 def _csv_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
   """The header is the first line with a column for the file, and whichever separator gives it the most known columns."""
-  text, known = read_text(path, MAX_BYTES), {name for names in NAMES.values() for name in names}
+  text = read_text(path, MAX_BYTES)
+  known = {name for names in FIELD_NAMES.values() for name in names}
   for skipped, line in enumerate(text.split("\n", TITLE_LINES)[:TITLE_LINES]):
-    headers = {separator: [_plain(cell) for cell in line.split(separator)] for separator in SEPARATORS}
+    headers = {separator: [_column_key(cell) for cell in line.split(separator)] for separator in SEPARATORS}
     separator = max(headers, key=lambda separator: len(known.intersection(headers[separator])))
-    if set(NAMES["file"]).intersection(headers[separator]) and len(known.intersection(headers[separator])) > 1:
+    if set(FIELD_NAMES["file"]).intersection(headers[separator]) and len(known.intersection(headers[separator])) > 1:
       reader = csv.reader(io.StringIO(text.split("\n", skipped)[-1]), delimiter=separator, skipinitialspace=True, strict=True)
       break
   else:
     raise NotATable(f"{path} has no header that names a `file` column and one such as `caption`. Add one.")
+
   try:
-    header = [_plain(cell) for cell in next(reader)]
+    header = [_column_key(cell) for cell in next(reader)]
     if twice := [name for name in known if header.count(name) > 1]:
       raise BadInput(f"{path} has two columns named {twice[0]}. Keep one.")
     columns = max(i for i, name in enumerate(header, 1) if name)
@@ -182,62 +207,55 @@ def _csv_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
       where = f"line {skipped + reader.line_num} of {path}"
       if any(cell.strip() for cell in row[columns:]):
         raise BadInput(f"There are more cells than columns in {where}. Put text that holds {separator!r} in double quotes.")
-      if [_plain(cell) for cell in row] != header:
+      if [_column_key(cell) for cell in row] != header:
         yield where, dict(zip(header, row, strict=False))
   except csv.Error as error:
     raise BadInput(f"Cannot read line {skipped + reader.line_num} of {path}: {error}. Check its quotes.") from error
 
 
-TIMED = (".vtt", ".srt", ".lrc")
-CAPTIONS = ("_prompt.txt", ".caption.txt")
-LYRICS = ("_lyrics.txt", ".lyrics.txt")
-ENDINGS = (*TIMED, ".json", ".txt", *CAPTIONS, *LYRICS)  # The later ones win.
-MIN_SUNG_LINES, MAX_SUNG_CHARACTERS = 4, 70  # the shape of lyrics that have no tags
-TAG_LINE = re.compile(r"\[[^\[\]]*\]")
-# Captions are made of such words, and songs seldom have them.
-MUSIC_TERM = re.compile(
-  r"\b(bpm|tempo|genre|mood|style|track|(major|minor) key|instrument(al)?|vocal(ist)?|singer|rapper|choir|melod(y|ic)|"
-  r"harmon(y|ies)|chord|riff|groove|rhythm|reverb|arpeggio|production|acoustic|electr(ic|onic)|analog|distorted|piano|guitar|"
-  r"bass(line)?|drum|percussion|snare|hi.hat|synth\w*|pad|strings|violin|cello|brass|trumpet|sax(ophone)?|flute|organ|vinyl|"
-  r"orchestra(l)?|ambient|jazz|pop|hip.hop|lo.?fi|boom bap|techno|edm|funk|folk|metal|punk|indie|reggae|ballad|classical|"
-  r"cinematic|atmospher(e|ic)|upbeat|energetic|mellow|melanchol(y|ic)|dreamy|calm|chill|relax(ed|ing))s?\b",
-  re.IGNORECASE,
-)
-
-
 def with_sidecars(listed: Tags, sidecars: list[tuple[str, Path]]) -> Tags:
   """What a table lists for a clip, and its sidecars over that. Lyrics in a table or JSON may have been edited, so they stay."""
-  tags, endings, lyrics = dict(listed), {ending for ending, _ in sidecars}, Tags()
+  tags = dict(listed)
+  fallback_lyrics: Tags = {}
   for ending, path in sidecars:
     if ending == ".json":
-      tags |= read_sidecar(path)
+      record = _parse_json(read_text(path, MAX_BYTES), path)
+      if not isinstance(record, dict):
+        raise BadInput(f'{path} is not one JSON object. Write it as {{"caption": "..."}}.')
+      tags |= tags_of(record, str(path))
     elif ending in LYRICS:
       tags |= tags_of({"lyrics": read_lyrics(path)}, str(path))
     elif ending in TIMED:
-      lyrics |= tags_of({"lyrics": read_lyrics(path)}, str(path))
+      fallback_lyrics |= tags_of({"lyrics": read_lyrics(path)}, str(path))
     elif ending in CAPTIONS:
       tags |= tags_of({"caption": read_text(path, MAX_BYTES)}, str(path))
+
   given = dict(tags)
   for path in (path for ending, path in sidecars if ending == ".txt"):
-    if _holds_lyrics(path, endings, given):
-      lyrics |= tags_of({"lyrics": read_lyrics(path)}, str(path))
+    text = read_text(path, lyric_files.MAX_BYTES)
+    lyrics = lyric_files.parse_lyrics(text, path)
+    if _holds_lyrics(path, text, lyrics, {ending for ending, _ in sidecars}, given):
+      fallback_lyrics |= tags_of({"lyrics": lyrics}, str(path))
     else:
-      tags |= tags_of({"caption": read_text(path, MAX_BYTES)}, str(path))
-  return tags | lyrics if tags.get("lyrics", INSTRUMENTAL) == INSTRUMENTAL else tags
+      tags |= tags_of({"caption": text}, str(path))
+  return tags | fallback_lyrics if tags.get("lyrics", INSTRUMENTAL) == INSTRUMENTAL else tags
 
 
-def _holds_lyrics(path: Path, endings: set[str], given: Tags) -> bool:
-  """What is given elsewhere tells what is left for `song.txt` to hold, and else its text does."""
-  text = read_lyrics(path)
+def _holds_lyrics(path: Path, text: str, lyrics: str, endings: set[str], given: Tags) -> bool:
+  """Whether `song.txt` holds lyrics, and not a caption. `lyrics` is its `text` parsed as such.
+
+  What the clip's other sidecars give tells what is left for it to hold, and else its text does.
+  """
   if "caption" in given:
-    return bool(text.split() != given["caption"].split())
-  lines = [line.strip() for line in text.splitlines() if line.strip()]
-  is_timed = text != read_text(path, MAX_BYTES).strip()
+    return bool(lyrics.split() != given["caption"].split())
+  lines = [line.strip() for line in lyrics.splitlines() if line.strip()]
+  is_timed = lyrics != text.strip()
   is_tagged = any(TAG_LINE.fullmatch(line) or (len(lines) > 1 and SECTION.match(line)) for line in lines)
-  if is_timed or is_tagged or text == given.get("lyrics") or not endings.isdisjoint(CAPTIONS):
+  if is_timed or is_tagged or lyrics == given.get("lyrics") or not endings.isdisjoint(CAPTIONS):
     return True
   if len(lines) < 2 or not endings.isdisjoint(LYRICS):
     return False
+
   sung = sum(len(line) <= MAX_SUNG_CHARACTERS and not MUSIC_TERM.search(line) for line in lines)
   is_lyrics = len(lines) >= MIN_SUNG_LINES and 2 * sung > len(lines)
   kind, other = ("lyrics", ".caption.txt") if is_lyrics else ("a caption", ".lyrics.txt")

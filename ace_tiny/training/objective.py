@@ -1,4 +1,4 @@
-"""The model's own training objective, and the examples that each step draws for it.
+"""The flow-matching objective, and the examples that each step draws for it.
 
 With clean latents x0 and noise e, the DiT sees x_t = t e + (1 - t) x0 at r = t. The loss is the mean of (DiT - (e - x0))^2.
 An example depends only on the seed and on its number, so a run that resumes needs no generator's state.
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 TIME_MEAN = -0.4  # of the logit of t
 CONDITION_DROPOUT = 0.15
-SHORT_SHARE = 1 / 3
+SHORT_SHARE = 1 / 3  # of the longest clip, up to which clips get a smaller padded shape
 ORDER, TRAINING, FIXED = range(3)  # streams of random numbers
 
 
 @dataclass(frozen=True)
 class Example:
+  """One crop of latents, with its noise, its time and its condition."""
+
   clean: Floats
   noise: Floats
   t: float
@@ -37,19 +39,21 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Examples:
+class ExampleSampler:
+  """Draws training examples from the preprocessed clips."""
+
   clips: Sequence["PreprocessedClip"]
   crop_frames: int
   null_condition: Floats  # one row
   seed: int
 
   def draw(self, number: int) -> Example:
-    """Each pass over the clips takes every one once, in a new order."""
+    """The run's example of this number. Each epoch takes every clip once, in a new order."""
     epoch, place = divmod(number, len(self.clips))
-    clip = self.clips[np.random.default_rng([self.seed, ORDER, epoch]).permutation(len(self.clips))[place]]
+    order = np.random.default_rng([self.seed, ORDER, epoch]).permutation(len(self.clips))
     rng = np.random.default_rng([self.seed, TRAINING, number])
     t = 1 / (1 + np.exp(-rng.normal(TIME_MEAN, 1, 2).max()))
-    return self._example(clip, rng, float(t), dropped=rng.random() < CONDITION_DROPOUT)
+    return self._example(self.clips[order[place]], rng, float(t), dropped=rng.random() < CONDITION_DROPOUT)
 
   def fixed(self, count: int) -> list[Example]:
     """One batch by which to compare checkpoints, spread evenly over the clips and over t."""
@@ -60,7 +64,8 @@ class Examples:
     """Lyrics have no timing, so a song is cropped from its start, where they begin too."""
     frames = min(clip.latents.rows, self.crop_frames)
     start = 0 if clip.sung else int(rng.integers(clip.latents.rows - frames, endpoint=True))
-    clean, condition = clip.latents.read(start, start + frames), clip.condition.read()
+    clean = clip.latents.read(start, start + frames)
+    condition = clip.condition.read()
     condition = np.broadcast_to(self.null_condition, condition.shape) if dropped else condition
     return Example(clean, rng.standard_normal(clean.shape, np.float32), t, condition, clip.name)
 

@@ -1,40 +1,54 @@
 """AdamW with a clipped gradient, and its schedule, with the official trainer's constants. All its state is FP32."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from tinygrad import Tensor
 
 from ace_tiny.kernels.plain import Kernels
-from ace_tiny.training.adapted_weights import Layered
+from ace_tiny.training.loss import LayerTensors
 
-BETAS, EPSILON, WEIGHT_DECAY, MAX_NORM = (0.9, 0.999), 1e-8, 0.01, 1.0
-WARM_UP_STEPS, FIRST_SHARE, LAST_SHARE = 100, 0.1, 0.01
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
+WEIGHT_DECAY = 0.01
+MAX_NORM = 1.0
+WARM_UP_STEPS = 100
+FIRST_SHARE, LAST_SHARE = 0.1, 0.01  # of the peak rate
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
-  """For steps counted from 1. A line up to `peak` over at most a tenth of the run, then half a cosine down."""
-  warm, done = min(WARM_UP_STEPS, steps // 10), step - 1
+  """Linear warm-up to `peak` over at most a tenth of the run, then cosine decay. Steps are counted from 1."""
+  warm = min(WARM_UP_STEPS, steps // 10)
+  done = step - 1
   if done < warm:
     return peak * (FIRST_SHARE + (1 - FIRST_SHARE) * done / warm)
   return peak * (LAST_SHARE + (1 - LAST_SHARE) * (1 + math.cos(math.pi * (done - warm) / (steps - warm))) / 2)
 
 
+@dataclass(eq=False)
 class AdamW:
-  """tinygrad's own would schedule hundreds of kernels as one graph. This captures one layer's, and runs it on each."""
+  """Captures the update of one layer, and runs it on each. tinygrad's own would schedule hundreds of kernels as one graph."""
 
-  def __init__(self, ops: Kernels, parameters: Layered, means: Layered, squares: Layered, updates: int = 0):
-    self._ops, self._parameters, self.means, self.squares, self.updates = ops, parameters, means, squares, updates
-    self._row_squares, self._update = ops.capture(_row_squares), ops.capture(_update)
+  ops: Kernels
+  parameters: LayerTensors
+  means: LayerTensors
+  squares: LayerTensors
+  updates: int = 0
 
-  def step(self, gradients: Layered, rate: float) -> float:
-    """Return the gradients' norm before clipping. If that is not finite, nothing changes."""
+  def __post_init__(self) -> None:
+    self._row_squares = self.ops.capture(_row_squares)
+    self._update = self.ops.capture(_update)
+
+  def step(self, gradients: LayerTensors, rate: float) -> float:
+    """Updates the parameters, and returns the gradients' norm before clipping. If that is not finite, nothing changes."""
     norm = math.sqrt(sum(self._row_squares(layer).numpy().sum(dtype=np.float64) for layer in gradients))
     if math.isfinite(norm):
       self.updates += 1
-      numbers = self._ops.floats(np.array([rate, min(1, MAX_NORM / (norm + 1e-6)), *(1 - beta**self.updates for beta in BETAS)]))
-      for layer in zip(self._parameters, gradients, self.means, self.squares, strict=True):
-        self._update(*layer, numbers)
+      clip = min(1, MAX_NORM / (norm + 1e-6))
+      scalars = self.ops.floats(np.array([rate, clip, *(1 - beta**self.updates for beta in BETAS)]))
+      for layer in zip(self.parameters, gradients, self.means, self.squares, strict=True):
+        self._update(*layer, scalars)
     return norm
 
 
@@ -43,9 +57,9 @@ def _row_squares(gradients: list[Tensor]) -> Tensor:
 
 
 def _update(
-  parameters: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor], numbers: Tensor
+  parameters: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor], scalars: Tensor
 ) -> None:
-  rate, clip, mean_weight, square_weight = (numbers[i] for i in range(4))
+  rate, clip, mean_weight, square_weight = (scalars[i] for i in range(4))
   for parameter, gradient, mean, square in zip(parameters, gradients, means, squares, strict=True):
     mean.assign(BETAS[0] * mean + (1 - BETAS[0]) * clip * gradient)
     square.assign(BETAS[1] * square + (1 - BETAS[1]) * (clip * gradient).square())

@@ -1,7 +1,8 @@
-"""The one pass that runs the frozen encoders. Its results are cached, and training reads nothing else of the clips."""
+"""Encodes and auto-tags the clips once, and caches the results. Training reads nothing else of the clips."""
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +11,26 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
+from ace_tiny.analysis.beats import track_beats
+from ace_tiny.analysis.key import estimate_key
 from ace_tiny.audio.files import read_audio
+from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.engine.engine import Engine
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput, Failure, as_flag
+from ace_tiny.planner.planner import Planner
 from ace_tiny.progress import Progress
-from ace_tiny.prompt import INSTRUMENTAL, Prompt
+from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt
+from ace_tiny.request import Request
 from ace_tiny.system.cache import cached, read_entry
 from ace_tiny.system.files import cache_folder
 from ace_tiny.training.dataset import Clip, Dataset
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
 
+log = logging.getLogger(__name__)
+
 VERSION = 1  # of what is cached, and so a part of every key
-SHORTEST_S = 1
+MIN_CLIP_S = 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class CachedTensor:
 
 @dataclass(frozen=True)
 class PreprocessedClip:
+  """A clip's latents and condition, in the cache."""
+
   name: str
   audio: str  # a hash of its file
   prompt: Prompt
@@ -52,55 +62,100 @@ class PreprocessedClip:
 
 
 def digest(*parts: object) -> str:
+  """A cache key, or the identity of a data set."""
   return hashlib.sha256(msgspec.json.encode([VERSION, *parts])).hexdigest()[:32]
 
 
+@dataclass(eq=False)
 class Preprocessor:
-  """Latents and conditions are cached apart, so that a new caption encodes no audio. Drop this to free the encoders."""
+  """Runs the frozen encoders. Latents and conditions are cached apart, so that a new caption encodes no audio."""
 
-  def __init__(self, engine: Engine, progress: Progress, guess: Callable[[Clip, str, CachedTensor], Tags] | None = None):
-    self._engine, self._progress, self._guess, self.computed = engine, progress, guess, 0
+  engine: Engine  # Drop this object to free its encoders.
+  progress: Progress
+  planner_name: str | None = None  # With one, the tags that a clip lacks are guessed. "" is the default planner.
+  computed: int = 0  # results that the cache lacked
 
   def clips(self, dataset: Dataset, crop_frames: int, caption: str | None) -> list[PreprocessedClip]:
-    """A clip that cannot be read is named and skipped. `caption` is for those that have none."""
+    """Preprocesses a data set. A clip that cannot be read is named and skipped. `caption` is for those that have none."""
     prepared = []
     for done, clip in enumerate(dataset.clips):
-      self._progress("preparing", done, len(dataset.clips))
+      self.progress("preparing", done, len(dataset.clips))
       try:
         audio = _file_digest(clip.path)
-        latents = self._cached(["latents", audio, self._engine.ops.precision], functools.partial(self._encode, clip.path))
+        latents = self._cached_tensor(["latents", audio, self.engine.ops.precision], functools.partial(self._encode, clip.path))
       except BadInput as error:
-        dataset.skip(clip.name, error)
+        dataset.skip(clip.name, error.worded(as_flag))
         continue
-      prompt = clip.prompt(self._guess(clip, audio, latents) if self._guess else {}, caption)
-      prepared.append(PreprocessedClip(clip.name, audio, prompt, latents, self.condition(prompt, min(latents.rows, crop_frames))))
+      guesses = {} if self.planner_name is None else self.guess_tags(clip, audio, latents)
+      prompt = clip.prompt(guesses, caption)
+      condition = self.condition(prompt, min(latents.rows, crop_frames))
+      prepared.append(PreprocessedClip(clip.name, audio, prompt, latents, condition))
     if not prepared:
       raise BadInput(f"None of the {len(dataset.clips)} clips can be used, for the reasons above. Give whole audio files.")
     return prepared
 
   def condition(self, prompt: Prompt, frames: int) -> CachedTensor:
-    """What `generate` is given for this prompt and length."""
-    duration_s, tokenizer = frames / FRAME_RATE, self._engine.tokenizer
+    """The condition that `generate` builds for this prompt and length."""
+    duration_s = frames / FRAME_RATE
+    tokenizer = self.engine.tokenizer
     key = ["condition", tokenizer.caption_ids(prompt, "text2music", duration_s), tokenizer.lyric_ids(prompt)]
-    return self._cached(key, lambda: self._engine.condition(prompt, "text2music", duration_s))
+    return self._cached_tensor(key, lambda: self.engine.condition(prompt, "text2music", duration_s))
+
+  def guess_tags(self, clip: Clip, audio: str, latents: CachedTensor) -> Tags:
+    """Guesses the tempo and the key by analysis, and the rest by the planner. `audio` is the hash of the clip's file.
+
+    Each source is asked only if the clip lacks something that it could give.
+    """
+    guesses: Tags = {}
+    if not {"caption", "lyrics"} <= clip.tags.keys():
+      key = ["understood", audio, self.engine.checkpoint.fingerprint, self.planner_name]
+      guesses |= self._cached_tags(key, lambda: self._understood(latents))
+    if not {"bpm", "keyscale"} <= clip.tags.keys():
+      guesses |= self._cached_tags(["analysed", audio], lambda: _analysed(clip))
+    log.info("%s is tagged %.300s", clip.name, {name: value for name, value in guesses.items() if name not in clip.tags})
+    return guesses
+
+  @functools.cached_property
+  def _planner(self) -> Planner:
+    return Planner(locate_planner(self.engine.choice, self.planner_name or ""), self.engine.choice)
+
+  def _understood(self, latents: CachedTensor) -> Tags:
+    """The planner's description, without its tempo and key: it always names some, and analysis can say that there are none."""
+    described = self._planner.understand(self.engine.codes(latents.read()), Request(seed=0))
+    tags = {
+      "caption": described.caption,
+      "lyrics": described.lyrics,
+      "language": described.vocal_language,
+      "timesignature": described.timesignature,
+    }
+    return {name: value for name, value in tags.items() if value.strip()}
 
   def _encode(self, path: Path) -> Floats:
-    if len(pcm := read_audio(path)) < SHORTEST_S * SAMPLE_RATE:
-      raise BadInput(f"{path} is shorter than {SHORTEST_S} s. Use a longer clip.")
-    if not np.isfinite(latents := self._engine.encode(pcm)).all():
+    pcm = read_audio(path)
+    if len(pcm) < MIN_CLIP_S * SAMPLE_RATE:
+      raise BadInput(f"{path} is shorter than {MIN_CLIP_S} s. Use a longer clip.")
+    latents = self.engine.encode(pcm)
+    if not np.isfinite(latents).all():
       raise BadInput(f"{path} has latents that are not finite. Lower its level, or use --precision fp32.")
     return latents
 
-  def _cached(self, key: Sequence[object], compute: Callable[[], Floats]) -> CachedTensor:
+  def _cached_tensor(self, key: Sequence[object], compute: Callable[[], Floats]) -> CachedTensor:
     """The fingerprint covers the weights and the configs of all the networks."""
-    path = cache_folder("training") / digest(self._engine.checkpoint.fingerprint, *key)
+    path = cache_folder("training") / digest(self.engine.checkpoint.fingerprint, *key)
+    entry = self._cached(path, lambda: safetensors.numpy.save({"rows": np.ascontiguousarray(compute(), np.float32)}))
+    return CachedTensor(path, len(safetensors.numpy.load(entry)["rows"]))
 
-    def encoded() -> bytes:
-      rows = np.ascontiguousarray(compute(), np.float32)
+  def _cached_tags(self, key: Sequence[object], compute: Callable[[], Tags]) -> Tags:
+    entry = self._cached(cache_folder("training") / digest(*key), lambda: msgspec.json.encode(compute()))
+    return msgspec.json.decode(entry, type=Tags)
+
+  def _cached(self, path: Path, compute: Callable[[], bytes]) -> bytes:
+    def counted() -> bytes:
+      entry = compute()
       self.computed += 1
-      return safetensors.numpy.save({"rows": rows})
+      return entry
 
-    return CachedTensor(path, len(safetensors.numpy.load(cached(path, encoded))["rows"]))
+    return cached(path, counted)
 
 
 def _file_digest(path: Path) -> str:
@@ -109,3 +164,13 @@ def _file_digest(path: Path) -> str:
       return hashlib.file_digest(file, "sha256").hexdigest()
   except OSError as error:
     raise BadInput(f"Cannot read {path}: {error.strerror}. Check the name and its permissions.") from error
+
+
+def _analysed(clip: Clip) -> Tags:
+  """The tempo and the key, but only those that the analysis is sure of."""
+  pcm = read_audio(clip.path)
+  grid = track_beats(pcm)
+  key = estimate_key(pcm)
+  bpm = round(grid.bpm or 0)
+  tempo = {"bpm": bpm} if grid.sure and BPM_RANGE[0] <= bpm <= BPM_RANGE[1] else {}
+  return {**tempo, "keyscale": key.name} if key.sure else tempo

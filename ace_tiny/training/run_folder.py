@@ -1,4 +1,4 @@
-"""The folder of a training run: its record, its log, its checkpoints and its previews. Once it has ended, it is a PEFT folder."""
+"""Reads and writes the folder of a training run: its record, log, checkpoints and previews. At the end it is a PEFT folder."""
 
 import contextlib
 import os
@@ -21,11 +21,16 @@ from ace_tiny.system.files import replacing
 from ace_tiny.training.lora import Factors, Lora, write_floats
 
 FORMAT, VERSION = "ace-tiny training", 1
-RECORD, LOG, LOCK, OPTIMIZER = "run.json", "log.jsonl", ".lock", "optimizer.safetensors"
-RESUMABLE = 2  # The older checkpoints lose their optimiser's state, which is two thirds of their size.
+RECORD = "run.json"
+LOG = "log.jsonl"
+LOCK = ".lock"
+OPTIMIZER = "optimizer.safetensors"
+RESUMABLE_CHECKPOINTS = 2  # The older checkpoints lose their optimiser's state, which is two thirds of their size.
 
 
 class Hyperparameters(msgspec.Struct, frozen=True):
+  """The settings of a run, with every default and size filled in."""
+
   rank: int
   alpha: int
   steps: int
@@ -37,16 +42,20 @@ class Hyperparameters(msgspec.Struct, frozen=True):
 
   @property
   def examples(self) -> int:
-    """In a step."""
+    """The number of examples in a step."""
     return self.batch * self.accumulation
 
 
-class _Header(msgspec.Struct, frozen=True, kw_only=True):
+class _RunHeader(msgspec.Struct, frozen=True, kw_only=True):
+  """The fields of run.json that every version has."""
+
   format: str
   version: int
 
 
-class RunRecord(_Header, frozen=True, kw_only=True):
+class RunRecord(_RunHeader, frozen=True, kw_only=True):
+  """The contents of run.json."""
+
   format: str = FORMAT
   version: int = VERSION
   settings: Hyperparameters
@@ -54,11 +63,11 @@ class RunRecord(_Header, frozen=True, kw_only=True):
   dataset: str  # a hash of every clip's audio and text
   clips: list[str]
   preview_caption: str
-  provenance: dict[str, str]  # of the latest sitting
+  provenance: dict[str, str]  # of the latest process that trained
 
 
 class StepEntry(msgspec.Struct, frozen=True, tag="step", tag_field="kind"):
-  """A value that was not finite is None."""
+  """The log's line for a step. A value that was not finite is None."""
 
   step: int
   loss: float | None
@@ -70,11 +79,13 @@ class StepEntry(msgspec.Struct, frozen=True, tag="step", tag_field="kind"):
 
 
 class CheckpointEntry(msgspec.Struct, frozen=True, tag="checkpoint", tag_field="kind"):
+  """The log's line for a checkpoint, with the loss on the fixed batch."""
+
   step: int
   fixed_loss: float | None
 
 
-Entry = StepEntry | CheckpointEntry
+LogEntry = StepEntry | CheckpointEntry
 
 
 @dataclass(frozen=True)
@@ -88,29 +99,39 @@ class TrainingState:
   squares: Factors
 
 
+@dataclass(frozen=True)
 class RunFolder:
-  def __init__(self, path: Path):
-    self.path = path
+  """A folder that holds a training run, or is to."""
+
+  path: Path
 
   def is_run(self) -> bool:
     try:
-      return msgspec.json.decode((self.path / RECORD).read_bytes(), type=_Header).format == FORMAT
+      return msgspec.json.decode((self.path / RECORD).read_bytes(), type=_RunHeader).format == FORMAT
     except (OSError, msgspec.DecodeError):
       return False
 
   def record(self) -> RunRecord:
     with _reading(self.path / RECORD):
       data = (self.path / RECORD).read_bytes()
-      if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
+      version = msgspec.json.decode(data, type=_RunHeader).version
+      if version != VERSION:
         raise BadInput(f"{self.path} is a run of version {version}, and this release reads {VERSION}. Upgrade ace-tiny.")
       return msgspec.json.decode(data, type=RunRecord)
 
-  def entries(self) -> list[Entry]:
-    """Without a last line that a kill has torn."""
+  def entries(self) -> list[LogEntry]:
+    """The log, without a last line that a kill has torn."""
     with _reading(self.path / LOG):
       data = (self.path / LOG).read_bytes() if (self.path / LOG).exists() else b""
-      entries: list[Entry] = msgspec.json.Decoder(Entry).decode_lines(data[: data.rfind(b"\n") + 1])
+      entries: list[LogEntry] = msgspec.json.Decoder(LogEntry).decode_lines(data[: data.rfind(b"\n") + 1])
       return entries
+
+  def steps(self) -> list[StepEntry]:
+    return [entry for entry in self.entries() if isinstance(entry, StepEntry)]
+
+  def fixed_losses(self) -> dict[int, float | None]:
+    """The loss on the fixed batch at each checkpoint, by step."""
+    return {entry.step: entry.fixed_loss for entry in self.entries() if isinstance(entry, CheckpointEntry)}
 
   def checkpoint(self, step: int) -> Path:
     return self.path / "checkpoints" / f"step-{step:06}"
@@ -119,23 +140,23 @@ class RunFolder:
     return self.path / "previews" / f"step-{step:06}.flac"
 
   def checkpoints(self) -> list[int]:
+    """The steps that have a checkpoint, in order."""
     names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoint(0).parent.glob("step-*"))
     return sorted(int(name[1]) for name in names if name)
 
   def load(self, step: int, settings: Hyperparameters, shapes: Shapes) -> TrainingState:
-    """`shapes` are those that the factors must have."""
-    with _reading(folder := self.checkpoint(step), "Delete that folder to resume from the checkpoint before it."):
+    """Reads a checkpoint. `shapes` are those that the factors must have."""
+    folder = self.checkpoint(step)
+    with _reading(folder, "Delete that folder to resume from the checkpoint before it."):
       factors, moments = (safetensors.numpy.load_file(folder / name) for name in (PEFT_WEIGHTS, OPTIMIZER))
       means, squares = ({key: moments[f"{key}.{kind}"] for key in shapes} for kind in ("mean", "square"))
       if any({key: x.shape for key, x in part.items()} != shapes for part in (factors, means, squares)):
         raise ValueError("its tensors are not this run's")
       return TrainingState(step, int(moments["updates"].item()), Lora(factors, settings.rank, settings.alpha), means, squares)
 
-  # Writing
-
   @contextlib.contextmanager
   def claimed(self) -> Iterator[None]:
-    """Be the only run in the folder, which is made if need be. A disk fault inside the block becomes a one-line failure."""
+    """Locks the folder, which is made if need be. A disk fault inside the block becomes a one-line failure."""
     made = not self.path.exists()
     try:
       self.path.mkdir(parents=True, exist_ok=True)
@@ -155,8 +176,8 @@ class RunFolder:
       if made and {path.name for path in self.path.glob("*")} <= {LOCK}:
         shutil.rmtree(self.path, ignore_errors=True)
 
-  def begin(self, record: RunRecord, entries: Sequence[Entry]) -> None:
-    """Or begin again, with the log as it was at the checkpoint."""
+  def begin(self, record: RunRecord, entries: Sequence[LogEntry]) -> None:
+    """Writes the record and replaces the log, for a new run or for one that resumes from a checkpoint."""
     log = msgspec.json.Encoder().encode_lines(entries)
     for name, data in {RECORD: msgspec.json.format(msgspec.json.encode(record)) + b"\n", LOG: log}.items():
       with replacing(self.path / name) as scratch:
@@ -165,23 +186,20 @@ class RunFolder:
     for place in (self.checkpoint(0), self.preview(0)):
       place.parent.mkdir(exist_ok=True)
 
-  def append(self, entry: Entry) -> None:
+  def append(self, entry: LogEntry) -> None:
     with (self.path / LOG).open("ab") as file:
       file.write(msgspec.json.encode(entry) + b"\n")
 
   def save(self, state: TrainingState) -> None:
-    """The checkpoint comes to exist whole, and only once the log up to it is on the disk too."""
+    """Writes a checkpoint atomically, and only once the log up to it is on the disk too."""
     moments = {f"{key}.mean": x for key, x in state.means.items()} | {f"{key}.square": x for key, x in state.squares.items()}
+    moments["updates"] = np.array(state.updates, np.float32)
     with new_folder(self.checkpoint(state.step)) as scratch:
       state.lora.write(scratch)
-      write_floats(
-        scratch / OPTIMIZER,
-        moments | {"updates": np.array(state.updates, np.float32)},
-        {"format": FORMAT, "version": str(VERSION)},
-      )
+      write_floats(scratch / OPTIMIZER, moments, {"format": FORMAT, "version": str(VERSION)})
       for path in (self.path / LOG, *scratch.iterdir()):
         _sync(path)
-    for step in self.checkpoints()[:-RESUMABLE]:
+    for step in self.checkpoints()[:-RESUMABLE_CHECKPOINTS]:
       (self.checkpoint(step) / OPTIMIZER).unlink(missing_ok=True)
 
 

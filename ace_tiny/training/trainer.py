@@ -1,17 +1,20 @@
-"""The loop: steps, the watch for gradients that are not finite, checkpoints and previews.
+"""Runs `train`: starts or resumes a run, takes its steps, and writes its checkpoints and previews."""
 
-A few seconds of music from the DiT that is in training: the same weights in memory, and the adapters as they are now.
-"""
-
+import functools
 import gc
 import logging
 import math
+import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
+from tinygrad import dtypes
 
 from ace_tiny.audio.files import AudioWriter
 from ace_tiny.audio.levels import limited
@@ -19,95 +22,93 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.engine import Engine
-from ace_tiny.errors import Failure
-from ace_tiny.kernels import memory
+from ace_tiny.errors import BadInput, Failure
+from ace_tiny.kernels import internals, memory
+from ace_tiny.kernels.devices import open_device
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.progress import Progress
+from ace_tiny.prompt import Prompt
+from ace_tiny.training import batch_sizing
+from ace_tiny.training.dataset import Dataset
+from ace_tiny.training.lora import Lora, factor_shapes
 from ace_tiny.training.loss import LossFunction
-from ace_tiny.training.objective import Examples
+from ace_tiny.training.objective import ExampleSampler
 from ace_tiny.training.optimizer import AdamW, learning_rate
-from ace_tiny.training.preprocessing import CachedTensor
-from ace_tiny.training.run_folder import CheckpointEntry, Hyperparameters, RunFolder, StepEntry, TrainingState
+from ace_tiny.training.options import RESUME_ADVICE, TrainingOptions
+from ace_tiny.training.preprocessing import CachedTensor, PreprocessedClip, Preprocessor, digest
+from ace_tiny.training.run_folder import CheckpointEntry, Hyperparameters, RunFolder, RunRecord, StepEntry, TrainingState
+from ace_tiny.units import frames_in
 
 log = logging.getLogger(__name__)
-
-
-def render(
-  checkpoint: Checkpoint, choice: ModelChoice, condition: CachedTensor, frames: int, seed: int, denoiser: Denoiser, path: Path
-) -> None:
-  """The VAE's decoder is loaded for this call alone."""
-  engine = Engine(checkpoint, choice)
-  engine.denoiser = denoiser
-  blocks = list(engine.decode(engine.compose(condition.read(), frames, seed)))
-  del engine
-  gc.collect()
-  memory.release_spare()
-  if not all(np.isfinite(block).all() for block in blocks):
-    log.warning("There is no preview %s, because its audio is not finite.", path)
-    return
-  with AudioWriter(path) as writer:
-    for block in limited(blocks):
-      writer.write(block)
-
 
 MAX_SKIPS = 20  # in a row
 FIXED_EXAMPLES = 4
 LOG_EVERY_S = 30
 
-Render = Callable[[Denoiser, Path], None]
-
 
 class Trainer:
+  """Trains from a given state, and logs and saves into the run's folder."""
+
   def __init__(
     self,
     checkpoint: Checkpoint,
     ops: Kernels,
     folder: RunFolder,
     settings: Hyperparameters,
-    examples: Examples,
+    examples: ExampleSampler,
     state: TrainingState,
   ):
-    self._folder, self._settings, self._examples, self._step = folder, settings, examples, state.step
-    self._learner = LossFunction(checkpoint, ops, state.lora, examples.shapes())
-    adapters = self._learner.adapters
-    means, squares = adapters.to_device(state.means), adapters.to_device(state.squares)
-    self._optimizer = AdamW(ops, adapters.tensors, means, squares, state.updates)
-    steps = [entry for entry in folder.entries() if isinstance(entry, StepEntry)]
-    self._skips = len(list(takewhile(lambda entry: entry.skipped, reversed(steps)))) % MAX_SKIPS
+    self._folder = folder
+    self._settings = settings
+    self._examples = examples
+    self._step = state.step
+    self._loss_function = LossFunction(checkpoint, ops, state.lora, examples.shapes())
+    adapters = self._loss_function.adapters
+    self._optimizer = AdamW(
+      ops, adapters.tensors, adapters.to_device(state.means), adapters.to_device(state.squares), state.updates
+    )
+
+    self._skips = len(list(takewhile(lambda entry: entry.skipped, reversed(folder.steps())))) % MAX_SKIPS
     self._logged_s = -math.inf
 
-  def run(self, checkpoint_every: int, render: Render | None, progress: Progress) -> None:
-    """Up to the last step, after which the folder holds the result."""
+  def run(self, checkpoint_every: int, write_preview: Callable[[Denoiser, Path], None] | None, progress: Progress) -> None:
+    """Trains up to the last step, after which the folder holds the result."""
     steps = self._settings.steps
     while True:
       if self._step % checkpoint_every == 0 or self._step == steps:
         self._save()
       preview = self._folder.preview(self._step)
-      if render and self._is_saved() and not preview.exists():
-        render(self._learner.denoiser, preview)
+      if write_preview and self._is_saved() and not preview.exists():
+        write_preview(self._loss_function.denoiser, preview)
       if self._step == steps:
         break
       progress("training", self._step, steps)
-      self._advance()
+      self._take_step()
       if self._skips == MAX_SKIPS:
         self._save()
         raise self._stopped(f"{MAX_SKIPS} steps in a row had gradients that were not finite")
     if not self._is_saved():
       raise self._stopped("the loss is no longer finite")
-    self._learner.adapters.lora().write(self._folder.path)
+    self._loss_function.adapters.lora().write(self._folder.path)
 
-  def _advance(self) -> None:
-    settings, started = self._settings, time.monotonic()
+  def _take_step(self) -> None:
+    settings = self._settings
+    started = time.monotonic()
     examples = [self._examples.draw(self._step * settings.examples + i) for i in range(settings.examples)]
+    batches = [examples[i : i + settings.batch] for i in range(0, len(examples), settings.batch)]
     try:
-      loss = self._learner.differentiate([examples[i : i + settings.batch] for i in range(0, len(examples), settings.batch)])
+      loss = self._loss_function.differentiate(batches)
     except KeyboardInterrupt:  # Nothing has changed since the last step, so that can still be saved.
       log.info("Saving step %d, from which the same command resumes. Interrupt again to lose it.", self._step)
       self._save()
       raise
-    rate, names = learning_rate(self._step + 1, settings.steps, settings.learning_rate), [example.name for example in examples]
-    norm = self._optimizer.step(self._learner.gradients, rate)
-    self._step, skipped, now = self._step + 1, not math.isfinite(norm), time.monotonic()
+    rate = learning_rate(self._step + 1, settings.steps, settings.learning_rate)
+    norm = self._optimizer.step(self._loss_function.gradients, rate)
+    self._step += 1
+
+    now = time.monotonic()
+    names = [example.name for example in examples]
+    skipped = not math.isfinite(norm)
     self._skips = self._skips + 1 if skipped else 0
     self._folder.append(StepEntry(self._step, loss, norm, rate, skipped, round(now - started, 3), names))
     if skipped:
@@ -120,17 +121,15 @@ class Trainer:
     return self._folder.checkpoint(self._step).exists()
 
   def _save(self) -> None:
-    """Unless the adapters have gone bad, so that every checkpoint is a good one. That of step 0 changes nothing in the model."""
+    """Writes a checkpoint, unless the loss is not finite: each one is good. That of step 0 changes nothing in the model."""
     if self._is_saved():
       return
-    if math.isfinite(loss := self._learner.loss(self._examples.fixed(FIXED_EXAMPLES))) or self._step == 0:
-      adapters, optimizer = self._learner.adapters, self._optimizer
+    loss = self._loss_function.loss(self._examples.fixed(FIXED_EXAMPLES))
+    if math.isfinite(loss) or self._step == 0:
+      adapters = self._loss_function.adapters
       self._folder.append(CheckpointEntry(self._step, loss))
-      self._folder.save(
-        TrainingState(
-          self._step, optimizer.updates, adapters.lora(), *map(adapters.to_host, (optimizer.means, optimizer.squares))
-        )
-      )
+      means, squares = map(adapters.to_host, (self._optimizer.means, self._optimizer.squares))
+      self._folder.save(TrainingState(self._step, self._optimizer.updates, adapters.lora(), means, squares))
       log.info("Saved step %d. The loss on the fixed batch is %.4f.", self._step, loss)
 
   def _stopped(self, cause: str) -> Failure:
@@ -139,3 +138,138 @@ class Trainer:
       f"Stopped at step {self._step}: {cause}. The last good checkpoint is {good}. "
       "To resume from it, run this again with a lower --learning-rate, or with --precision fp32."
     )
+
+
+def with_training_precision(choice: ModelChoice) -> ModelChoice:
+  """Resolves `auto` to BF16, which any device can store and widen, unless the device has tensor cores for FP16 alone."""
+  if choice.precision != "auto":
+    return choice
+  open_device()
+  only_fp16 = internals.has_tensor_cores(dtypes.half) and not internals.has_tensor_cores(dtypes.bfloat16)
+  return msgspec.structs.replace(choice, precision="fp16" if only_fp16 else "bf16")
+
+
+@dataclass
+class TrainingRun:
+  """A new or resumed run in a folder that the caller has claimed. Building it refuses what cannot continue the folder's run."""
+
+  checkpoint: Checkpoint
+  choice: ModelChoice
+  folder: RunFolder
+  options: TrainingOptions
+  progress: Progress
+
+  def __post_init__(self) -> None:
+    self.choice = with_training_precision(self.choice)
+    self._earlier = self.folder.record() if self.folder.is_run() else None
+    self._resumed_step = max(self.folder.checkpoints(), default=None)
+    if self._earlier and self._earlier.weights != self.checkpoint.fingerprint:
+      raise self._cannot_resume("began on another model")
+    if (self._resumed_step or 0) > self.options.steps:
+      raise self._cannot_resume(f"is at step {self._resumed_step} already", "Ask for more --steps, or give --out another folder.")
+
+    engine = Engine(self.checkpoint, self.choice)
+    self._ops = engine.ops
+    self._provenance = engine.provenance()
+    self._settings = self._choose_settings()
+
+  def _cannot_resume(self, reason: str, advice: str = RESUME_ADVICE) -> BadInput:
+    return BadInput(f"The run in {self.folder.path} {reason}. {advice}")
+
+  def _choose_settings(self) -> Hyperparameters:
+    free = memory.free_bytes() or batch_sizing.ASSUMED_FREE_BYTES
+    examples = self._earlier.settings.examples if self._earlier else batch_sizing.STEP_EXAMPLES
+    settings = batch_sizing.choose_settings(self.checkpoint, self._ops, self.options, free, examples)
+    if self._earlier and settings.examples != examples:
+      raise self._cannot_resume(f"has --batch times --accumulation at {examples}")
+    needed = batch_sizing.needed_bytes(self.checkpoint, self._ops, settings.rank, settings.crop_s, settings.batch)
+    log.info(
+      f"Batch {settings.batch}, accumulation {settings.accumulation}, crop {settings.crop_s:g} s, in {self._ops.precision}: "
+      f"at most {math.ceil(needed / 1e8) / 10} GB of the {free / 1e9:.1f} GB free on {self._ops.device}."
+    )
+    return settings
+
+  def train(self, dataset: Dataset) -> dict[str, Any]:
+    """Trains to the last step, and returns the report."""
+    settings = self._settings
+    crop_frames = min(frames_in(settings.crop_s), len(self.checkpoint.silence))
+    clips, prompt, condition, computed = self._preprocess(dataset, crop_frames)
+    gc.collect()  # The encoders go now, before the DiT is loaded.
+    memory.release_spare()
+    log.info("Clips ready: %d. Results that the cache lacked: %d.", len(clips), computed)
+
+    record = RunRecord(
+      settings=settings,
+      weights=self.checkpoint.fingerprint,
+      dataset=digest(*((clip.audio, clip.prompt) for clip in clips)),
+      clips=[clip.name for clip in clips],
+      preview_caption=prompt.caption,
+      provenance=self._provenance,
+    )
+    if self._earlier and self._resumed_step is not None and self._earlier.dataset != record.dataset:
+      raise self._cannot_resume("began on other clips or captions")
+
+    null_condition = self.checkpoint.dit.read("null_condition_emb")[0].astype(np.float32)
+    examples = ExampleSampler(clips, crop_frames, null_condition, settings.seed)
+    trainer = Trainer(self.checkpoint, self._ops, self.folder, settings, examples, self._begin(record))
+    write_preview = functools.partial(self._write_preview, condition) if condition else None
+    trainer.run(self.options.checkpoint_every, write_preview, self.progress)
+    return self._summary() | {"clips": len(clips), "skipped_clips": dataset.skipped, "prepared": computed}
+
+  def _preprocess(self, dataset: Dataset, crop_frames: int) -> tuple[list[PreprocessedClip], Prompt, CachedTensor | None, int]:
+    """Returns the clips, the previews' prompt and condition, and how many results were not in the cache."""
+    options = self.options
+    preprocessor = Preprocessor(
+      Engine(self.checkpoint, self.choice), self.progress, options.planner if options.auto_tag else None
+    )
+    clips = preprocessor.clips(dataset, crop_frames, options.caption)
+
+    prompt = clips[0].prompt
+    if options.preview_caption is not None and options.preview_caption != prompt.caption:
+      prompt = Prompt(options.preview_caption)
+    condition = preprocessor.condition(prompt, frames_in(options.preview_s)) if frames_in(options.preview_s) else None
+    return clips, prompt, condition, preprocessor.computed
+
+  def _write_preview(self, condition: CachedTensor, denoiser: Denoiser, path: Path) -> None:
+    """Generates music with the DiT that is in training, and its current adapters. The decoder is loaded for this call alone."""
+    engine = Engine(self.checkpoint, self.choice)
+    engine.denoiser = denoiser
+    blocks = list(engine.decode(engine.compose(condition.read(), frames_in(self.options.preview_s), self.options.seed)))
+    del engine
+    gc.collect()
+    memory.release_spare()
+
+    if not all(np.isfinite(block).all() for block in blocks):
+      log.warning("There is no preview %s, because its audio is not finite.", path)
+      return
+    with AudioWriter(path) as writer:
+      for block in limited(blocks):
+        writer.write(block)
+
+  def _begin(self, record: RunRecord) -> TrainingState:
+    """Writes the record, and returns a fresh state or that of the last checkpoint."""
+    settings, shapes = record.settings, self.checkpoint.dit.shapes
+    if self._resumed_step is None:
+      lora = Lora.fresh(shapes, settings.rank, settings.alpha, settings.seed)
+      zeros = {key: np.zeros_like(factor) for key, factor in lora.factors.items()}
+      self.folder.begin(record, [])
+      return TrainingState(0, 0, lora, zeros, zeros)
+    log.info("Resuming from step %d.", self._resumed_step)
+    state = self.folder.load(self._resumed_step, settings, factor_shapes(shapes, settings.rank))
+    self.folder.begin(record, [entry for entry in self.folder.entries() if entry.step <= self._resumed_step])
+    return state
+
+  def _summary(self) -> dict[str, Any]:
+    steps, losses = self.folder.steps(), self.folder.fixed_losses()
+    return {
+      "passed": True,
+      "out": str(self.folder.path),
+      "loss_before": losses.get(0),
+      "loss_after": losses.get(self._settings.steps),
+      **msgspec.structs.asdict(self._settings),
+      "resumed_from": self._resumed_step,
+      "skipped_steps": sum(entry.skipped for entry in steps),
+      "step_s": statistics.median(entry.seconds for entry in steps) if steps else None,
+      "peak_host_bytes": memory.peak_host_bytes(),
+      **self._provenance,
+    }

@@ -1,6 +1,7 @@
 """Captions as people and other trainers store them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +70,16 @@ CAPTIONS = (
 )
 def test_song_txt_holds_lyrics_or_a_caption(tmp_path, files, tags):
   assert tags_with(tmp_path, files) == {"Café.WAV": tags}
+
+
+@pytest.mark.parametrize("text", [SONG, CAPTIONS[0]])
+def test_song_txt_is_read_once(tmp_path, monkeypatch, text):
+  (tmp_path / "song.wav").touch()
+  (tmp_path / "song.txt").write_text(text)
+  opened, open_path = [], Path.open
+  monkeypatch.setattr(Path, "open", lambda path, *args, **kwargs: opened.append(path.name) or open_path(path, *args, **kwargs))
+  find(tmp_path)
+  assert opened == ["song.txt"]
 
 
 @pytest.mark.parametrize(

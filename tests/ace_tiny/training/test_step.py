@@ -11,8 +11,9 @@ from ace_tiny.cli.main import run
 from ace_tiny.errors import Failure
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.training import batch_sizing
-from ace_tiny.training.objective import Examples
+from ace_tiny.training.objective import ExampleSampler
 from ace_tiny.training.optimizer import AdamW, learning_rate
+from ace_tiny.training.options import TrainingOptions
 from tests.material import MINIATURE
 
 
@@ -20,7 +21,7 @@ def test_examples_follow_the_official_objective():
   latents = SimpleNamespace(rows=9, read=lambda start, stop: np.arange(9, dtype=np.float32)[start:stop, None])
   condition = SimpleNamespace(read=lambda: np.ones((3, 1)))
   clips = [SimpleNamespace(name=name, sung=name == "song", latents=latents, condition=condition) for name in ("song", "tune")]
-  drawn = list(map(Examples(clips, 4, np.zeros((1, 1)), seed=1).draw, range(2000)))
+  drawn = list(map(ExampleSampler(clips, 4, np.zeros((1, 1)), seed=1).draw, range(2000)))
   assert all({a.name, b.name} == {"song", "tune"} for a, b in zip(drawn[::2], drawn[1::2], strict=True))
   assert [{each.clean[0, 0] for each in drawn if each.name == clip.name} for clip in clips] == [{0}, {0, 1, 2, 3, 4, 5}]
   assert np.mean([not each.condition.any() for each in drawn]) == pytest.approx(0.15, abs=0.025)
@@ -37,26 +38,27 @@ def test_the_rate_warms_up_from_a_tenth_and_falls_to_a_hundredth():
 def test_adamw_with_clipping_is_pytorchs():
   torch = pytest.importorskip("torch", reason="needs the reference extra")
   ops, (start, *gradients) = open_kernels("fp32", "auto"), np.random.default_rng(0).normal(size=(5, 4, 96)).astype(np.float32)
-  ours, mean, square = (ops.floats(x) for x in (start, 0 * start, 0 * start))
-  optimizer, theirs = AdamW(ops, [[ours]], [[mean]], [[square]]), torch.nn.Parameter(torch.tensor(start))
-  reference = torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.01)
+  got, mean, square = (ops.floats(x) for x in (start, 0 * start, 0 * start))
+  optimizer, want = AdamW(ops, [[got]], [[mean]], [[square]]), torch.nn.Parameter(torch.tensor(start))
+  reference = torch.optim.AdamW([want], lr=0.1, weight_decay=0.01)
   for gradient, size in zip(gradients, (1, 0.01, 3, 0.02), strict=True):
-    theirs.grad = torch.tensor(gradient * size)
-    norm = torch.nn.utils.clip_grad_norm_([theirs], 1.0).item()
+    want.grad = torch.tensor(gradient * size)
+    norm = torch.nn.utils.clip_grad_norm_([want], 1.0).item()
     reference.step()
     assert optimizer.step([[ops.floats(gradient * size)]], 0.1) == pytest.approx(norm, rel=1e-5)
-  np.testing.assert_allclose(ours.numpy(), theirs.detach().numpy(), atol=1e-5)
+  np.testing.assert_allclose(got.numpy(), want.detach().numpy(), atol=1e-5)
 
 
 def test_less_memory_lowers_the_batch_and_then_the_crop():
-  model = open_folder(MINIATURE, "turbo"), open_kernels("fp32", "auto"), 16
+  model = open_folder(MINIATURE, "turbo"), open_kernels("fp32", "auto")
   free, chosen = 10**9, []
   with pytest.raises(Failure, match="lower --crop, --batch or --rank"):
     for _ in range(50):
-      sizes = batch_sizing.choose(*model, free)
-      assert sizes.needed_bytes < free and sizes.batch * sizes.accumulation == 4
+      sizes = batch_sizing.choose_settings(*model, TrainingOptions(rank=16), free)
+      needed = batch_sizing.needed_bytes(*model, 16, sizes.crop_s, sizes.batch)
+      assert needed < free and sizes.batch * sizes.accumulation == 4
       chosen.append((sizes.crop_s, sizes.batch))
-      free = sizes.needed_bytes / batch_sizing.USABLE_SHARE - 1
+      free = needed / batch_sizing.USABLE_SHARE - 1
   assert chosen[:3] == [(40, 4), (40, 2), (40, 1)] and chosen[-1] == (10, 1)
 
 

@@ -19,7 +19,7 @@ from ace_tiny.training import trainer
 from ace_tiny.training.lora import factor_shapes
 from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.optimizer import AdamW
-from ace_tiny.training.run_folder import RunFolder, StepEntry
+from ace_tiny.training.run_folder import RunFolder
 from tests.material import MINIATURE, ROOT
 
 MODEL = ["--model", "miniature", "--precision", "fp32"]
@@ -37,7 +37,7 @@ def train(music, out, *more):
 
 
 def steps(folder):
-  return [entry for entry in RunFolder(folder).entries() if isinstance(entry, StepEntry)]
+  return RunFolder(folder).steps()
 
 
 @pytest.fixture(scope="module")
@@ -88,12 +88,12 @@ def test_a_killed_run_equals_an_unbroken_one_even_with_another_batch(music, unbr
 
 
 def test_gradients_that_are_not_finite_are_skipped_and_20_in_a_row_stop(music, unbroken, tmp_path, monkeypatch, capsys):
-  def spoilt(learner, batches):
-    gradient = learner.gradients[1][0]
+  def infinite_gradient(loss_function, batches):
+    gradient = loss_function.gradients[1][0]
     gradient.assign(gradient + float("inf")).realize()
     return float("nan")
 
-  monkeypatch.setattr(LossFunction, "differentiate", spoilt)
+  monkeypatch.setattr(LossFunction, "differentiate", infinite_gradient)
   monkeypatch.setattr(LossFunction, "loss", lambda *_: 1.0)
   out = shutil.copytree(unbroken, tmp_path / "run")
   assert train(music, out, "--steps", 99, "--checkpoint-every", 99) == 1
@@ -128,7 +128,7 @@ def test_a_preview_is_what_generate_makes_with_that_checkpoint(unbroken, tmp_pat
 def test_both_exports_hold_the_same_change(unbroken, tmp_path):
   file, merged, module = tmp_path / "lora.safetensors", tmp_path / "merged", "layers.3.cross_attn.v_proj"
   assert run(list(map(str, ["export", unbroken, "--comfyui", file, "--merged", merged, "--adapter-scale", 0.5, *MODEL[:2]]))) == 0
-  a, b = (load_file(unbroken / ADAPTER)[f"base_model.model.{module}.lora_{side}.weight"] for side in "AB")
+  a, b = (load_file(unbroken / ADAPTER)[f"base_model.model.{module}.lora_{factor}.weight"] for factor in "AB")
   name, dit = f"decoder.{module}.weight", open_folder(merged, "turbo").dit
   base = DIT.read(name).astype(np.float32)
   for got in (dit.read(name), read_adapter(file, DIT.shapes).merged(name, base)):
