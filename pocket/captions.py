@@ -1,19 +1,27 @@
-"""Prompts as users write them, each with the controls that it should mean."""
+"""Draws prompts as users write them, each with the controls that it should mean.
+
+The text encoder learns to write the controls into a row of the condition, and the DiT to read it, so each is trained alone.
+"""
 
 import string
 import tomllib
 from collections import Counter
+from collections.abc import Iterable
 from importlib.resources import files
+from typing import NamedTuple
 
 import numpy as np
 
 from ace_tiny.analysis.key import TONICS
 from ace_tiny.prompt import BPM_RANGE, INSTRUCTIONS, Prompt, Task
+from ace_tiny.units import Floats
 from composer.music import roles
-from pocket.controls import Controls, playable_bpm
-from pocket.examples import pick
-from pocket.harmony import KEYS, nearest_key
-from pocket.styles import STYLES
+from pocket.configs import WIDTH
+from pocket.styles import KEYS, ROLES, STYLES, nearest_key
+
+PLAYABLE_BPM = (60, 150)
+MAX_ENDING_S = 60  # A longer piece is given no ending.
+POSITION_UNIT_S = 16
 
 # A genre casts three votes for its style, and an instrument or a mood casts one.
 GENRE_VOTES = 3
@@ -45,7 +53,40 @@ COMMON_WORDS = (
 )
 
 
-def _shipped() -> tuple[list[str], dict[str, list[str]]]:
+class PromptControls(NamedTuple):
+  """What the model takes from a prompt."""
+
+  style: str
+  role: str
+  key: str | None
+  bpm: int | None
+  drums: bool
+  duration_s: int
+
+  def row(self) -> Floats:
+    """The controls as a row of the condition."""
+    choices = [self.style == name for name in STYLES] + [self.role == name for name in ROLES] + [self.key == k for k in KEYS]
+    ends = self.duration_s <= MAX_ENDING_S
+    duration = [ends, ends * (self.duration_s / POSITION_UNIT_S - 2)]
+    values = np.concatenate([[1], choices, [not self.drums], duration, _tempo_features(self.bpm)])
+    return 2 * np.pad(values, (0, WIDTH - len(values))).astype(np.float32)
+
+
+def playable_bpm(bpm: int) -> int:
+  """A tempo out of range is played at its half or its double."""
+  return round(bpm / 2) if bpm > PLAYABLE_BPM[1] else 2 * bpm if bpm < PLAYABLE_BPM[0] else bpm
+
+
+def _tempo_features(bpm: int | None) -> Floats:
+  """Smooth in the tempo, at several scales, so that what is learned at one tempo serves those near it."""
+  place = ((bpm or 0) - PLAYABLE_BPM[0]) / (PLAYABLE_BPM[1] - PLAYABLE_BPM[0])
+  orders = np.arange(1, 9)
+  angles, weights = 0.8 * np.pi * orders * place, orders**-0.5
+  features = np.concatenate([[1, 4 * place - 2], weights * np.cos(angles), weights * np.sin(angles)])
+  return np.asarray(features * (bpm is not None))
+
+
+def _score_vocabulary() -> tuple[list[str], dict[str, list[str]]]:
   """The words of the shipped scores' captions, and every phrase that stands for each role."""
   phrases = {name: [words, words, words, name if words else ""] for name, words in roles.ROLES.items()}
   words = COMMON_WORDS.split()
@@ -58,11 +99,16 @@ def _shipped() -> tuple[list[str], dict[str, list[str]]]:
   return sorted(set(words) - voting - {"no"}), phrases
 
 
-NEUTRAL_WORDS, ROLE_PHRASES = _shipped()
+NEUTRAL_WORDS, ROLE_PHRASES = _score_vocabulary()
 
 
-def draw(rng: np.random.Generator, length: int, made_up_words: bool = True) -> tuple[str, Controls]:
-  """The text that the encoder reads, with about `length` words that say nothing."""
+def pick(rng: np.random.Generator, names: Iterable[str]) -> str:
+  options = list(names)
+  return options[rng.integers(len(options))]
+
+
+def draw(rng: np.random.Generator, length: int, made_up_words: bool = True) -> tuple[str, PromptControls]:
+  """Draws the text that the encoder reads, with about `length` words that say nothing, and the controls that it means."""
   style, words = _voting_words(rng)
   drums = rng.random() > 0.4  # Were it rare, always answering "drums" would cost too little.
   words += [] if drums else [pick(rng, NO_DRUMS)]
@@ -84,7 +130,7 @@ def draw(rng: np.random.Generator, length: int, made_up_words: bool = True) -> t
   text = roles.with_role(prompt, pick(rng, ROLE_PHRASES[role])).caption_text(task, duration_s)
   # The DiT wanders by a tenth when it has no tempo, except in a cover, whose source holds every beat.
   tempo = playable_bpm(bpm) if prompt.bpm else None if task == "cover" else STYLES[style].bpm
-  return text, Controls(style, role, prompt.keyscale and nearest_key(key), tempo, drums, duration_s)
+  return text, PromptControls(style, role, prompt.keyscale and nearest_key(key), tempo, drums, duration_s)
 
 
 def _voting_words(rng: np.random.Generator) -> tuple[str, list[str]]:
@@ -95,6 +141,6 @@ def _voting_words(rng: np.random.Generator) -> tuple[str, list[str]]:
       style, is_genre = main if rng.random() < 0.6 else pick(rng, GENRES), rng.random() < 0.4
       words.append(pick(rng, (GENRES if is_genre else HINTS)[style].split(",")))
       votes[style] += GENRE_VOTES if is_genre else 1
-    (winner, most), (_, second) = [*votes.most_common(2), (STYLE_OF_UNKNOWN_WORDS, 0), ("", -1)][:2]
-    if most > second:
+    (winner, winning_votes), (_, second) = [*votes.most_common(2), (STYLE_OF_UNKNOWN_WORDS, 0), ("", -1)][:2]
+    if winning_votes > second:
       return winner, words

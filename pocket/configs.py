@@ -1,8 +1,8 @@
 """The sizes of the three networks, as the fields of each `config.json` that differ from the published model's."""
 
 from ace_tiny.checkpoint import published
-from pocket.controls import WIDTH
 
+WIDTH = 192  # of the DiT, and so of a row of its condition
 DIT_LAYERS, TEXT_LAYERS, TEXT_WIDTH = 5, 3, 64
 
 DIT = published.DIT_CONFIGS[published.TURBO] | {

@@ -1,17 +1,15 @@
-"""Training windows for the DiT: new pieces, continuations, repaints and covers, with and without an ending."""
+"""Draws training windows for the DiT: new pieces, continuations, repaints and covers, with and without an ending."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from ace_tiny.units import FRAME_RATE, LATENT_CHANNELS, Floats
 from composer.music.loudness import Doubles
-from pocket.channels import CHANNEL, CLOCKS
-from pocket.controls import BPM_RANGE, LONGEST_ENDING_S, POSITION_UNIT_S, Controls
-from pocket.harmony import KEYS
+from pocket.captions import MAX_ENDING_S, PLAYABLE_BPM, POSITION_UNIT_S, PromptControls, pick
 from pocket.music import BAR_BEATS, PHRASE_BARS, Arrangement, Song, clocks, render, sketch
-from pocket.styles import ROLES, STYLES
+from pocket.styles import KEYS, ROLES, STYLES
+from pocket.vae import CHANNEL, CLOCKS
 
 # F frames, C latent channels
 
@@ -22,35 +20,32 @@ NO_TEMPO_SHARE = 0.15  # of the prompts
 PHRASE_BEATS = BAR_BEATS * PHRASE_BARS
 
 
-class Example(NamedTuple):
+class TrainingWindow(NamedTuple):
+  """The latents that the DiT is to compose, and what it is given."""
+
   clean_FC: Floats
   context: Floats  # [F, 2C]: the source, then a mask that is 1 where the model composes
-  controls: Controls
+  controls: PromptControls
 
 
 def silence_latent() -> Floats:
-  """Attention knows only distances, so the inaudible clock channels mark the first downbeat and count the time since."""
+  """The silence latent. Attention knows only distances, so its inaudible clocks mark the first downbeat and the time since."""
   frames = np.arange(SILENCE_FRAMES)
   latents_FC = np.zeros((SILENCE_FRAMES, LATENT_CHANNELS), np.float32)
   latents_FC[:, CLOCKS] = clocks(np.zeros(1)) * np.maximum(1 - frames / 8, 0)[:, None]
-  latents_FC[:, CHANNEL["sine", 1]] = np.minimum(frames / FRAME_RATE, LONGEST_ENDING_S + 4) / POSITION_UNIT_S
+  latents_FC[:, CHANNEL["sine", 1]] = np.minimum(frames / FRAME_RATE, MAX_ENDING_S + 4) / POSITION_UNIT_S
   return latents_FC
 
 
 SILENCE = silence_latent()
 
 
-def pick(rng: np.random.Generator, names: Iterable[str]) -> str:
-  options = list(names)
-  return options[rng.integers(len(options))]
-
-
 def draw_arrangement(rng: np.random.Generator) -> Arrangement:
   return Arrangement(STYLES[pick(rng, STYLES)], pick(rng, ROLES), pick(rng, KEYS), rng.random() > 0.08)
 
 
-def draw(rng: np.random.Generator, frames: int, no_tempo_share: float = NO_TEMPO_SHARE) -> Example:
-  """A short window may be the start or the end of a longer one, so that it teaches every position and duration."""
+def draw(rng: np.random.Generator, frames: int, no_tempo_share: float = NO_TEMPO_SHARE) -> TrainingWindow:
+  """Draws a window. A short one may be the start or the end of a longer one, so that it teaches every position and duration."""
   task = str(rng.choice(list(TASK_SHARES), p=list(TASK_SHARES.values())))
   offset = 0 if task == "new" or rng.random() < 0.2 else int(rng.integers(max(1, 1600 - frames)))
   beyond = 0 if rng.random() < (0.8 if frames > 700 else 0.35) else int(rng.integers(150, 1200))
@@ -68,7 +63,7 @@ def draw(rng: np.random.Generator, frames: int, no_tempo_share: float = NO_TEMPO
     clean_FC *= np.interp(np.arange(frames), [start, start + 40], [2 ** rng.uniform(-0.8, 0.8), 1])[:, None]
   if task == "continue" and rng.random() < 0.03:  # Lossy files have no clocks.
     clean_FC[:start, CLOCKS] = 0
-  ends = not beyond and controls.duration_s <= LONGEST_ENDING_S and task != "cover"
+  ends = not beyond and controls.duration_s <= MAX_ENDING_S and task != "cover"
   if ends and (controls.role == "outro" or rng.random() < ENDING_CHANCE):
     rest, fade = rng.uniform(1, 2.5) * FRAME_RATE, rng.uniform(2, 3.5) * FRAME_RATE
     clean_FC *= np.interp(np.arange(frames), [frames - rest - fade, frames - rest], [1, 0])[:, None]
@@ -78,29 +73,29 @@ def draw(rng: np.random.Generator, frames: int, no_tempo_share: float = NO_TEMPO
   source_FC = np.where(new_F1, SILENCE[offset : offset + frames], clean_FC + hiss_FC)
   if task == "cover":
     source_FC = _cover_source(rng, song, beats_F, before._replace(key=now.key)) + hiss_FC
-  return Example(clean_FC, np.hstack([source_FC, np.broadcast_to(new_F1, source_FC.shape)], dtype=np.float32), controls)
+  return TrainingWindow(clean_FC, np.hstack([source_FC, np.broadcast_to(new_F1, source_FC.shape)], dtype=np.float32), controls)
 
 
 def _draw_controls(
   rng: np.random.Generator, task: str, duration_s: int, no_tempo_share: float
-) -> tuple[Controls, Arrangement, int]:
+) -> tuple[PromptControls, Arrangement, int]:
   """What is asked, and what is played. A key or tempo that is not asked for is the source's, or else the style's own."""
   name, role, drums = pick(rng, STYLES), pick(rng, ROLES), rng.random() > 0.08
-  key, bpm = pick(rng, KEYS), int(rng.integers(*BPM_RANGE, endpoint=True))
+  key, bpm = pick(rng, KEYS), int(rng.integers(*PLAYABLE_BPM, endpoint=True))
   names_key, names_bpm = rng.random(2) > (0.5 if task == "cover" else (0.3, no_tempo_share))
   if not names_key and task == "new":
     key = STYLES[name].key
   if not names_bpm and (task == "new" or rng.random() < 0.4):
     bpm = STYLES[name].bpm
-  controls = Controls(name, role, key if names_key else None, bpm if names_bpm else None, drums, duration_s)
+  controls = PromptControls(name, role, key if names_key else None, bpm if names_bpm else None, drums, duration_s)
   return controls, Arrangement(STYLES[name], role, key, drums), bpm
 
 
-def _draw_earlier(rng: np.random.Generator, controls: Controls, now: Arrangement, bpm: int) -> tuple[Arrangement, int]:
+def _draw_earlier(rng: np.random.Generator, controls: PromptControls, now: Arrangement, bpm: int) -> tuple[Arrangement, int]:
   """The source often has another role, and after steering another style, key or tempo."""
   other = draw_arrangement(rng)
   if rng.random() < 0.3:
-    steered_bpm = int(rng.integers(*BPM_RANGE, endpoint=True)) if controls.bpm and rng.random() < 0.4 else bpm
+    steered_bpm = int(rng.integers(*PLAYABLE_BPM, endpoint=True)) if controls.bpm and rng.random() < 0.4 else bpm
     return other._replace(key=other.key if controls.key else now.key), steered_bpm
   return now._replace(role=other.role), bpm
 

@@ -1,4 +1,4 @@
-"""`python -m pocket.judge NAME`: what the pocket model plays, through the command line and as librosa hears it."""
+"""`python -m pocket.judge NAME`: plays the pocket model through the command line, and measures the result with librosa."""
 
 import itertools
 import json
@@ -17,11 +17,9 @@ import soundfile
 
 from ace_tiny.checkpoint.choice import POCKET, ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.cli.options import print_json
 from ace_tiny.engine.engine import Engine
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
-from evidence import results
-from evidence.cli.options import record_option
+from evidence.benchmarks.harness import Report, benchmark_command
 from pocket.music import Arrangement, Song, render
 from pocket.styles import STYLES, UNSEEN_STYLE
 
@@ -29,10 +27,23 @@ RATE, HOP = 22_050, 128  # At librosa's usual hop, the tempos that it can name l
 PIECES = {80: "lo-fi beat", 100: "warm synthwave", 128: "dark techno"}
 PIECE_S, ENDS_S, REPEAT_S = 600, 10, 8
 CLIPS, CLIP_S, UNSEEN_CAPTION = 9, 20, "marimba and hand drums"
-ADAPTER_OPTIONS = ("--steps", 350, "--batch", 2, "--learning-rate", 0.004, "--crop", 16, "--checkpoint-every", 350)
+ADAPTER_STEPS = 350
+ADAPTER_OPTIONS = (
+  "--steps",
+  ADAPTER_STEPS,
+  "--batch",
+  2,
+  "--learning-rate",
+  0.004,
+  "--crop",
+  16,
+  "--checkpoint-every",
+  ADAPTER_STEPS,
+)
 
 
-def ace_tiny(*arguments: object) -> dict[str, Any]:
+def run_ace_tiny(*arguments: object) -> dict[str, Any]:
+  """Runs a command on the pocket model, and returns its report."""
   line = [sys.executable, "-m", "ace_tiny", *map(str, arguments), "--model", POCKET, "--json"]
   report: dict[str, Any] = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
   return report
@@ -47,6 +58,7 @@ def tempo(sound: Floats) -> float:
 
 
 def is_near(heard_bpm: float, bpm: int) -> bool:
+  """Within 3% of the tempo, its half or its double."""
   return any(abs(heard_bpm * factor / bpm - 1) <= 0.03 for factor in (0.5, 1, 2))
 
 
@@ -61,16 +73,18 @@ def distance_db(a: Floats, b: Floats) -> float:
 
 
 def repeats(path: Path) -> int:
-  """A stretch that comes twice holds a whole one of these excerpts, so it is enough that none of them comes twice."""
+  """Counts the evenly spaced excerpts that come twice. Any stretch of `REPEAT_S` that comes twice holds a whole one."""
   samples = soundfile.read(path, dtype="int32")[0].tobytes()
   step = REPEAT_S // 2 * SAMPLE_RATE * 8
   return sum(samples.count(samples[at : at + 4096]) > 1 for at in range(step, len(samples) - step, step))
 
 
 def pieces(folder: Path) -> dict[str, Any]:
+  """Long pieces must keep their tempo and their level, and never repeat."""
   rows = []
   for bpm, caption in PIECES.items():
-    report = ace_tiny("play", caption, "--bpm", bpm, "--seconds", PIECE_S, "--seed", 1, "--out", path := folder / f"{bpm}.flac")
+    path = folder / f"{bpm}.flac"
+    report = run_ace_tiny("play", caption, "--bpm", bpm, "--seconds", PIECE_S, "--seed", 1, "--out", path)
     sound = load(path)
     tempos = [round(tempo(part), 1) for part in np.split(sound, PIECE_S // 30)]
     levels_db = librosa.power_to_db(np.square(sound).reshape(PIECE_S, -1).mean(axis=1), top_db=None)
@@ -93,7 +107,7 @@ def takes(folder: Path, name: str, caption: str, count: int, *options: object) -
   """The spectra of tracks from consecutive seeds, without their endings."""
   paths = [folder / f"{name}-{seed}.flac" for seed in range(count)]
   for seed, path in enumerate(paths):
-    ace_tiny("generate", caption, "--duration", 26, "--seed", seed, "--out", path, *options)
+    run_ace_tiny("generate", caption, "--duration", 26, "--seed", seed, "--out", path, *options)
   return [spectrum_db(load(path)[: 20 * RATE]) for path in paths]
 
 
@@ -112,12 +126,13 @@ def styles(folder: Path) -> dict[str, Any]:
 def adapter(folder: Path) -> dict[str, Any]:
   """A LoRA on a style that the model never saw. Its takes are compared with a clip that the LoRA never saw either."""
   engine, arrangement = Engine(locate(ModelChoice(POCKET)), ModelChoice(POCKET)), Arrangement(UNSEEN_STYLE, "plain", "D minor")
-  (clips := folder / "clips").mkdir()
+  clips = folder / "clips"
+  clips.mkdir()
   for seed, path in enumerate([folder / "held-out.flac", *(clips / f"{number}.flac" for number in range(CLIPS))]):
     beats_F = np.arange(CLIP_S * FRAME_RATE) * UNSEEN_STYLE.bpm / (60 * FRAME_RATE)
     latents = render(Song(np.random.default_rng(seed), 4), beats_F, lambda _: arrangement)
     soundfile.write(path, np.concatenate(list(engine.decode(latents))), SAMPLE_RATE, "PCM_24")
-  training = ace_tiny("train", clips, "--caption", UNSEEN_CAPTION, "--out", folder / "lora", *ADAPTER_OPTIONS)
+  training = run_ace_tiny("train", clips, "--caption", UNSEEN_CAPTION, "--out", folder / "lora", *ADAPTER_OPTIONS)
   target = spectrum_db(load(folder / "held-out.flac"))
   before = [distance_db(take, target) for take in takes(folder, "before", UNSEEN_CAPTION, 3)]
   after = [distance_db(take, target) for take in takes(folder, "after", UNSEEN_CAPTION, 3, "--adapter", folder / "lora")]
@@ -130,20 +145,18 @@ def adapter(folder: Path) -> dict[str, Any]:
   }
 
 
-TRIALS: dict[str, Callable[[Path], dict[str, Any]]] = {"pieces": pieces, "styles": styles, "adapter": adapter}
+CHECKS: dict[str, Callable[[Path], dict[str, Any]]] = {"pieces": pieces, "styles": styles, "adapter": adapter}
 
 
-@click.command()
-@click.argument("name", type=click.Choice(list(TRIALS)))
+@benchmark_command("pocket.judge")
+@click.argument("name", type=click.Choice(list(CHECKS)))
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="Leave the sound in this new folder.")
-@record_option
-def main(name: str, keep: Path | None, record: Path | None) -> None:
+def main(name: str, keep: Path | None) -> tuple[str, Report]:
+  """Run one check of the pocket model. Exits with 1 if it fails."""
   with tempfile.TemporaryDirectory() as scratch:
-    (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-    print_json(report := TRIALS[name](folder) | {"judge": f"librosa {version('librosa')}"})
-  if record:
-    results.record(record, f"pocket {name}", ["python", "-m", "pocket.judge", name], report)
-  sys.exit(not report["passed"])
+    folder = keep or Path(scratch)
+    folder.mkdir(parents=True, exist_ok=True)
+    return f"pocket {name}", CHECKS[name](folder) | {"judge": f"librosa {version('librosa')}"}
 
 
 if __name__ == "__main__":

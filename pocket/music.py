@@ -1,4 +1,4 @@
-"""The generator: it arranges bars of music and writes them down as latents."""
+"""The music generator: arranges bars of music and writes them down as latents."""
 
 import math
 import re
@@ -9,9 +9,8 @@ import numpy as np
 
 from ace_tiny.units import FRAME_RATE, LATENT_CHANNELS, Floats
 from composer.music.loudness import Doubles
-from pocket.channels import CHANNEL, CLOCK_AMPLITUDES, CLOCKS, DRUM_OFFSETS, FULL_LEVEL
-from pocket.harmony import CHORDS, FORM, KEYS, TUNES, Chord, melody_pitch
-from pocket.styles import ROLES, Part, Style
+from pocket.styles import CHORDS, FORM, KEYS, ROLES, TUNES, Chord, Part, Style, melody_pitch
+from pocket.vae import CHANNEL, CLOCK_AMPLITUDES, CLOCKS, DRUM_OFFSETS, FULL_LEVEL
 
 # F frames, C latent channels
 
@@ -22,6 +21,8 @@ RELEASE_FRAMES = 2
 
 
 class Arrangement(NamedTuple):
+  """How a bar of a song is played."""
+
   style: Style
   role: str
   key: str
@@ -44,6 +45,7 @@ class Song:
 
 
 def clocks(beats_F: Doubles) -> Doubles:
+  """The clock channels at these beats."""
   angles = 2 * np.pi * beats_F[:, None] / np.array(list(CLOCK_AMPLITUDES))
   amplitudes = np.array(list(CLOCK_AMPLITUDES.values()))
   return np.stack([amplitudes * np.cos(angles), amplitudes * np.sin(angles)], axis=2).reshape(len(beats_F), -1)
@@ -70,6 +72,8 @@ def sketch(song: Song, beats_F: Doubles, key: str) -> Floats:
 
 
 class PianoRoll:
+  """Writes notes and drum hits into latents, at times that are given in beats."""
+
   def __init__(self, beats_F: Doubles):
     self.latents_FC = np.zeros((len(beats_F), LATENT_CHANNELS), np.float32)
     margin = 1000  # frames, for the notes of the first and last bars that lie outside
@@ -83,10 +87,8 @@ class PianoRoll:
     if first >= end:
       return
     ages = np.arange(first, end) + 1 - start
-    attack, release = (
-      np.minimum(ages / (part.attack_s * FRAME_RATE), 1),
-      np.minimum((stop - start + 1 - ages) / RELEASE_FRAMES, 1),
-    )
+    attack = np.minimum(ages / (part.attack_s * FRAME_RATE), 1)
+    release = np.minimum((stop - start + 1 - ages) / RELEASE_FRAMES, 1)
     envelope = attack * release * np.exp(-ages / (part.decay_s * FRAME_RATE))
     self.latents_FC[first:end, CHANNEL[part.instrument, pitch]] += FULL_LEVEL * part.level * level * envelope
 

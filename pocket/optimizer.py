@@ -19,7 +19,7 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
 def trained(train: Callable[[np.random.Generator], Any], seed: int) -> dict[str, Any]:
-  """Each network starts from the seed, so a change to one leaves the others as they were."""
+  """Returns the weights that `train` gives. Each network starts from the seed, so a change to one spares the others."""
   logging.basicConfig(level=logging.INFO, format="%(message)s")
   diffusers.logging.set_verbosity_error()  # It would list the fields of the shared config that each class has no use for.
   torch.set_num_threads(1)  # The order of sums, and so the weights, would depend on the number of cores.
@@ -29,6 +29,7 @@ def trained(train: Callable[[np.random.Generator], Any], seed: int) -> dict[str,
 
 
 def fit(name: str, network: Any, loss_at: Callable[[int], Any], steps: int, rate: float) -> None:
+  """Minimizes `loss_at(step)`. The rate warms up to `rate`, stays there, and falls to zero."""
   matrices = {p: torch.zeros_like(p) for key, p in network.named_parameters() if p.ndim == 2 and "layers." in key}
   adam = torch.optim.AdamW([p for p in network.parameters() if p not in matrices], betas=(0.9, 0.95), weight_decay=0, fused=True)
   began, losses = time.monotonic(), []
@@ -50,7 +51,7 @@ def fit(name: str, network: Any, loss_at: Callable[[int], Any], steps: int, rate
 
 
 def _orthogonalized(x: Any) -> Any:
-  """PyTorch's own Muon does this in BF16, which takes most of a step on a CPU without BF16 instructions."""
+  """Newton-Schulz iteration. PyTorch's Muon does it in BF16, which takes most of a step on a CPU without BF16 instructions."""
   if x.shape[0] > x.shape[1]:
     return _orthogonalized(x.T).T
   (a, b, c), x = NEWTON_SCHULZ, x / (x.norm() + 1e-9)

@@ -1,4 +1,4 @@
-"""The DiT learns flow matching on the generator's windows, from short ones to the composer's, and then to keep a steady beat."""
+"""Trains the DiT by flow matching on the generator's windows, from short ones to the composer's, and then for a steady beat."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import diffusers
 import numpy as np
 import torch
 
-from ace_tiny.sampling.sampler import TURBO_SHIFT, TURBO_STEPS, schedule
+from ace_tiny.sampling.sampler import Sampling, schedule
 from ace_tiny.units import LATENT_CHANNELS
 from pocket import configs, examples
-from pocket.channels import CLOCKS, NAMES
 from pocket.optimizer import fit
+from pocket.vae import CLOCKS, NAMES
 
 STEPS, RATE, BATCH_FRAMES = 3600, 4e-3, 5120
 # Up to this share of the steps, windows have one of these lengths. Short ones are cheaper, and more of them fit in a batch.
@@ -26,11 +26,11 @@ GROUPS = {
   ("kick", "snare", "hat", "tom"): (2.5, 1.5),
 }
 GROUP_C = [index for name, _ in NAMES for index, names in enumerate(GROUPS) if name in names]
-WEIGHT_C, MOST_LAG_C = torch.tensor(list(GROUPS.values()))[GROUP_C].T
+WEIGHT_C, MAX_LAG_C = torch.tensor(list(GROUPS.values()))[GROUP_C].T
 
 
 def new_network() -> Any:
-  """It starts out passing the noise straight through, with each layer's output small."""
+  """A DiT that starts out passing the noise straight through, with each layer's output small."""
   network = diffusers.AceStepTransformer1DModel.from_config(configs.DIT)
   with torch.no_grad():
     identity = torch.eye(128).reshape(128, 2, 64).transpose(1, 2)
@@ -46,6 +46,7 @@ def new_network() -> Any:
 
 
 def loss(network: Any, rng: np.random.Generator, frames: int, steadying: bool = False) -> Any:
+  """The loss on a new batch of windows of this length. `steadying` stresses the beat."""
   no_tempo_share = STEADY_NO_TEMPO_SHARE if steadying else examples.NO_TEMPO_SHARE
   batch = [examples.draw(rng, frames, no_tempo_share) for _ in range(BATCH_FRAMES // frames)]
   clean = torch.tensor(np.stack([example.clean_FC for example in batch]))
@@ -66,7 +67,7 @@ def loss(network: Any, rng: np.random.Generator, frames: int, steadying: bool = 
 
 def _times(rng: np.random.Generator, count: int) -> Any:
   """Mostly the sampler's own, with the first and the last twice as often: one sets the beat, and the other leaves the hiss."""
-  times = schedule(TURBO_STEPS, TURBO_SHIFT)[:-1]
+  times = schedule(Sampling().steps, Sampling().shift)[:-1]
   on_schedule, anywhere = rng.choice([*times, times[0], times[-1]], count), rng.uniform(0.1, 1, count)
   return torch.tensor(np.where(rng.random(count) < 0.85, on_schedule, anywhere), dtype=torch.float32)
 
@@ -80,7 +81,7 @@ def _progress(rng: np.random.Generator, t_B11: Any, frames: int) -> Any:
   knots = rng.random((len(t_B11), len(GROUPS), 1)) + 0.3 * rng.normal(size=(len(t_B11), len(GROUPS), frames // 128 + 2))
   places = torch.nn.functional.interpolate(torch.tensor(knots, dtype=torch.float32), frames, mode="linear")[:, GROUP_C].mT
   ratio = 1 / t_B11 - 1  # of signal to noise
-  return ratio / (ratio + MOST_LAG_C * 0.02 ** places.clamp(min=0))
+  return ratio / (ratio + MAX_LAG_C * 0.02 ** places.clamp(min=0))
 
 
 def _drifting(rng: np.random.Generator, clean_BFC: Any, new_BF: Any, t_B: Any) -> Any:
@@ -97,7 +98,8 @@ def _drifting(rng: np.random.Generator, clean_BFC: Any, new_BF: Any, t_B: Any) -
   return torch.lerp(clean_BFC.gather(1, places.long()), clean_BFC.gather(1, places.long() + 1), places.frac())
 
 
-def train(rng: np.random.Generator, steps: int = STEPS) -> Any:
+def train(rng: np.random.Generator, steps: int) -> Any:
+  """The first stage."""
   network = new_network()
 
   def loss_at(step: int) -> Any:
@@ -108,7 +110,9 @@ def train(rng: np.random.Generator, steps: int = STEPS) -> Any:
   return network
 
 
-def steady(rng: np.random.Generator, weights: dict[str, Any], steps: int = STEADY_STEPS) -> Any:
-  (network := new_network()).load_state_dict(weights)
+def steady(rng: np.random.Generator, weights: dict[str, Any], steps: int) -> Any:
+  """The second stage, from the weights of the first."""
+  network = new_network()
+  network.load_state_dict(weights)
   fit("steadying", network, lambda step: loss(network, rng, STEADY_LENGTHS[step % len(STEADY_LENGTHS)], True), steps, STEADY_RATE)
   return network

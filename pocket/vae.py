@@ -1,4 +1,8 @@
-"""An Oobleck autoencoder whose weights are computed, not trained.
+"""What each of the 64 latent channels means, and an Oobleck autoencoder for them whose weights are computed, not trained.
+
+A channel is the loudness of one note on one instrument, a drum hit, or a clock. A partial at a multiple of the frame rate has the
+same phase in every frame, so a latent need only hold its loudness. A pitch is therefore named by its multiple of 25 Hz. These
+multiples are D major and D minor in just intonation, with A at 450 Hz.
 
 The decoder's first upsampler holds an 80 ms stereo wavetable for each latent channel, and the others only interleave samples.
 The encoder mirrors it, with analysis filters that are the wavetables' dual basis. Snake and the residual units are off.
@@ -12,7 +16,25 @@ from ace_tiny.checkpoint.tensor_shapes import vae_shapes
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, SAMPLE_RATE
 from composer.music.loudness import Doubles
 from pocket import configs
-from pocket.channels import CLOCKS, FULL_LEVEL, NAMES
+
+BASS_PITCHES = (3, 4, 5, 6, 9)
+CHORD_PITCHES = (12, 14, 15, 16, 18, 19, 20, 21, 27, 45)
+LEAD_PITCHES = (24, 27, 28, 30, 32, 36, 38, 40, 42, 45, 48)
+PITCHES = {"bass": BASS_PITCHES, "keys": CHORD_PITCHES, "strings": CHORD_PITCHES, "flute": LEAD_PITCHES, "synth": LEAD_PITCHES}
+DRUM_OFFSETS = {"kick": 2, "snare": 2, "hat": 2, "tom": 1}  # With two, a hit can start on a frame or half a frame later.
+
+# A clock is two channels: the cosine and the sine of the position in a cycle of so many beats. They tell the DiT where it is
+# in the beat, the bar and the phrase. The slow ones are the strongest, so that the sampler settles them first.
+CLOCK_AMPLITUDES = {16: 4.0, 8: 3.0, 4: 3.0, 2: 2.0, 1: 2.0}
+FULL_LEVEL = 5.0  # the latent of a note at its loudest
+
+NAMES = [
+  *((instrument, pitch) for instrument, pitches in PITCHES.items() for pitch in pitches),
+  *((drum, offset) for drum, offsets in DRUM_OFFSETS.items() for offset in range(offsets)),
+  *((part, beats) for beats in CLOCK_AMPLITUDES for part in ("cosine", "sine")),
+]
+CHANNEL = {name: index for index, name in enumerate(NAMES)}
+CLOCKS = slice(LATENT_CHANNELS - 2 * len(CLOCK_AMPLITUDES), LATENT_CHANNELS)
 
 # C latent channels, S samples of two frames, L left and right
 
@@ -51,13 +73,14 @@ def wavetables(rng: np.random.Generator) -> Doubles:
 
 
 def analysis_filters(tables_CSL: Doubles) -> Doubles:
-  """Each answers 1 to its own wavetable, and 0 to every other one of this frame, the frame before and the frame after."""
+  """The encoder's filters. Each answers 1 to its own wavetable, and 0 to every other one of this frame and its two neighbours."""
   padded = np.pad(tables_CSL, ((0, 0), (FRAME_SAMPLES, FRAME_SAMPLES), (0, 0)))
-  heard = np.concatenate([padded[:, frame * FRAME_SAMPLES :][:, : 2 * FRAME_SAMPLES] for frame in (1, 0, 2)])
-  return np.linalg.pinv(heard.reshape(len(heard), -1)).T[:LATENT_CHANNELS].reshape(tables_CSL.shape)
+  shifted = np.concatenate([padded[:, frame * FRAME_SAMPLES :][:, : 2 * FRAME_SAMPLES] for frame in (1, 0, 2)])
+  return np.linalg.pinv(shifted.reshape(len(shifted), -1)).T[:LATENT_CHANNELS].reshape(tables_CSL.shape)
 
 
 def weights(rng: np.random.Generator) -> dict[str, Doubles]:
+  """All the VAE's tensors, by the checkpoint's keys."""
   config, tables_CSL = msgspec.convert(configs.VAE, VaeConfig), wavetables(rng)
   tensors = {name: np.full(shape, SNAKE_OFF if name.endswith("beta") else 0.0) for name, shape in vae_shapes(config).items()}
 
@@ -97,7 +120,7 @@ def _note(instrument: str, pitch_hz: int, rng: np.random.Generator) -> Doubles:
 
 
 def _hit(drum: str, rng: np.random.Generator) -> Doubles:
-  """It is over in 60 ms, so that it still fits when it starts half a frame late."""
+  """A drum's wavetable. It is over in 60 ms, so that it still fits when it starts half a frame late."""
   t = TIMES_S[:, None]
 
   def falling(end_hz: float, cycles: float) -> Doubles:

@@ -17,10 +17,10 @@ from ace_tiny.audio.files import read_audio
 from ace_tiny.checkpoint.locate import POCKET_FOLDER
 from ace_tiny.prompt import Prompt
 from composer.music.roles import ROLES, with_role
-from pocket.channels import CHANNEL, CHORD_PITCHES, CLOCKS
-from pocket.controls import Controls
+from pocket.captions import PromptControls
 from pocket.music import Arrangement, Song, render, sketch
 from pocket.styles import STYLES
+from pocket.vae import CHANNEL, CHORD_PITCHES, CLOCKS
 from tests.composer.rig import RATE, levels_db
 from tests.material import rel_rmse
 
@@ -62,7 +62,9 @@ def test_the_encoder_inverts_the_decoder(model):
 )
 def test_the_text_encoder_reads_the_style_role_key_and_tempo(model, prompt, controls):
   condition = engine_of(model).condition(prompt, "repaint", 48)
-  assert np.abs(condition[-5:] - Controls(*controls, duration_s=48).row()).max() < 0.3 and np.abs(condition[:-5]).max() < 0.3
+  assert (
+    np.abs(condition[-5:] - PromptControls(*controls, duration_s=48).row()).max() < 0.3 and np.abs(condition[:-5]).max() < 0.3
+  )
 
 
 @pytest.mark.parametrize(

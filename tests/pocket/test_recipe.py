@@ -5,10 +5,9 @@ import pytest
 
 from ace_tiny.prompt import INSTRUCTIONS
 from pocket import captions, examples
-from pocket.channels import CHANNEL, CLOCKS, NAMES, PITCHES
-from pocket.harmony import CHORDS, KEYS, TUNES
 from pocket.music import Arrangement, Song, render
-from pocket.styles import STYLES
+from pocket.styles import CHORDS, KEYS, STYLES, TUNES
+from pocket.vae import CHANNEL, CLOCKS, NAMES, PITCHES
 
 SEMITONES = {"D": 0, "E": 2, "G": 5, "A": 7, "B": 9}
 
