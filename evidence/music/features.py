@@ -1,6 +1,6 @@
-"""A run's sound with what was asked of it: where its sections lie, and where it was not meant to be music.
+"""Extracts what the musical checks need of a run: audio features, where its sections lie, and where it need not be music.
 
-What the musical checks need of the sound. Blocks go by once, and an hour of them leaves about 20 MB.
+Blocks of audio go by once, and an hour of them leaves about 20 MB.
 """
 
 import itertools
@@ -23,12 +23,17 @@ from composer.music.loudness import HOP_SAMPLES, BandPowers, Doubles
 
 HOP_RATE = SAMPLE_RATE // HOP_SAMPLES
 CHUNK_S, MARGIN_S = 20, 2  # Each chunk is analysed with some of its neighbours, so that its cuts are not heard.
+PADDED_CHUNK_SAMPLES = (CHUNK_S + 2 * MARGIN_S) * SAMPLE_RATE
 PEAK_BLOCK_SAMPLES, FINGERPRINT_SAMPLES = 2400, 256
 SILENCE = 1e-4
+RECOVERY_S = 2.0  # after a duck, a rest or a change of volume
+ENDS_S = 10.0  # at each end of the piece, where it may be soft
 
 
 @dataclass(frozen=True)
 class Features:
+  """The audio features of a whole run."""
+
   bands: Doubles  # [hops, octaves] of K-weighted power
   onsets: Floats  # [ticks, registers]
   chroma: Floats  # [rows, 12]
@@ -40,6 +45,8 @@ class Features:
 
 
 class FeatureExtractor:
+  """Computes `Features` from blocks of audio, a chunk at a time."""
+
   def __init__(self) -> None:
     self._blocks: list[Floats] = [np.zeros((MARGIN_S * SAMPLE_RATE, CHANNELS), np.float32)]
     self._chunks: list[tuple[Doubles, Floats, Floats]] = []
@@ -49,13 +56,13 @@ class FeatureExtractor:
 
   def add(self, pcm: Floats) -> None:
     self._blocks.append(np.nan_to_num(pcm, posinf=0, neginf=0))
-    while sum(map(len, self._blocks)) >= (wanted := (CHUNK_S + 2 * MARGIN_S) * SAMPLE_RATE):
+    while sum(map(len, self._blocks)) >= PADDED_CHUNK_SAMPLES:
       held = np.concatenate(self._blocks)
-      self._analyse(held[:wanted], CHUNK_S)
+      self._analyse(held[:PADDED_CHUNK_SAMPLES], CHUNK_S)
       self._blocks = [held[CHUNK_S * SAMPLE_RATE :]]
 
   def finish(self) -> Features:
-    """Of the whole seconds that were added."""
+    """The features of the whole seconds that were added."""
     held = np.concatenate(self._blocks)
     self._analyse(np.pad(held, ((0, MARGIN_S * SAMPLE_RATE), (0, 0))), len(held) // SAMPLE_RATE - MARGIN_S)
     bands, rises, pitches = map(np.concatenate, zip(*self._chunks, strict=True))
@@ -87,11 +94,9 @@ class FeatureExtractor:
         self._last_seen[fingerprint] = sample
 
 
-RECOVERY_S = 2.0  # after a duck, a rest or a change of volume
-ENDS_S = 10.0  # at each end of the piece, where it may be soft
-
-
 class PlayedSection(NamedTuple):
+  """When a section began to play, and what was asked of it."""
+
   start_s: float
   caption: str = ""
   bpm: int | None = None  # as asked for
@@ -100,6 +105,8 @@ class PlayedSection(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
+  """A run as the musical checks see it."""
+
   features: Features
   sections: list[PlayedSection]
   excused: tuple[tuple[float, float], ...] = ()  # fallback loops, rests and ducks, which other checks count
@@ -116,11 +123,20 @@ class Piece:
     return judged
 
 
-def played_piece(run: RunHistory, features: Features, spoilt: Container[int]) -> Piece:
-  requests = {request.serial: request.prompt for request in run.of(events.Requested)}
+def surviving_splices(run: RunHistory) -> list[events.Spliced]:
+  """The splices that no later one replaced whole."""
   kept: list[events.Spliced] = []
   for spliced in run.of(events.Spliced):
-    kept = [*(earlier for earlier in kept if earlier.at_sample < spliced.at_sample), spliced]
+    while kept and kept[-1].at_sample >= spliced.at_sample:
+      kept.pop()
+    kept.append(spliced)
+  return kept
+
+
+def played_piece(run: RunHistory, features: Features, spoilt: Container[int]) -> Piece:
+  """The piece that a run played. The sections with `spoilt` serial numbers are excused."""
+  requests = {request.serial: request.prompt for request in run.of(events.Requested)}
+  kept = surviving_splices(run)
   sections = [
     PlayedSection(
       run.output_sample(each.at_sample) / SAMPLE_RATE, each.caption, requests[each.serial].bpm, requests[each.serial].keyscale
@@ -136,6 +152,7 @@ def played_piece(run: RunHistory, features: Features, spoilt: Container[int]) ->
 
 
 def _excused(run: RunHistory) -> list[tuple[float, float]]:
+  """The spans of fallback loops, rests, alerts and changes of volume, each with the time to recover."""
   spans = [
     ((after.committed + before.played - before.head) / SAMPLE_RATE, (after.committed + after.played - after.head) / SAMPLE_RATE)
     for before, after in itertools.pairwise(run.positions)

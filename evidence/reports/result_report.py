@@ -1,4 +1,4 @@
-"""A file that `--record` wrote, or what `--json` printed: a gate, a benchmark, or the figures of a soak or a replay."""
+"""Reports on what `--record` wrote or `--json` printed: a gate, a benchmark, or the figures of a soak or a replay."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ import msgspec
 from ace_tiny.errors import BadInput
 from composer.protocol.control import Status
 from evidence.reports.archive_report import figures
-from evidence.reports.page import Check, Race, Run
+from evidence.reports.page import Check, RunReport
 from evidence.results import VERSION
 
 MAX_BYTES, MAX_DEPTH, MAX_COLUMNS = 8 << 20, 16, 100
@@ -23,20 +23,20 @@ class NotAResult(BadInput):
   """It is JSON, but of something else."""
 
 
-class _Limit(msgspec.Struct):
-  rel_rmse: float | None = None
-
-
 class _Case(msgspec.Struct):
+  """A case of a gate."""
+
   name: str
   status: str
   output: str = ""
   rel_rmse: float | None = None
-  limit: _Limit = msgspec.field(default_factory=_Limit)
+  limit: dict[str, Any] = {}
   reason: str | None = None
 
 
 class _Row(msgspec.Struct):
+  """A row of a benchmark."""
+
   name: str = ""
   precision: str = ""
   peer_setting: str = ""
@@ -51,6 +51,8 @@ class _Row(msgspec.Struct):
 
 
 class _Result(msgspec.Struct):
+  """The fields of a result that the page does more with than list."""
+
   passed: bool | None = None
   error: str | None = None
   checks: list[Check] = []
@@ -58,7 +60,7 @@ class _Result(msgspec.Struct):
   rows: list[_Row] = []
 
 
-def read(path: Path) -> Run:
+def read(path: Path) -> RunReport:
   try:
     if path.stat().st_size > MAX_BYTES:
       raise BadInput(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB for a result. Move it away.")
@@ -76,7 +78,7 @@ def read(path: Path) -> Run:
   raise NotAResult(f"{path} is not a result. Name what --record or --json wrote.")
 
 
-def _run(name: str, result: dict[str, Any], stamp: dict[str, Any]) -> Run:
+def _run(name: str, result: dict[str, Any], stamp: dict[str, Any]) -> RunReport:
   known, played = msgspec.convert(result, _Result), "pcm_sha256" in result
   rows = [{key: value for key, value in row.items() if not isinstance(value, dict | list)} for row in result.get("rows", [])]
   if len({key for row in rows for key in row}) > MAX_COLUMNS:
@@ -86,7 +88,7 @@ def _run(name: str, result: dict[str, Any], stamp: dict[str, Any]) -> Run:
   rest["rows"] = [
     {key: row[key] for key in row if key not in shown} for row, shown in zip(rest.get("rows", []), rows, strict=True)
   ]
-  return Run(
+  return RunReport(
     title=name,
     subtitle=stamp.get("command", ""),
     outcome="no verdict" if known.passed is None else "passed" if known.passed else "failed",
@@ -94,7 +96,7 @@ def _run(name: str, result: dict[str, Any], stamp: dict[str, Any]) -> Run:
     + (["These are the figures alone. For the timeline and the sound, run it with --archive DIR."] if played else []),
     checks=[*known.checks, *map(_gate, known.cases), *(_agreement(row) for row in known.rows if row.agrees is not None)],
     figures=figures(msgspec.convert(result, Status)) if played else {},
-    races=[Race(row.label, row.seconds, row.peer_seconds) for row in known.rows if row.seconds and row.peer_seconds],
+    timings=[(row.label, row.seconds, row.peer_seconds) for row in known.rows if row.seconds and row.peer_seconds],
     rows=rows,
     provenance={key.removeprefix("provenance."): value for key, value in _flat(provenance)},
     details=dict(_flat(rest)),
@@ -104,12 +106,13 @@ def _run(name: str, result: dict[str, Any], stamp: dict[str, Any]) -> Run:
 def _gate(case: _Case) -> Check:
   measure = case.reason or f"relative RMSE of {case.output or 'the worst output'}"
   return msgspec.convert(
-    {"name": case.name, "status": case.status, "measure": measure, "value": case.rel_rmse, "limit": case.limit.rel_rmse}, Check
+    {"name": case.name, "status": case.status, "measure": measure, "value": case.rel_rmse, "limit": case.limit.get("rel_rmse")},
+    Check,
   )
 
 
 def _agreement(row: _Row) -> Check:
-  return Check(row.label, "passed" if row.agrees else "failed", "whether both sides compute the same", row.rel_rmse)
+  return Check(row.label, "passed" if row.agrees else "failed", "whether both implementations compute the same", row.rel_rmse)
 
 
 def _flat(value: Any, *path: str) -> Iterator[tuple[str, object]]:

@@ -1,39 +1,38 @@
-"""The folder of a training run, finished or not."""
+"""Reports on the folder of a training run, finished or not."""
 
 import statistics
 
 import msgspec
 
 from ace_tiny.audio.files import read_blocks
-from ace_tiny.training.run_folder import CheckpointEntry, RunFolder, StepEntry
-from evidence.reports.charts import Chart, Mark, Series
-from evidence.reports.page import Check, Excerpt, Run, shown
-from evidence.reports.spectrogram import mp3, spread
+from ace_tiny.training.run_folder import RunFolder, StepEntry
+from evidence.reports.page import Chart, Check, Excerpt, Mark, RunReport, Series, formatted
+from evidence.reports.spectrogram import choose_excerpts, mp3
 
-LONGEST_PREVIEW_S = 61
+MAX_PREVIEW_S = 61
 
 
-def read(folder: RunFolder, name: str) -> Run:
-  record, entries = folder.record(), folder.entries()
-  steps = [entry for entry in entries if isinstance(entry, StepEntry)]
-  losses = {entry.step: entry.fixed_loss for entry in entries if isinstance(entry, CheckpointEntry)}
-  done, planned = max((entry.step for entry in entries), default=0), record.settings.steps
-  before, after, skipped = losses.get(0), losses.get(max(losses, default=0)), sum(entry.skipped for entry in steps)
+def read(folder: RunFolder, name: str) -> RunReport:
+  record = folder.record()
+  steps, losses = folder.steps(), folder.fixed_losses()
+  done = max([0, *losses, *(entry.step for entry in steps)])
+  skipped = sum(entry.skipped for entry in steps)
+  before, after = losses.get(0), losses.get(max(losses, default=0))
   if before is None or after is None or len(losses) < 2:
     check = Check("loss", "not run", "there are not yet two checkpoints to compare")
   else:
     measure = f"the loss on the fixed batch at step {max(losses)}, which must be under that before training"
     check = Check("loss", "passed" if after < before else "failed", measure, after, before)
   previews = [step for step in losses if folder.preview(step).exists()]
-  chosen = spread(previews)
-  return Run(
+  chosen = choose_excerpts(previews)
+  return RunReport(
     title=f"Training: {name}",
     subtitle=record.preview_caption,
-    outcome="unfinished" if planned not in losses else "passed" if check.status == "passed" else "failed",
+    outcome="unfinished" if record.settings.steps not in losses else "passed" if check.status == "passed" else "failed",
     notices=[f"{skipped} steps were skipped, because their gradients were not finite."] if skipped else [],
     checks=[check],
     figures={
-      "Steps": f"{done} of {planned}",
+      "Steps": f"{done} of {record.settings.steps}",
       "Clips": len(record.clips),
       "Loss before": before,
       "Loss after": after,
@@ -43,7 +42,7 @@ def read(folder: RunFolder, name: str) -> Run:
     chart=_chart(steps, losses, max(done, 1)),
     excerpts_title="Previews" if len(chosen) == len(previews) else f"{len(chosen)} of the {len(previews)} previews",
     excerpts=[
-      Excerpt(f"Step {step}", f"loss {shown(losses[step])}", mp3(read_blocks(folder.preview(step), max_s=LONGEST_PREVIEW_S)))
+      Excerpt(f"Step {step}", f"loss {formatted(losses[step])}", mp3(read_blocks(folder.preview(step), max_s=MAX_PREVIEW_S)))
       for step in chosen
     ],
     provenance={**record.provenance, "weights": record.weights, "dataset": record.dataset}

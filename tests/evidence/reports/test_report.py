@@ -20,8 +20,9 @@ from composer.archive.writer import AudioRecorder
 from composer.drive.events import DriveEvent
 from composer.protocol.renderer import Position
 from composer.protocol.worker import Timing
-from evidence.reports import charts, spectrogram
-from evidence.reports.sources import read_runs
+from evidence.cli.report import read_runs
+from evidence.reports import page as report_page
+from evidence.reports import spectrogram
 from tests import browser
 from tests.composer import rig
 from tests.material import ROOT
@@ -200,5 +201,9 @@ def test_bad_input_is_refused_and_nothing_is_written(command, tmp_path, text, ou
 
 def test_a_long_run_keeps_its_extremes_and_its_first_and_last_join():
   points = [(x, {777: 0, 54_321: 9}.get(x, 5)) for x in range(100_000)]
-  assert len(kept := charts.thinned(points)) <= charts.MOST_POINTS and {(777, 0), (54_321, 9)} <= set(kept)
-  assert (len(set(chosen := spectrogram.spread(range(1300)))), chosen[0], chosen[-1]) == (spectrogram.MOST_EXCERPTS, 0, 1299)
+  assert len(kept := report_page.thinned(points)) <= report_page.MAX_POINTS and {(777, 0), (54_321, 9)} <= set(kept)
+  assert (len(set(chosen := spectrogram.choose_excerpts(range(1300)))), chosen[0], chosen[-1]) == (
+    spectrogram.MAX_EXCERPTS,
+    0,
+    1299,
+  )
