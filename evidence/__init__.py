@@ -1,3 +1,3 @@
-"""Proof: numerical gates, benchmarks and the checks of a machine."""
+"""Measures and checks ace-tiny: numerical gates, benchmarks, soak tests, replays, and the reports on them."""
 
 __all__: list[str] = []

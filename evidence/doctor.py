@@ -1,11 +1,11 @@
-"""What this machine offers for playing, and what to fix. Nothing is downloaded, and no weights are loaded."""
+"""Checks what this machine offers for playing, and says what to fix. Nothing is downloaded, and no weights are loaded."""
 
 import functools
 import math
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +17,7 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
 from ace_tiny.checkpoint.locate import is_here, locate
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
-from ace_tiny.errors import Failure
+from ace_tiny.errors import Failure, as_flag
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.compiler import clang
 from ace_tiny.kernels.devices import idle_cards_warning, open_device, open_kernels
@@ -26,25 +26,29 @@ from ace_tiny.system.files import weights_folder
 from composer.renderer.speaker import describe_speaker
 from evidence.results import machine_line
 
-Status = Literal["ok", "warning", "failed", "not run"]
-Result = tuple[Status, str]
+CheckStatus = Literal["ok", "warning", "failed", "not run"]
+CheckOutcome = tuple[CheckStatus, str]
 
 
 @dataclass(frozen=True)
 class Finding:
+  """The result of one check."""
+
   name: str
-  status: Status
+  status: CheckStatus
   detail: str
 
 
+@dataclass
 class Doctor:
-  def __init__(self, choice: ModelChoice):
-    self._choice = choice
+  """Runs the checks for one choice of model, precision and kernels."""
+
+  choice: ModelChoice
 
   def findings(self) -> Iterator[Finding]:
-    """A check whose ground has failed is not run, so that each fault is told once."""
-    checks = (
-      ("machine", self._machine, ()),
+    """Runs each check. One whose prerequisite has failed is not run, so that each fault is told once."""
+    checks: tuple[tuple[str, Callable[[], CheckOutcome], tuple[str, ...]], ...] = (
+      ("machine", lambda: ("ok", machine_line()), ()),
       ("cache", self._cache, ()),
       ("compiler", self._compiler, ("cache",)),
       ("device", self._device, ("cache",)),
@@ -54,82 +58,84 @@ class Doctor:
       ("audio", self._audio, ()),
     )
     broken: set[str] = set()
-    for name, check, grounds in checks:
-      lacking = sorted(broken.intersection(grounds))
-      status: Status
+    for name, check, prerequisites in checks:
+      lacking = sorted(broken.intersection(prerequisites))
+      status: CheckStatus
       try:
         status, detail = ("not run", f"needs the {lacking[0]}") if lacking else check()
       except Failure as error:
-        status, detail = "failed", " ".join(str(error).split())
+        status, detail = "failed", " ".join(error.worded(as_flag).split())
       if status in ("failed", "not run"):
         broken.add(name)
       yield Finding(name, status, detail)
 
   @functools.cached_property
   def _ops(self) -> Kernels:
-    return open_kernels(self._choice.precision, self._choice.kernels, self._choice.graphs)
+    return open_kernels(self.choice.precision, self.choice.kernels, self.choice.graphs)
 
   @functools.cached_property
   def _checkpoint(self) -> Checkpoint | None:
-    return locate(self._choice) if is_here(self._choice) else None
+    return locate(self.choice) if is_here(self.choice) else None
 
-  def _machine(self) -> Result:
-    return "ok", machine_line()
-
-  def _cache(self) -> Result:
+  def _cache(self) -> CheckOutcome:
     folder = weights_folder("")
     if not os.access(folder, os.W_OK):
       return "warning", f"{folder} is read-only, so nothing can be downloaded. Set ACE_TINY_CACHE to a writable folder."
     return "ok", f"{folder}, {shutil.disk_usage(folder).free / 1e9:.0f} GB free"
 
-  def _compiler(self) -> Result:
+  def _compiler(self) -> CheckOutcome:
     try:
       answer = subprocess.run([clang(), "--version"], capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError) as error:
       raise Failure(f"{clang()} does not run: {error}. Reinstall ziglang, or name a working clang in ACE_TINY_CC.") from error
     return "ok", answer.stdout.partition("\n")[0]
 
-  def _device(self) -> Result:
+  def _device(self) -> CheckOutcome:
     open_device()
-    return ("warning", warning) if (warning := idle_cards_warning()) else ("ok", internals.target())
+    warning = idle_cards_warning()
+    return ("warning", warning) if warning else ("ok", internals.target())
 
-  def _kernels(self) -> Result:
+  def _kernels(self) -> CheckOutcome:
     detail = f"{self._ops.name}, in {self._ops.precision}"
     if self._ops.name == "plain" and self._ops.device == "CPU":
       return "warning", f"{detail}, which is many times slower. Try --kernels tuned, and check it with `ace-tiny gate`."
     return "ok", detail
 
-  def _weights(self) -> Result:
+  def _weights(self) -> CheckOutcome:
     if self._checkpoint:
       return "ok", f"{self._checkpoint.dit.folder}, fingerprint {self._checkpoint.fingerprint[:8]}"
-    vae, text = msgspec.convert(published.VAE_CONFIG, VaeConfig), msgspec.convert(published.TEXT_CONFIG, TextConfig)
-    needed_bytes = 2 * sum(map(_count, (self._published_dit(), vae_shapes(vae), text_shapes(text))))
-    detail = f"{self._choice.model} is not here yet. Its first use adds {needed_bytes / 1e9:.1f} GB or more to the cache."
+    vae = msgspec.convert(published.VAE_CONFIG, VaeConfig)
+    text = msgspec.convert(published.TEXT_CONFIG, TextConfig)
+    needed_bytes = 2 * sum(map(_parameter_count, (self._published_dit(), vae_shapes(vae), text_shapes(text))))
+    detail = f"{self.choice.model} is not here yet. Its first use adds {needed_bytes / 1e9:.1f} GB or more to the cache."
     if shutil.disk_usage(weights_folder("hub")).free < needed_bytes:
       raise Failure(f"{detail} Free some space, or set ACE_TINY_CACHE to a folder on another disk.")
     return "warning", detail
 
   def _published_dit(self) -> Shapes:
-    config = published.XL_TURBO_CONFIG if "xl-" in f"{self._choice.model} {self._choice.dit}".lower() else published.TURBO_CONFIG
+    config = published.XL_TURBO_CONFIG if "xl-" in f"{self.choice.model} {self.choice.dit}".lower() else published.TURBO_CONFIG
     return dit_shapes(msgspec.convert(config, DitConfig))
 
-  def _memory(self) -> Result:
+  def _memory(self) -> CheckOutcome:
     precision = self._ops.precision
     if self._checkpoint:
       what, needed_bytes = "The model", checkpoint.resident_bytes(self._checkpoint, self._ops)
     else:
-      what, needed_bytes = "The DiT alone", _count(self._published_dit(), "decoder.") * (1 if "int8" in precision else 2)
+      what, needed_bytes = (
+        "The DiT alone",
+        _parameter_count(self._published_dit(), "decoder.") * (1 if "int8" in precision else 2),
+      )
     memory.require(needed_bytes, what)
     free_bytes = memory.free_bytes()
     free = "the driver does not say how much is" if free_bytes is None else f"{free_bytes / 1e9:.1f} GB is"
     return "ok", f"{what} needs {needed_bytes / 1e9:.2f} GB, and {free} free."
 
-  def _audio(self) -> Result:
+  def _audio(self) -> CheckOutcome:
     try:
       return "ok", describe_speaker()
     except Failure as error:
-      return "warning", str(error)
+      return "warning", error.worded(as_flag)
 
 
-def _count(shapes: Shapes, prefix: str = "") -> int:
+def _parameter_count(shapes: Shapes, prefix: str = "") -> int:
   return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(prefix))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.engine.dit_input import build_context
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import LATENT_CHANNELS, Floats
 
@@ -17,10 +18,11 @@ def normal(seed: int, rows: int, columns: int = LATENT_CHANNELS) -> Floats:
 
 
 def latents(frames: int) -> Floats:
+  """Noise at the scale of real latents."""
   return 1.45 * normal(0, frames)
 
 
 def context_after(source: Floats, frames: int, checkpoint: Checkpoint) -> Floats:
   """The DiT's context for `frames` that begin with `source`."""
-  channels = np.concatenate([source, np.resize(checkpoint.silence, (frames, LATENT_CHANNELS))[len(source) :]])
-  return np.hstack([channels, np.broadcast_to(np.arange(frames)[:, None] >= len(source), channels.shape)], dtype=np.float32)
+  silence = np.resize(checkpoint.silence, (frames, LATENT_CHANNELS))
+  return build_context(silence, source, (len(source), frames))

@@ -1,7 +1,6 @@
 """Runs an object in a process of its own, so that its memory is counted apart and all comes back when the process ends."""
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import pkgutil
@@ -16,8 +15,8 @@ from unittest import mock
 
 import psutil
 
-from ace_tiny.cli.main import log_to_stderr
 from ace_tiny.errors import Failure
+from ace_tiny.system.logs import log_to_stderr
 
 _instances: list[Any] = []  # In the child process, the one object that it serves.
 
@@ -29,10 +28,7 @@ class Proxy:
   _submit: Callable[..., Any]
 
   def __getattr__(self, method: str) -> Callable[..., Any]:
-    return functools.partial(self._submit, _call, method)
-
-  def __call__(self, method: str, *args: Any) -> Any:
-    return getattr(self, method)(*args)
+    return lambda *args, **kwargs: self._submit(_call, method, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -76,5 +72,5 @@ def _build(factory: str, *args: Any) -> None:
   _instances.append(pkgutil.resolve_name(factory)(*args))
 
 
-def _call(method: str, *args: Any) -> Any:
-  return getattr(_instances[0], method)(*args)
+def _call(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+  return getattr(_instances[0], method)(*args, **kwargs)

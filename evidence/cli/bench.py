@@ -1,4 +1,4 @@
-"""`ace-tiny bench`"""
+"""`ace-tiny bench`: measures speed and memory, and prints a table."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +13,12 @@ from ace_tiny.cli.options import Seconds, json_option, model_options, print_json
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.system import machine
-from evidence.benchmarks.continuation.run import ROWS, Benchmark, BenchmarkPlan, Row
-from evidence.cli.options import against_option, model_label, record_option, record_result
-from evidence.reference import require_peer
-from evidence.reference.settings import CPU_SETTINGS, GPU_SETTINGS
-from evidence.results import machine_line
+from evidence.benchmarks.continuation.benchmark import ROWS, ContinuationBenchmark
+from evidence.benchmarks.continuation.workload import CPU_SETTINGS, GPU_SETTINGS
+from evidence.benchmarks.harness import Row
+from evidence.cli.options import against_option
+from evidence.reference import require_pytorch
+from evidence.results import machine_line, model_label, record_option, record_result
 
 PROFILE_LINES = 8
 # What is said of a row that has the key. Bytes are shown as MB.
@@ -32,34 +33,34 @@ NOTES = {
 }
 
 
-class Several(click.types.StringParamType):
-  """Values with commas or spaces between them."""
+class ListOf(click.types.StringParamType):
+  """A list of values with commas or spaces between them."""
 
   name = "list"
 
-  def __init__(self, each: "click.ParamType[Any]"):
-    self._each = each
+  def __init__(self, item_type: "click.ParamType[Any]"):
+    self._item_type = item_type
 
   def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-    return tuple(dict.fromkeys(self._each.convert(part, param, ctx) for part in value.replace(",", " ").split() or [""]))
+    return tuple(dict.fromkeys(self._item_type.convert(part, param, ctx) for part in value.replace(",", " ").split() or [""]))
 
 
 @click.command()
 @model_options(SEEDED, adapters=False)
 @click.option(
   "--precisions",
-  type=Several(click.Choice(get_args(Precision), case_sensitive=False)),
+  type=ListOf(click.Choice(get_args(Precision), case_sensitive=False)),
   help="Several in one run.  [default: --precision if given; else bf16,int8, and fp32 on the block]",
 )
-@click.option("--rows", type=Several(click.Choice(ROWS, case_sensitive=False)), default=",".join(ROWS), help="What to measure.")
-@click.option("--lengths", type=Several(Seconds(600)), default="10,30,60,180,600", help="Seconds of music in the sweep.")
+@click.option("--rows", type=ListOf(click.Choice(ROWS, case_sensitive=False)), default=",".join(ROWS), help="What to measure.")
+@click.option("--lengths", type=ListOf(Seconds(600)), default="10,30,60,180,600", help="Seconds of music in the sweep.")
 @click.option("--repeats", type=click.IntRange(1, 1000), default=5, help="The most runs of each row.")
 @click.option("--budget", type=Seconds(), default=40, help="Repeat a row only while its runs fit in this many seconds.")
 @against_option
 @click.option(
   "--peer-setting",
   type=click.Choice(sorted({*CPU_SETTINGS, *GPU_SETTINGS}), case_sensitive=False),
-  help="Run the peer this way.  [default: the fastest in a trial]",
+  help="Run the baseline this way.  [default: the fastest in a trial]",
 )
 @record_option
 @json_option
@@ -83,25 +84,26 @@ def bench(
       raise BadInput("--precision and --precisions both choose the precision. Keep one.")
     precisions = (choice.precision,)
   if peer_setting and not against:
-    raise BadInput("--peer-setting says how the peer runs. Add --against diffusers.")
+    raise BadInput("--peer-setting says how the baseline runs. Add --against diffusers.")
   if against:
-    require_peer()
+    require_pytorch()
   passes = dict.fromkeys(precisions or ("bf16", "int8"), rows)
   if not precisions and "block" in rows:
     passes["fp32"] = ("block",)
 
-  checkpoint, measured = locate(choice), []
+  checkpoint = locate(choice)
+  measured = []
   click.echo(machine_line(), err=as_json)
-  with Benchmark(checkpoint, choice, BenchmarkPlan(lengths, repeats, budget, bool(against), peer_setting)) as session:
+  with ContinuationBenchmark(checkpoint, choice, lengths, repeats, budget, bool(against), peer_setting) as benchmark:
     for precision, names in passes.items():
-      for row in session.measure(precision, names):
-        click.echo("\n".join(_lines(row)), err=as_json)
+      for row in benchmark.measure(precision, names):
+        click.echo("\n".join(_table_lines(row)), err=as_json)
         measured.append(row)
     report = {
       "passed": all(row.get("agrees", True) for row in measured),
       "hardware": machine.describe(),
-      "provenance": {key: value for key, value in session.provenance.items() if key not in ("precision", "kernels")},
-      "peer": session.describe_peer(),
+      "provenance": {key: value for key, value in benchmark.provenance.items() if key not in ("precision", "kernels")},
+      "peer": benchmark.baseline.describe() if benchmark.baseline else None,
       "rows": measured,
     }
   record_result(record, f"bench {model_label(choice, checkpoint.fingerprint)} {peer_setting or ''}", report)
@@ -110,7 +112,7 @@ def bench(
   ctx.exit(0 if report["passed"] else 1)
 
 
-def _lines(row: Row) -> Iterator[str]:
+def _table_lines(row: Row) -> Iterator[str]:
   notes = []
   if "flop" in row:
     notes.append(f"{row['flop'] / row['seconds'] / 1e9:.0f} GFLOP/s")

@@ -1,4 +1,4 @@
-"""`ace-tiny doctor`"""
+"""`ace-tiny doctor`: checks this machine, and prints what to fix."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`ace-tiny gate`"""
+"""`ace-tiny gate`: runs the numerical gates, and prints a table."""
 
 import shutil
 from collections import Counter
@@ -14,10 +14,11 @@ from ace_tiny.checkpoint.seeded import MINIATURE_FOLDER
 from ace_tiny.cli.options import OUTPUT_FOLDER, json_option, model_options, print_json
 from ace_tiny.errors import BadInput
 from ace_tiny.system.files import cache_folder
-from evidence.cli.options import against_option, model_label, record_option, record_result
+from evidence.cli.options import against_option
 from evidence.gates import oracle
 from evidence.gates.cases import SHIPPED, read_cases, select
-from evidence.reference import require_peer
+from evidence.reference import require_pytorch
+from evidence.results import model_label, record_option, record_result
 
 if TYPE_CHECKING:
   from evidence.gates.run import CaseResult
@@ -53,12 +54,13 @@ def gate(
   if save_cases and not against:
     raise BadInput("--save-cases keeps the cases that an oracle computes. Add --against diffusers.")
   if against:
-    require_peer()
+    require_pytorch()
     select(oracle.RECIPES, only)  # A mistyped pattern is refused before any download.
     checkpoint = locate(choice)
     chosen = select(oracle.case_names(checkpoint), only)
-    if not (folder := save_cases):
-      shutil.rmtree(folder := cache_folder("cases") / checkpoint.fingerprint, ignore_errors=True)
+    folder = save_cases or cache_folder("cases") / checkpoint.fingerprint
+    if not save_cases:
+      shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     oracle.make_cases(checkpoint, folder, chosen)
     cases = read_cases(folder)
@@ -72,15 +74,16 @@ def gate(
   from ace_tiny.engine.engine import Engine
   from evidence.gates.run import passed, run_cases
 
-  engine, verdicts = Engine(checkpoint, choice), []
+  engine = Engine(checkpoint, choice)
   provenance = engine.provenance()
   click.echo(f"{provenance['device']}, {provenance['precision']}, {provenance['kernels']} kernels", err=as_json)
   click.echo(f"{'case':<24}{'status':<9}{'rel RMSE':>9}{'limit':>8}{'peak':>9}{'cosine':>13}", err=as_json)
+  verdicts = []
   for verdict in run_cases(engine, choice, cases, chosen):
-    click.echo(_line(verdict), err=as_json)
+    click.echo(_table_line(verdict), err=as_json)
     verdicts.append(verdict)
   try:
-    logged = selfcheck.summary(selfcheck.misses(engine))
+    logged = selfcheck.summary(engine.selfcheck_misses())
   except Exception as error:  # A back end that failed a case may fail here too, and the report is still due.
     logged = f"not run ({error!r:.200})"
   click.echo(f"logged values of the trained weights: {logged}", err=as_json)
@@ -98,15 +101,14 @@ def gate(
     "selfcheck": logged,
     "cases": [verdict.as_json() for verdict in verdicts],
   }
-  record_result(
-    record, f"gate {model_label(choice, checkpoint.fingerprint)} {provenance['precision']} {provenance['kernels']}", report
-  )
+  model = model_label(choice, checkpoint.fingerprint)
+  record_result(record, f"gate {model} {provenance['precision']} {provenance['kernels']}", report)
   if as_json:
     print_json(report)
   ctx.exit(0 if report["passed"] else 1)
 
 
-def _line(verdict: "CaseResult") -> str:
+def _table_line(verdict: "CaseResult") -> str:
   figures = ""
   if worst := verdict.worst:
     got = worst.distance

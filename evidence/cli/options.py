@@ -4,10 +4,6 @@ from typing import Any
 
 import click
 
-from evidence.results import model_label as model_label
-from evidence.results import record_option as record_option
-from evidence.results import record_result as record_result
-
 against_option = click.option(
   "--against", type=click.Choice(["diffusers"], case_sensitive=False), help="Compare with it on the same weights. Needs PyTorch."
 )

@@ -1,16 +1,17 @@
-"""`tools/record`: keep any command's JSON report as a result. A failed run is kept too, and its exit code passed on."""
+"""`tools/record`: keeps any command's JSON report as a result. A failed run is kept too, and its exit code passed on."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-from ace_tiny.cli.main import log_to_stderr
 from ace_tiny.system.files import require_folder
+from ace_tiny.system.logs import log_to_stderr
 from evidence import results
 
 
 def main(folder: str, kind: str, *arguments: str) -> int | str:
+  """Runs `ace-tiny ARGUMENTS`, and returns its exit code or an error message."""
   if "--json" not in arguments:
     return "ace-tiny: error: There is nothing to record without a report. Add --json."
   log_to_stderr()

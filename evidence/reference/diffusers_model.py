@@ -1,4 +1,4 @@
-"""The hub's layout loaded into diffusers' classes. Arrays go in and come out as NumPy, without a batch axis."""
+"""Loads a checkpoint in the hub's layout into diffusers' classes. Arrays go in and come out as NumPy, without a batch axis."""
 
 import functools
 import inspect
@@ -11,12 +11,13 @@ import diffusers
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.units import Floats
-from evidence.gates.limits import Array
 
+# From the checkpoint's keys to diffusers'.
 RENAMES = {
   ".q_proj.": ".to_q.",
   ".k_proj.": ".to_k.",
@@ -27,11 +28,19 @@ RENAMES = {
   "proj_in.1.": "proj_in_conv.",
   "proj_out.1.": "proj_out_conv.",
 }
-STEPS, SHIFT, INJECTED_STEPS, BLEND_FRAMES = 8, 3, 4, 12
+STEPS = 8
+SHIFT = 3
+INJECTED_STEPS = 4  # after which a continuation's prefix is no longer held
+BLEND_FRAMES = 12
+
+
+def diffusers_key(key: str) -> str:
+  """diffusers' name for a key of the checkpoint."""
+  return functools.reduce(lambda name, rename: name.replace(*rename), RENAMES.items(), key)
 
 
 class DiffusersModel:
-  """Nothing here shares arithmetic with ace-tiny's own model, or it could not be its judge."""
+  """The encoders, the DiT and the VAE in PyTorch. It shares no arithmetic with ace-tiny's model, which it judges."""
 
   def __init__(self, checkpoint: Checkpoint, dtype: Any = torch.float32, device: str = "cpu"):
     torch.set_grad_enabled(False)
@@ -44,20 +53,20 @@ class DiffusersModel:
     self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
     self.config = json.loads((checkpoint.dit.folder / "config.json").read_bytes())
 
-  def tensor(self, array: Array) -> Any:
+  def tensor(self, array: NDArray[Any]) -> Any:
     return torch.tensor(array[None], dtype=self.dtype, device=self.device)
 
   def load(self, kind: Any, prefix: str, changes: dict[str, Any], unused: tuple[str, ...] = ()) -> Any:
-    """Built without weights and then given the file's, so that the peak is one copy."""
+    """Loads a network. It is built without weights and then given the file's, so that the peak is one copy."""
     accepted = inspect.signature(kind.__init__).parameters
     with torch.device("meta"):
       network = kind(**{key: value for key, value in (self.config | changes).items() if key in accepted})
     state = {name: tensor for name, tensor in network.state_dict().items() if name in unused}
     wanted = set(network.state_dict())
     for key in self.checkpoint.dit.shapes:
-      name = functools.reduce(lambda name, rename: name.replace(*rename), RENAMES.items(), key.removeprefix(prefix))
+      name = diffusers_key(key.removeprefix(prefix))
       if key.startswith(prefix) and name in wanted:
-        # Through our reader, which widens a quantized checkpoint: the oracle then has the same rounded weights.
+        # Through ace-tiny's reader, which widens a quantized checkpoint: the oracle then has the same rounded weights.
         state[name] = torch.from_numpy(self.checkpoint.dit.read(key).astype(np.float32)).to(self.device, self.dtype)
     network.load_state_dict(state, assign=True)
     return network.eval()
@@ -75,22 +84,24 @@ class DiffusersModel:
         torch.nn.utils.remove_weight_norm(module)  # Folded once in FP32, rather than at every call.
     return vae.to(self.device).type(self.dtype).eval()
 
-  def condition(self, text_ids: Array, lyric_ids: Array, timbre_latents: Floats) -> dict[str, Floats]:
+  def condition(self, text_ids: NDArray[Any], lyric_ids: NDArray[Any], timbre_latents: Floats) -> dict[str, Floats]:
     """The encoders are loaded for this call alone. For XL the timbre row is not the official one: it lacks the special token."""
     text, lyric = (torch.tensor(ids[None], dtype=torch.long, device=self.device) for ids in (text_ids, lyric_ids))
     qwen = transformers.AutoModel.from_pretrained(self.checkpoint.text.folder, dtype=self.dtype).to(self.device)
-    text_hidden, lyric_hidden = qwen(text).last_hidden_state, qwen.embed_tokens(lyric)
+    text_hidden = qwen(text).last_hidden_state
+    lyric_hidden = qwen.embed_tokens(lyric)
     del qwen
+
     narrower = {key.removeprefix("encoder_"): value for key, value in self.config.items() if key.startswith("encoder_") and value}
     encoder = self.load(diffusers.AceStepConditionEncoder, "encoder.", narrower, ("null_condition_emb", "silence_latent"))
     order = torch.zeros(1, dtype=torch.long, device=self.device)
     condition, _ = encoder(
       text_hidden, torch.ones_like(text), lyric_hidden, torch.ones_like(lyric), self.tensor(timbre_latents), order
     )
-    return {"text_hidden": _array(text_hidden), "lyric_hidden": _array(lyric_hidden), "condition": _array(condition)}
+    return {"text_hidden": _to_numpy(text_hidden), "lyric_hidden": _to_numpy(lyric_hidden), "condition": _to_numpy(condition)}
 
   def velocity(self, x: Floats, context: Floats, condition: Floats, t: float, r: float) -> Floats:
-    return _array(self._velocity(self.tensor(x), self.tensor(context), self.tensor(condition), t, r))
+    return _to_numpy(self._velocity(self.tensor(x), self.tensor(context), self.tensor(condition), t, r))
 
   def _velocity(self, x: Any, context: Any, condition: Any, t: float, r: float) -> Any:
     times = self.tensor(np.array(t)), self.tensor(np.array(r))
@@ -100,22 +111,26 @@ class DiffusersModel:
     """The turbo sampler, which diffusers does not have apart from its pipeline. With `source`, a continuation of it."""
     start, context_, condition_ = self.tensor(noise), self.tensor(context), self.tensor(condition)
     kept = self.tensor(noise[:0] if source is None else source)
-    x, n = start, kept.shape[1]
+    n = kept.shape[1]
+
+    x = start
     times = [SHIFT * s / (1 + (SHIFT - 1) * s) for s in np.linspace(1, 0, STEPS + 1).tolist()]
     for step, (t, t_next) in enumerate(pairwise(times)):
       x = x - (t - t_next) * self._velocity(x, context_, condition_, t, t)
       if step < INJECTED_STEPS:
         x[:, :n] = t_next * start[:, :n] + (1 - t_next) * kept
+
     generated = self.tensor(np.maximum(0, 1 - np.arange(n, 0, -1) / (BLEND_FRAMES + 1))[:, None])
     x[:, :n] = generated * x[:, :n] + (1 - generated) * kept
-    return _array(x)
+    return _to_numpy(x)
 
   def decode(self, latents: Floats) -> Floats:
-    return _array(self.vae.decoder(self.tensor(latents.T))).T
+    return _to_numpy(self.vae.decoder(self.tensor(latents.T))).T
 
   def moments(self, pcm: Floats) -> Floats:
-    return _array(self.vae.encoder(self.tensor(pcm.T))).T
+    """The mean and the scale of the VAE's posterior, side by side."""
+    return _to_numpy(self.vae.encoder(self.tensor(pcm.T))).T
 
 
-def _array(tensor: Any) -> Floats:
+def _to_numpy(tensor: Any) -> Floats:
   return np.asarray(tensor[0].float().cpu())

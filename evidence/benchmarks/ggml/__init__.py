@@ -1,0 +1,1 @@
+"""Benchmarks a whole track against acestep.cpp, on the same GGUF files."""

@@ -1,63 +1,48 @@
-"""The race: both sides read the same GGUF files, take turns, and are judged by their best run of each stage."""
+"""`python -m evidence.benchmarks.ggml`: times the sampler and the decoder against acestep.cpp."""
 
-import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.cli.main import log_to_stderr
-from ace_tiny.cli.options import model_options, print_json
+from ace_tiny.cli.options import model_options
 from ace_tiny.errors import Failure
-from ace_tiny.units import Floats
-from evidence import results
 from evidence.benchmarks.ggml.ggml_baseline import synthesize
-from evidence.cli.options import record_option
-from evidence.gates.limits import distance, limit
+from evidence.benchmarks.harness import Report, Row, benchmark_command, compare, tolerance
 from evidence.subprocess_proxy import isolated
 
-# Either side may round as BF16 does.
-AGREEMENT = {"sampler": 2 * limit("dit", "bf16").rel_rmse, "decoder": 2 * limit("vae", "bf16").rel_rmse}
-Run = tuple[float, Floats]
+RUNNER = "evidence.benchmarks.ggml.ace_tiny_runner:StageRunner"
+TOLERANCES = {"sampler": tolerance("dit"), "decoder": tolerance("vae")}
 
 
-@click.command()
+@benchmark_command("evidence.benchmarks.ggml")
 @click.argument("ace_synth", type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path))
 @model_options("models", adapters=False)
 @click.option("--duration", type=click.IntRange(6, 600), default=40, help="Seconds of music.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=2)
-@record_option
-def race(ace_synth: Path, choice: ModelChoice, duration: int, repeats: int, record: Path | None) -> None:
+def main(ace_synth: Path, choice: ModelChoice, duration: int, repeats: int) -> tuple[str, Report]:
   """Time a track beside acestep.cpp's program ACE_SYNTH. Exits with 1 if a stage is slower, or they disagree."""
-  try:
-    report = _race(ace_synth, choice, duration, repeats)
-  except Failure as error:
-    raise click.ClickException(str(error)) from error
-  if record:
-    results.record(record, f"ggml {report['dit']}", ["python", "-m", "evidence.ggml", *sys.argv[1:]], report)
-  print_json(report)
-  sys.exit(0 if report["passed"] else 1)
-
-
-def _race(program: Path, choice: ModelChoice, duration_s: int, repeats: int) -> dict[str, Any]:
-  checkpoint, own, theirs = locate(choice), [], []
+  checkpoint = locate(choice)
   dit = checkpoint.dit.store.path
-  with isolated("evidence.benchmarks.ggml.ours:StageRunner", checkpoint, choice) as ours:
-    provenance = ours("describe")
+  rounds = []
+  with isolated(RUNNER, checkpoint, choice) as runner:
+    provenance = runner.describe()
     threads = provenance["threads"]
-    for _ in range(repeats):
-      track = synthesize(program, dit, duration_s)
+    for _ in range(repeats):  # The baseline goes first in each round, since its dumps are ace-tiny's inputs.
+      track = synthesize(ace_synth, dit, duration)
       if provenance["device"].startswith("CPU") and track.threads < threads:
-        raise Failure(f"{program} takes {track.threads} of the {threads} threads that ace-tiny has. Give both the same number.")
-      theirs.append(track.stages)
-      own.append(ours("run", track.condition, track.stages["sampler"][1]))
-  rows = [_row(stage, [run[stage] for run in own], [run[stage] for run in theirs]) for stage in AGREEMENT]
-  return {
+        raise Failure(f"{ace_synth} takes {track.threads} of the {threads} threads that ace-tiny has. Give both the same number.")
+      rounds.append((runner.run(track.condition, track.stages["sampler"].output), track.stages))
+
+  rows: list[Row] = []
+  for stage, max_rel_rmse in TOLERANCES.items():
+    runs, baseline_runs = zip(*((stages[stage], baseline[stage]) for stages, baseline in rounds), strict=True)
+    rows.append({"name": stage, **compare(runs, baseline_runs, max_rel_rmse)})
+  return f"ggml {dit.stem}", {
     "passed": all(row["speedup"] > 1 and row["agrees"] for row in rows),
     "dit": dit.stem,
-    "duration_s": duration_s,
+    "duration_s": duration,
     "speedup": sum(row["peer_seconds"] for row in rows) / sum(row["seconds"] for row in rows),
     "provenance": provenance,
     "peer": {"backend": track.backend, "threads": track.threads},
@@ -65,13 +50,5 @@ def _race(program: Path, choice: ModelChoice, duration_s: int, repeats: int) -> 
   }
 
 
-def _row(stage: str, own: list[Run], theirs: list[Run]) -> dict[str, Any]:
-  seconds, peer_seconds = (min(seconds for seconds, _ in side) for side in (own, theirs))
-  rel_rmse = distance(own[0][1], theirs[0][1]).rel_rmse
-  times = {"seconds": seconds, "peer_seconds": peer_seconds, "speedup": peer_seconds / seconds}
-  return {"name": stage, **times, "rel_rmse": rel_rmse, "agrees": rel_rmse < AGREEMENT[stage]}
-
-
 if __name__ == "__main__":
-  log_to_stderr()
-  race()
+  main()

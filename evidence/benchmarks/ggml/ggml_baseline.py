@@ -1,4 +1,4 @@
-"""acestep.cpp's side of the race: its `ace-synth` makes a track, and is timed by its own log, which leaves out loading."""
+"""Runs acestep.cpp's `ace-synth` on one track. It is timed by its own log, which leaves out loading."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import numpy as np
 from ace_tiny.errors import Failure
 from ace_tiny.units import Floats
 from evidence.benchmarks.continuation.workload import SEED
-from evidence.reference.settings import TUNED_MALLOC
+from evidence.benchmarks.harness import TUNED_MALLOC, TimedRun
 
 LOG = re.compile(
   r"DiT backend: (?P<backend>\S+) \(CPU threads: (?P<threads>\d+)\)"
@@ -25,29 +25,34 @@ LOG = re.compile(
 
 @dataclass(frozen=True)
 class GgmlResult:
+  """What `ace-synth` logged and dumped."""
+
   backend: str
   threads: int
   condition: Floats
-  stages: dict[str, tuple[float, Floats]]  # the seconds and the output of the sampler and of the decoder
+  stages: dict[str, TimedRun]  # the sampler and the decoder
 
 
 def synthesize(program: Path, dit: Path, duration_s: int) -> GgmlResult:
-  """The other networks are those in the folder of `dit`."""
+  """Makes a track. The other networks are those in the folder of `dit`."""
   fields = {"caption": "warm synthwave, night drive", "lyrics": "[Instrumental]", "output_format": "wav32"}
   with tempfile.TemporaryDirectory() as name:
-    request = (folder := Path(name)) / "request.json"
+    folder = Path(name)
+    request = folder / "request.json"
     request.write_text(json.dumps(fields | {"duration": duration_s, "seed": SEED, "synth_model": dit.name}))
     command = [program.absolute(), "--models", dit.parent, "--request", request, "--dump", folder]
     run = subprocess.run(list(map(str, command)), env=os.environ | TUNED_MALLOC, capture_output=True, text=True, check=False)
-    if run.returncode or not (log := LOG.search(run.stderr)):
+
+    log = LOG.search(run.stderr)
+    if run.returncode or not log:
       last = run.stderr.strip().rpartition("\n")[2] or f"exit code {run.returncode}"
       raise Failure(f"{program} timed no track ({last}). Give acestep.cpp's ace-synth, and --model full-size GGUF files.")
-    outputs = {"sampler": _dumped(folder / "dit_output.bin"), "decoder": _dumped(folder / "vae_audio.bin").T}
-    stages = {stage: (float(log[stage]) / 1000, output) for stage, output in outputs.items()}
-    return GgmlResult(log["backend"], int(log["threads"]), _dumped(folder / "enc_hidden.bin"), stages)
+    outputs = {"sampler": _read_dump(folder / "dit_output.bin"), "decoder": _read_dump(folder / "vae_audio.bin").T}
+    stages = {stage: TimedRun(float(log[stage]) / 1000, output) for stage, output in outputs.items()}
+    return GgmlResult(log["backend"], int(log["threads"]), _read_dump(folder / "enc_hidden.bin"), stages)
 
 
-def _dumped(path: Path) -> Floats:
+def _read_dump(path: Path) -> Floats:
   """The number of axes and their sizes, as int32, come before the values."""
   words = np.fromfile(path, np.int32)
   return words[1 + words[0] :].view(np.float32).reshape(words[1 : 1 + words[0]])

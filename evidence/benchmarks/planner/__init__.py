@@ -1,0 +1,1 @@
+"""Benchmarks the planner's decoding against transformers."""

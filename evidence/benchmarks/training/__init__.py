@@ -1,0 +1,1 @@
+"""Benchmarks a LoRA training step against PyTorch with PEFT."""

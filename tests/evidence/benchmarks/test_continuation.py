@@ -1,60 +1,67 @@
-"""The schedule and the arithmetic of the report, with scripted sides in place of the two models."""
+"""The schedule and the arithmetic of the report, with scripted runners in place of the two models."""
 
 import contextlib
 import importlib.util
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from evidence.benchmarks.continuation import run
+from evidence.benchmarks.continuation import benchmark
+from evidence.benchmarks.harness import TimedRun
 
 BENCH = "bench", "--model", "miniature"
 
 
-class Script:
+class ScriptedRunners:
+  """Stands in for `isolated`, and notes whose turn it was and whether each start found a filled cache."""
+
   def __init__(self):
-    self.seconds, self.outputs, self.turns, self.caches = {"ours": 2, "peer": 5}, {"ours": 1.0, "peer": 1.01}, [], []
+    self.seconds = {"ace-tiny": 2, "baseline": 5}
+    self.outputs = {"ace-tiny": 1.0, "baseline": 1.01}
+    self.turns, self.caches = [], []
     self.peaks = iter(())
 
   @contextlib.contextmanager
   def isolated(self, factory, checkpoint, choice, *_, env=None):
-    side = "ours" if factory == run.OURS else "peer"
+    name = "ace-tiny" if factory == benchmark.RUNNER else "baseline"
     if cache := (env or {}).get("ACE_TINY_CACHE"):
       self.caches.append((Path(cache) / "compiled").exists())
       (Path(cache) / "compiled").touch()
 
-    def call(method, *_):
-      if method == "run":
-        self.turns.append(side)
-        return self.seconds[side] + self.turns.count(side) % 2, np.full(4, self.outputs[side])
-      if method == "peak_flops":
-        return next(self.peaks, None)
-      if method == "provenance":
-        return {"device": "CPU::x86_64", "precision": choice.precision, "kernels": "tuned"}
-      return {"memory": {}, "setting": "bf16"}.get(method)
+    def run(*_):
+      self.turns.append(name)
+      return TimedRun(self.seconds[name] + self.turns.count(name) % 2, np.full(4, self.outputs[name]))
 
-    yield call
+    yield Mock(
+      run=run,
+      peak_flops=lambda row: next(self.peaks, None),
+      provenance=lambda: {"device": "CPU::x86_64", "precision": choice.precision, "kernels": "tuned"},
+      memory=dict,
+      describe=dict,
+      setting=lambda row, precision: "bf16",
+    )
 
 
 @pytest.fixture
 def script(monkeypatch):
-  script = Script()
-  monkeypatch.setattr(run, "isolated", script.isolated)
-  monkeypatch.setattr("evidence.cli.bench.require_peer", lambda: None)
+  script = ScriptedRunners()
+  monkeypatch.setattr(benchmark, "isolated", script.isolated)
+  monkeypatch.setattr("evidence.cli.bench.require_pytorch", lambda: None)
   return script
 
 
-def test_the_sides_take_turns_within_the_budget_and_their_best_runs_are_compared(command, script):
+def test_the_implementations_alternate_within_the_budget_and_their_best_runs_are_compared(command, script):
   result = command(*BENCH, "--against", "diffusers", "--precision", "bf16", "--rows", "continuation", "--budget", 25)
   [row] = result.report["rows"]
-  assert script.turns == ["ours", "peer"] * 3
+  assert script.turns == ["ace-tiny", "baseline"] * 3
   assert (row["seconds"], row["peer_seconds"], row["speedup"], row["rtf"]) == (2, 5, 2.5, pytest.approx(2 / 28))
 
 
-def test_a_peer_slower_than_the_budget_runs_once_and_the_rows_say_so(command, script):
+def test_a_baseline_slower_than_the_budget_runs_once_and_the_rows_say_so(command, script):
   rows = command(*BENCH, "--against", "diffusers", "--rows", "dit", "--budget", 3).report["rows"]
-  assert script.turns == ["ours", "peer", "ours"]
+  assert script.turns == ["ace-tiny", "baseline", "ace-tiny"]
   assert [(row["precision"], row["alternated"], row["peer_seconds"]) for row in rows] == [("bf16", True, 6), ("int8", False, 6)]
 
 
@@ -67,7 +74,7 @@ def test_one_disturbed_probe_does_not_lower_the_peak(command, script, peaks):
 
 @pytest.mark.parametrize("output", [1.1, np.nan])
 def test_speed_with_a_wrong_output_fails(command, script, output):
-  script.outputs["ours"] = output
+  script.outputs["ace-tiny"] = output
   result = command(*BENCH, "--against", "diffusers", "--rows", "dit")
   assert (result.code, result.report["passed"]) == (1, False)
 
@@ -91,7 +98,7 @@ def test_wrong_options_are_refused(command, script, arguments):
   assert command(*BENCH, *arguments).code == 2
 
 
-def test_every_row_of_our_side_is_measured_on_the_miniature(command):
+def test_every_row_is_measured_on_the_miniature(command):
   names = "continuation,dit,vae,profile,preparation,block,lengths"
   result = command(*BENCH, "--precision", "fp32", "--rows", names, "--lengths", "10,40", "--repeats", 1)
   rows = {row["name"]: row for row in result.report["rows"]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from evidence.benchmarks.ggml.__main__ import race
+from evidence.benchmarks.ggml.__main__ import main
 from tests.material import case
 
 SAMPLED, DECODED = case("sample_text2music"), case("vae_decode")
@@ -21,20 +21,20 @@ LOG = """
 """
 
 
-def raced(folder, log, latents=DECODED["latents"][0], pcm=DECODED["pcm"][0]):
+def run_benchmark(folder, log, latents=DECODED["latents"][0], pcm=DECODED["pcm"][0]):
   for name, values in {"enc_hidden": SAMPLED["condition"][0], "dit_output": latents, "vae_audio": pcm}.items():
     (folder / f"{name}.bin").write_bytes(struct.pack("<3i", 2, *values.shape) + values.astype("<f4").tobytes())
   program = folder / "ace-synth"
   program.write_text(f'#!/bin/sh\ncp "$(dirname "$0")"/*.bin "$6"\necho "{log}" >&2\n')
   program.chmod(0o755)
-  return CliRunner().invoke(race, [str(program), "--model", "miniature", "--precision", "fp32", "--repeats", "1"])
+  return CliRunner().invoke(main, [str(program), "--model", "miniature", "--precision", "fp32", "--repeats", "1"])
 
 
 @pytest.mark.parametrize(
   ("right", "dumps"), [("decoder", {}), ("sampler", {"latents": SAMPLED["latents"][0], "pcm": np.ones((2, 375 * 1920))})]
 )
 def test_only_the_stage_whose_output_is_the_official_one_agrees(tmp_path, right, dumps):
-  result = raced(tmp_path, LOG.format(threads=1024), **dumps)
+  result = run_benchmark(tmp_path, LOG.format(threads=1024), **dumps)
   report = json.loads(result.stdout)
   assert [row["name"] for row in report["rows"] if row["agrees"]] == [right]
   assert [row["peer_seconds"] for row in report["rows"]] == pytest.approx([14.5691, 29.2102])
@@ -44,6 +44,6 @@ def test_only_the_stage_whose_output_is_the_official_one_agrees(tmp_path, right,
 @pytest.mark.parametrize(
   ("log", "words"), [(LOG.format(threads=0), "takes 0 of the"), ("FATAL: no models", "timed no track (FATAL: no models)")]
 )
-def test_a_peer_that_is_held_back_or_fails_gives_no_ratio(tmp_path, log, words):
-  result = raced(tmp_path, log)
+def test_a_baseline_that_is_held_back_or_fails_gives_no_ratio(tmp_path, log, words):
+  result = run_benchmark(tmp_path, log)
   assert (result.exit_code, result.stdout) == (1, "") and words in result.stderr

@@ -1,11 +1,10 @@
-"""ace-tiny's side of the benchmark."""
+"""Runs the continuation benchmark in ace-tiny."""
 
 import contextlib
 import functools
 import gc
 import io
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +27,7 @@ from ace_tiny.units import FRAME_RATE, Floats
 from evidence import seeded_inputs
 from evidence.benchmarks.continuation import workload
 from evidence.benchmarks.continuation.workload import CONDITION_ROWS, DECODED, FRAMES, TIME
+from evidence.benchmarks.harness import TimedRun, timed
 from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES
 
 # A line of DEBUG=2: the kernel's name, its time with the unit, and its rate.
@@ -36,9 +36,13 @@ UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "G": 1e9, "T": 1e12}
 
 
 class ContinuationRunner:
+  """Times the rows of the benchmark on one engine."""
+
   def __init__(self, checkpoint: Checkpoint, choice: ModelChoice):
-    self._engine, self._work = Engine(checkpoint, choice), workload.Work(checkpoint)
-    self._ops, self._block_config = self._engine.ops, workload.block_config(checkpoint.dit.config)
+    self._engine = Engine(checkpoint, choice)
+    self._ops = self._engine.ops
+    self._inputs = workload.ContinuationInputs(checkpoint)
+    self._block_config = workload.block_config(checkpoint.dit.config)
 
   def provenance(self) -> dict[str, str]:
     return self._engine.provenance()
@@ -48,10 +52,6 @@ class ContinuationRunner:
 
   def instructions(self) -> str | None:
     return self._ops.isa.name if isinstance(self._ops, CpuKernels) else None
-
-  def warm(self) -> None:
-    """What a worker does before it says that it is ready."""
-    self._engine.warm((workload.OPENING_FRAMES, FRAMES), CONDITION_ROWS)
 
   def memory(self) -> dict[str, int]:
     return {"peak_host_bytes": memory.peak_host_bytes(), "device_bytes": memory.resident_bytes()}
@@ -65,80 +65,88 @@ class ContinuationRunner:
   def _block(self) -> Denoiser:
     return Denoiser(Weights(self._engine.checkpoint.dit, self._ops) / "decoder", self._block_config)
 
-  def rehearse(self, row: str) -> None:
-    """Load, compile and capture, so that none of it is timed."""
+  def warm_up(self, row: str) -> None:
+    """Loads, compiles and captures, so that none of it is timed."""
     if row == "continuation":
-      return self.warm()
-    run = self._row(row)
+      self._engine.warm((workload.OPENING_FRAMES, FRAMES), CONDITION_ROWS)  # As a worker does before it is ready.
+    else:
+      run = self._work(row)
+      with self._ops.rehearsal():
+        run()
+
+  def run(self, row: str) -> TimedRun:
+    return timed(self._work(row))
+
+  def _work(self, row: str) -> Callable[[], Floats]:
+    inputs = self._inputs
+    if row == "vae":
+      return lambda: self._decode(inputs.window, range(CONTEXT_FRAMES, WINDOW_FRAMES - CONTEXT_FRAMES))
+    if row == "continuation":
+      return lambda: self._decode(self._engine.compose(inputs.condition, FRAMES, workload.SEED, source=inputs.source), DECODED)
+    denoiser = self._block if row == "block" else self._engine.denoiser
+    return lambda: denoiser.velocity(inputs.noise, inputs.context, inputs.condition, TIME)
+
+  def _decode(self, latents: Floats, frames: range) -> Floats:
+    return np.concatenate(list(self._engine.decode(latents, frames.start, frames.stop)))
+
+  def time_condition(self, caption: str) -> float:
+    return timed(lambda: self._engine.condition(Prompt(caption), "repaint", FRAMES / FRAME_RATE)).seconds
+
+  def time_length(self, frames: int, repeats: int, budget_s: float) -> dict[str, Any]:
+    """Times the block's layers alone on this many frames, and measures the memory that they and a decode of as many add."""
+    run = self._captured_layers(frames)
+    gc.collect()  # Or what an earlier length left could be freed between two of the readings below.
+    window_bytes = self._decode_peak_bytes(WINDOW_FRAMES)
+    growth_bytes = self._decode_peak_bytes(frames) - window_bytes
+    before_bytes = memory.resident_bytes()
     with self._ops.rehearsal():
       run()
-    return None
 
-  def run(self, row: str) -> tuple[float, Floats]:
-    run, start = self._row(row), time.perf_counter()
-    output = run()
-    return time.perf_counter() - start, output
+    times: list[float] = []
+    while len(times) < repeats and sum(times) + max(times, default=0) <= budget_s:
+      times.append(timed(run).seconds)
+    return {
+      "seconds": min(times),
+      "flop": workload.layers_flop(self._block_config, frames),
+      "scratch_bytes": memory.resident_bytes() - before_bytes,
+      "vae_growth_bytes": growth_bytes,
+    }
 
-  def _row(self, row: str) -> Callable[[], Floats]:
-    engine, w = self._engine, self._work
-    if row == "vae":
-      return lambda: np.concatenate(list(engine.decode(w.window, CONTEXT_FRAMES, WINDOW_FRAMES - CONTEXT_FRAMES)))
-    if row == "continuation":
-      return lambda: np.concatenate(
-        list(engine.decode(engine.compose(w.condition, FRAMES, workload.SEED, source=w.source), DECODED.start, DECODED.stop))
-      )
-    denoiser = self._block if row == "block" else engine.denoiser
-    return lambda: denoiser.velocity(w.noise, w.context, w.condition, TIME)
-
-  def prepare(self, caption: str) -> float:
-    start = time.perf_counter()
-    self._engine.condition(Prompt(caption), "repaint", FRAMES / FRAME_RATE)
-    return time.perf_counter() - start
-
-  def length(self, frames: int, repeats: int, budget_s: float) -> dict[str, Any]:
-    """The block's layers alone on this many frames, and the memory that they and a decode of as many frames add."""
+  def _captured_layers(self, frames: int) -> Callable[[], None]:
+    """A function that runs the block's layers on seeded input, and waits for the device."""
     ops, config, dit = self._ops, self._block_config, self._block.dit
     tokens = -(-frames // config.patch_size)
     rows = ops.bucket(tokens, TOKENS_STEP)
-    remembered, modulation = dit.remember(ops.floats(self._work.condition)), dit.time(TIME, TIME)
-    positions, length = Positions.of(ops, config, rows, tokens), ops.tensor(np.array([CONDITION_ROWS], np.int32))
+    cross_kvs = dit.project_kv(ops.floats(self._inputs.condition))
+    time = dit.time(TIME, TIME)
+    positions = Positions.of(ops, config, rows, tokens)
+    condition_rows = ops.tensor(np.array([CONDITION_ROWS], np.int32))
+    hidden = ops.floats(seeded_inputs.normal(0, rows, config.hidden_size))
 
+    @ops.capture
     def layers(h: Tensor) -> Tensor:
-      for layer, keys_and_values in zip(dit.layers, remembered, strict=True):
-        h = layer(h, modulation, positions, keys_and_values, length).realize()
+      for layer, cross_kv in zip(dit.layers, cross_kvs, strict=True):
+        h = layer(h, time, positions, cross_kv, condition_rows).realize()
       return h
 
-    run, h = ops.capture(layers), ops.floats(seeded_inputs.normal(0, rows, config.hidden_size))
-    times: list[float] = []
-    gc.collect()  # Or what an earlier length left could be freed between two of the readings below.
-    decode_before = self._rehearse_decode(WINDOW_FRAMES)
-    decode_growth = self._rehearse_decode(frames) - decode_before
-    before = memory.resident_bytes()
-    with ops.rehearsal():
-      run(h)
-    while len(times) < repeats and sum(times) + max(times, default=0) <= budget_s:
+    def run() -> None:
+      layers(hidden)
       Device.default.synchronize()
-      start = time.perf_counter()
-      run(h)
-      Device.default.synchronize()
-      times.append(time.perf_counter() - start)
-    return {
-      "seconds": min(times),
-      "flop": workload.layers_flop(config, frames),
-      "scratch_bytes": memory.resident_bytes() - before,
-      "vae_growth_bytes": decode_growth,
-    }
 
-  def _rehearse_decode(self, frames: int) -> int:
+    return run
+
+  def _decode_peak_bytes(self, frames: int) -> int:
     """The most that the device holds between blocks."""
     with self._ops.rehearsal():
       return max(memory.resident_bytes() for _ in self._engine.decode(seeded_inputs.latents(frames)))
 
   def profile(self, row: str) -> list[dict[str, Any]]:
     """Each kernel's time, launched on its own and waited for. The slowest come first."""
-    run, printed = self._row(row), io.StringIO()
+    run = self._work(row)
+    printed = io.StringIO()
     with Context(DEBUG=2, JIT=0), contextlib.redirect_stdout(printed), contextlib.redirect_stderr(io.StringIO()):
       run()
+
     launches = defaultdict(list)
     for name, duration, unit, rate, prefix in KERNEL_LINE.findall(click.unstyle(printed.getvalue())):
       launches[name].append((float(duration) * UNITS[unit], float(rate) * UNITS[prefix]))

@@ -1,0 +1,112 @@
+"""What every benchmark shares: timing, alternating between implementations, comparing their best runs, and reporting.
+
+Reports and flags call the baseline `peer`.
+"""
+
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from ace_tiny.cli.options import print_json
+from ace_tiny.errors import BadInput, Failure, as_flag
+from ace_tiny.system.logs import log_to_stderr
+from evidence.gates.limits import Stage, distance, limit
+from evidence.results import record_option, record_result
+
+TORCH_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "NV": "cuda", "AMD": "cuda", "METAL": "mps"}
+
+# For a baseline's process. By default glibc returns each large activation to the system, and then faults its pages in again.
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 31), "MALLOC_ARENA_MAX": "1"}
+
+Report = dict[str, Any]
+Row = dict[str, Any]  # of a report
+
+
+class TimedRun(NamedTuple):
+  """How long one run of the work took, and what it computed."""
+
+  seconds: float
+  output: Any
+
+
+def timed(work: Callable[[], object]) -> TimedRun:
+  """Runs `work` once. It must wait for the device before it returns."""
+  start = time.perf_counter()
+  output = work()
+  return TimedRun(time.perf_counter() - start, output)
+
+
+def alternate(
+  implementations: Sequence[Callable[[], TimedRun]], repeats: int, budget_s: float = math.inf
+) -> list[list[TimedRun]]:
+  """Runs the implementations in turn, so that a busy machine slows all alike, and returns the runs of each.
+
+  There are `repeats` rounds, or as many as fit in `budget_s`, and always one.
+  """
+  rounds: list[list[TimedRun]] = []
+  while len(rounds) < repeats:
+    rounds.append([run() for run in implementations])
+    spent_s = sum(run.seconds for runs in rounds for run in runs)
+    if spent_s + spent_s / len(rounds) > budget_s:
+      break
+  return [list(runs) for runs in zip(*rounds, strict=True)]
+
+
+def best_seconds(runs: Sequence[TimedRun]) -> float:
+  return min(run.seconds for run in runs)
+
+
+def tolerance(stage: Stage) -> float:
+  """The relative error within which two implementations agree. Each may round as BF16 does, so it is twice that gate's limit."""
+  return 2 * limit(stage, "bf16").rel_rmse
+
+
+def compare(runs: Sequence[TimedRun], baseline_runs: Sequence[TimedRun], max_rel_rmse: float) -> Row:
+  """Compares the best times of ace-tiny and a baseline, and the outputs of their first runs."""
+  rel_rmse = distance(runs[0].output, baseline_runs[0].output).rel_rmse
+  return {
+    "seconds": best_seconds(runs),
+    "peer_seconds": best_seconds(baseline_runs),
+    "speedup": best_seconds(baseline_runs) / best_seconds(runs),
+    "rel_rmse": rel_rmse if math.isfinite(rel_rmse) else None,
+    "agrees": rel_rmse < max_rel_rmse,
+  }
+
+
+def torch_device(device: str, remedy: str = "Set DEV=CPU.") -> str:
+  """PyTorch's name for a tinygrad device."""
+  family = device.partition(":")[0]
+  if family not in TORCH_DEVICES:
+    raise BadInput(f"PyTorch has nothing to set against the {family} device. {remedy}")
+  return TORCH_DEVICES[family]
+
+
+def benchmark_command(package: str) -> Callable[[Callable[..., tuple[str, Report]]], click.Command]:
+  """Makes the `python -m` command of a benchmark, from a function that returns the name of its result and its report.
+
+  The command prints the report, records it under --record, and exits with 1 unless the report has passed.
+  """
+
+  def decorate(measure: Callable[..., tuple[str, Report]]) -> click.Command:
+    @click.command()
+    @record_option
+    @functools.wraps(measure)
+    def command(record: Path | None, **options: Any) -> None:
+      log_to_stderr()
+      try:
+        kind, report = measure(**options)
+      except Failure as error:
+        raise click.ClickException(error.worded(as_flag)) from error
+      record_result(record, kind, report, module=package)
+      print_json(report)
+      sys.exit(0 if report["passed"] else 1)
+
+    return command
+
+  return decorate
