@@ -49,7 +49,6 @@ class Began(Event, frozen=True, kw_only=True):
   lyrics: str | None = None  # whole, where each request has only its part
   lyrics_from_s: float = 0.0  # how far they have come at the start of the timeline
   target: TargetRecord | None = msgspec.field(default=None, name="wish")
-  wish = property(lambda self: self.target)
 
 
 class WorkerStarted(Event, frozen=True):
@@ -169,7 +168,6 @@ class Commanded(Event, frozen=True):
   steer: Steer
   heard_in_s: float | None
   target: TargetRecord | None = msgspec.field(default=None, name="wish")  # if the command made a new one
-  wish = property(lambda self: self.target)
 
 
 class Sensed(Event, frozen=True):

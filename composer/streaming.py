@@ -1,4 +1,7 @@
-"""`composer.stream`. Every process imports this package, so what it needs is imported when it is called."""
+"""`composer.stream`: endless music as a Python generator.
+
+Every process imports this package, so what it needs is imported when it is called.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class MusicOptions:
+class PieceOptions:
   """What to play, and for how long."""
 
   prompt: Prompt | None
@@ -99,9 +99,9 @@ class LiveOptions:
 @click.option("--osc", type=PORT, metavar="PORT", help="Take OSC messages on this UDP port of loopback.")
 @model_options()
 @json_option
-@grouped(music=MusicOptions, output=OutputOptions, worker=WorkerOptions, live=LiveOptions)
+@grouped(piece=PieceOptions, output=OutputOptions, worker=WorkerOptions, live=LiveOptions)
 def play(
-  music: MusicOptions,
+  piece: PieceOptions,
   output: OutputOptions,
   worker: WorkerOptions,
   live: LiveOptions,
@@ -111,7 +111,7 @@ def play(
 ) -> None:
   """Play an endless soundtrack from CAPTION."""
   http = live.http_address()
-  config, worker, stored_music = _run_config(music, worker, output.archive)
+  config, worker, stored_music = _run_config(piece, worker, output.archive)
   if fallback:
     read_warm_up(fallback)
   output.require_writable()
@@ -127,7 +127,7 @@ def play(
     warm_up=fallback,
     listeners=(narrate,),
   )
-  if music.seconds is None and output.out != PIPE and not destination.paced:
+  if piece.seconds is None and output.out != PIPE and not destination.paced:
     log.warning("With no --seconds, %s grows as fast as it can until Ctrl-C or `ace-tiny stop`.", output.out)
 
   writer = None
@@ -159,29 +159,29 @@ def play(
   _report(status, output.as_json, stopped=config.total_samples != round(status.seconds * SAMPLE_RATE))
 
 
-def _run_config(music: MusicOptions, worker: WorkerOptions, archive: Path | None) -> tuple[RunConfig, WorkerOptions, Music]:
+def _run_config(piece: PieceOptions, worker: WorkerOptions, archive: Path | None) -> tuple[RunConfig, WorkerOptions, Music]:
   """Return the run's settings, its worker's, and the options for the archive to store. A resumed archive fills in all three."""
-  if music.identity_file and (music.prompt or music.ref_audio):
+  if piece.identity_file and (piece.prompt or piece.ref_audio):
     raise BadInput("An identity already holds its caption and timbre. Leave out --identity, or the caption and --ref-audio.")
-  identity = read_identity(music.identity_file) if music.identity_file else None
-  asked = asked_music(identity.prompt if identity else music.prompt, music.score_name, music.state, music.role, music.src_audio)
+  identity = read_identity(piece.identity_file) if piece.identity_file else None
+  asked = asked_music(identity.prompt if identity else piece.prompt, piece.score_name, piece.state, piece.role, piece.src_audio)
 
   resumed = None
-  if take := take_to_resume(archive, asked, music.resume):
+  if take := take_to_resume(archive, asked, piece.resume):
     composer, choice = stored_model(take, worker.composer, worker.choice)
     worker = replace(worker, composer=composer, choice=choice)
     asked, score, resumed = resumption(take, asked, identity)
   else:
-    score = chosen_score(music.prompt, identity, music.score_name, music.state, music.role)
+    score = chosen_score(piece.prompt, identity, piece.score_name, piece.state, piece.role)
     asked = with_digest(asked, score)
 
   config = RunConfig(
     score=score,
-    seed=secrets.randbelow(2**31) if music.seed is None else music.seed,
-    total_samples=None if music.seconds is None else max(1, round(music.seconds * SAMPLE_RATE)),
-    source=read_source(music.src_audio) if music.src_audio and not resumed else None,
+    seed=secrets.randbelow(2**31) if piece.seed is None else piece.seed,
+    total_samples=None if piece.seconds is None else max(1, round(piece.seconds * SAMPLE_RATE)),
+    source=read_source(piece.src_audio) if piece.src_audio and not resumed else None,
     resumed=resumed,
-    reference=read_reference(music.ref_audio) if music.ref_audio else None,
+    reference=read_reference(piece.ref_audio) if piece.ref_audio else None,
     identity=identity,
   )
   return config, worker, asked

@@ -1,4 +1,4 @@
-"""`prepare`."""
+"""`prepare`: encodes a caption for every role, and writes it as an identity file."""
 
 import contextlib
 import logging
@@ -8,14 +8,13 @@ import click
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, locate_planner
-from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, SEED, model_options, prompt_options, require_outputs
-from ace_tiny.cli.plan import planner_option
+from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, SEED, model_options, planner_option, prompt_options, require_outputs
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput
 from ace_tiny.planner.planner import Planner
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.files import writing
-from composer.backends.ace_conditions import Conditions
+from composer.backends.ace import Conditions
 from composer.backends.base import GEOMETRY
 from composer.daemon.run_config import read_reference
 from composer.music.roles import ROLES
@@ -40,11 +39,13 @@ def prepare(
   if not plan and (planner or seed is not None):
     raise BadInput("--planner and --seed are for the planner. Add --plan.")
   require_outputs(out)
+
   reference = read_reference(ref_audio) if ref_audio else None
   checkpoint = locate(choice)
   if plan:
     prompt = _planned(prompt, Planner(locate_planner(choice, planner), choice), seed)
     log.info("Planned %s bpm in %s: %s", prompt.bpm, prompt.keyscale, prompt.caption)
+
   from ace_tiny.engine.engine import Engine  # Late, so that `--help` and bad input do not wait for tinygrad.
 
   identity = Conditions(Engine(checkpoint, choice), GEOMETRY).identity(prompt, ROLES, reference, lambda stage: None)
@@ -54,6 +55,6 @@ def prepare(
 
 
 def _planned(prompt: Prompt, planner: Planner, seed: int | None) -> Prompt:
-  """With no audio codes: they describe one song of one length, and an identity plays for ever."""
+  """Enrich the prompt, but with no audio codes: they describe one song of one length, and an identity plays for ever."""
   with contextlib.closing(planner), progress_bar() as progress:
     return planner.describe(prompt, seed, progress)

@@ -12,7 +12,7 @@ from composer import events
 from composer.daemon.session import Session
 from composer.protocol.control import Status
 from composer.protocol.worker import Section
-from composer.status import printable, shortcomings, status_line  # noqa: F401
+from composer.status import printable, status_line
 
 ERASE_LINE = "\r\x1b[K"
 REDRAW_EVERY_S = 0.25

@@ -1,4 +1,4 @@
-"""`worker`."""
+"""`worker`: runs a worker that outlives any one `play`, on this machine or another."""
 
 import contextlib
 import signal
@@ -17,7 +17,7 @@ from composer.protocol.worker import Hello, ToWorker
 from composer.worker.deadlines import Deadlines
 from composer.worker.service import WorkerService
 
-TYPICAL = Prompt("warm synthwave, night drive, verse, steady groove, medium energy")
+WARM_UP_PROMPT = Prompt("warm synthwave, night drive, verse, steady groove, medium energy")
 
 
 @click.command()
@@ -33,4 +33,4 @@ def worker(bind: str, composer: str, curve_key: Path | None, choice: ModelChoice
   with Server(address, ToWorker, read_key(curve_key, make=True) if curve_key else None) as server:
     backend.fetch()
     with contextlib.suppress(KeyboardInterrupt):
-      WorkerService(server, backend.load, Deadlines()).run(warm_up=Hello(prompt=TYPICAL, paced=True))
+      WorkerService(server, backend.load, Deadlines()).run(warm_up=Hello(prompt=WARM_UP_PROMPT, paced=True))

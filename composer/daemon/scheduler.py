@@ -12,7 +12,7 @@ from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.daemon.run_config import RunConfig
 from composer.music import policy
-from composer.music.acceptance import LOOP_S, SectionAcceptor, SpliceOffer  # noqa: F401
+from composer.music.acceptance import SectionAcceptor, SpliceOffer
 from composer.music.ending import EndingTracker
 from composer.music.requests import PendingRequest, RequestTracker
 from composer.music.roles import AUTO, CLOSING, OUTRO, PLAIN, arranged_role

@@ -1,3 +1,5 @@
+"""Gives each test its own sockets and, if it asks, its own cache."""
+
 import tempfile
 
 import pytest
