@@ -76,7 +76,9 @@ class TensorFiles:
     self.files = store.files()
     self.folder = self.files[0].parent
     self._entries = {name.removeprefix(WRAPPER): entry for name, entry in store.entries().items()}
-    scales = {name + SCALE: shape[:1] for name, shape in expected.items() if len(shape) == 2 and name + SCALE in self._entries}
+    scales: Shapes = {
+      name + SCALE: shape[:1] for name, shape in expected.items() if len(shape) == 2 and name + SCALE in self._entries
+    }
     self.is_int8 = bool(scales)
     self.block_formats = {FORMATS[entry.dtype] for entry in self._entries.values() if entry.dtype in FORMATS}
     self.has_blocks = bool(self.block_formats)
@@ -136,9 +138,3 @@ class TensorFiles:
     """Some rows of an embedding table, without dequantizing the rest of it."""
     blocks = self.blocks(name)
     return blocks[np.array(ids)].widened() if blocks else self.read(name)[list(ids)].astype(np.float32)
-
-
-def open_tensors(path: Path) -> Any:  # TEMPORARY
-  from ace_tiny.checkpoint import safetensors_reader
-
-  return safetensors_reader.open_tensors(path)

@@ -51,7 +51,7 @@ def test_a_slice_is_refused(ops):
     ops.capture(lambda x: x + 1)(ops.floats(np.arange(4))[1:3])
 
 
-def test_a_rehearsal_leaves_a_graph_that_works(ops):
+def test_a_warmup_leaves_a_graph_that_works(ops):
   calls = []
   double = ops.capture(lambda x: calls.append(1) or x * 2)
   with ops.rehearsal():
