@@ -84,7 +84,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   guidance_scale: float = 0
   shift: float = 0
   custom_timesteps: str = ""
-  solver: Literal["", SolverName] = ""  # type: ignore[valid-type]
+  solver: Literal["", SolverName] = ""
   stork_substeps: int = 10
   dcw_mode: DcwMode = "low"
   dcw_scaler: float = 0

@@ -75,7 +75,7 @@ OFFICIAL_REPAINT_MODES = {"conservative": 0, "aggressive": 1}
 OFFICIAL_GUIDANCE = 7
 
 
-def read_requests(path: Path, *, planning: bool = False) -> list[Request]:
+def read_requests(path: Path) -> list[Request]:
   try:
     with path.open("rb") as file:
       return parse_requests(file.read(MAX_BYTES + 1))
@@ -132,7 +132,7 @@ def no_such_field(name: str) -> str:
   return f"`{name:.40}` is not a field of a request. The nearest is `{SYNONYMS.get(name) or nearest(name, FIELDS)}`."
 
 
-def fields_of(pairs: Iterable[tuple[str, Any]], planning: bool = False) -> dict[str, Any]:
+def fields_of(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
   """Names and values as they were typed, turned into arguments for Request."""
   given = _named_once(pairs)
   for name in given:

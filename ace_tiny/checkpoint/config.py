@@ -7,7 +7,6 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from ace_tiny.errors import BadInput
-from ace_tiny.sampling.sampler import MAX_STEPS as MAX_STEPS  # TEMPORARY
 from ace_tiny.sampling.sampler import Sampling
 from ace_tiny.units import FRAME_SAMPLES
 

@@ -99,9 +99,6 @@ class Denoiser:
       latents = sample(advance, noise, steps, on_step=on_step)
     return inputs.repaint.blend(latents) if inputs.repaint else latents
 
-  def denoise(self, noise, context, condition, *, steps, on_step):  # type: ignore[no-untyped-def]  # TEMPORARY
-    return self.sample(DitInput(context, condition), noise, Sampling(steps), on_step=on_step)
-
   def velocity(self, x: Floats, context: Floats, condition: Floats, t: float, r: float | None = None) -> Floats:
     """One evaluation of the DiT. Sampling has r = t."""
     fixed = self._step_inputs(context, condition)

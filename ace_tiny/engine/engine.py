@@ -126,10 +126,9 @@ class Engine:
     """PCM for frames [start, stop), block by block."""
     return self.codec.decode(latents, start, stop)
 
-  def encode(
-    self, pcm: Floats, on_window: Callable[[], None] | None = None, progress: Progress = no_progress
-  ) -> Floats:  # TEMPORARY
-    return self.codec.encode(pcm, (lambda *_: on_window()) if on_window else progress)
+  def encode(self, pcm: Floats, progress: Progress = no_progress) -> Floats:
+    """The latents of the whole frames in `pcm`."""
+    return self.codec.encode(pcm, progress)
 
   def codes(self, latents: Floats, on_chunk: Callable[[int, int], None] | None = None) -> list[int]:  # TEMPORARY
     return self.audio_codes.tokenize(latents, lambda _, *counts: on_chunk(*counts) if on_chunk else None)

@@ -15,7 +15,6 @@ import numpy as np
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.published import DIT_CONFIGS, TURBO, XL_TURBO
-from ace_tiny.checkpoint.seeded import is_untrained
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes
 from ace_tiny.engine.encoders import Encoders
 from ace_tiny.models.ace.dit import Dit
@@ -68,7 +67,7 @@ LOGGED = {
 def claims_to_be_published(checkpoint: Checkpoint) -> bool:
   """Whether the DiT has the folder name and the sizes of a published one."""
   config = DIT_CONFIGS.get(checkpoint.dit.name)
-  return bool(config) and not is_untrained(checkpoint) and checkpoint.dit.shapes == dit_shapes(msgspec.convert(config, DitConfig))
+  return bool(config) and not checkpoint.dit.is_seeded and checkpoint.dit.shapes == dit_shapes(msgspec.convert(config, DitConfig))
 
 
 def misses(

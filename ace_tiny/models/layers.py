@@ -116,8 +116,6 @@ class CrossAttention(Attention):
     """The condition's keys and values."""
     return self.keys_and_values(self.once.linear(condition_SW, self.kv_proj), 0)
 
-  remember = project_kv  # TEMPORARY
-
   def __call__(self, x_TW: Tensor, kv: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
     mixed = self.ops.attention(self.queries(self.ops.linear(x_TW, self.q_proj)), *kv, length)
     return self.ops.linear(mixed, self.o_proj, residual=onto)

@@ -88,10 +88,10 @@ class Pipeline:
 
   def engine(self, request: Request) -> "Engine":
     """The engine of the model that a request names. Any other is unloaded first."""
-    from ace_tiny.engine.engine import Engine
-
     choice = self._choice(request)
     checkpoint = self.checkpoint(choice)
+    from ace_tiny.engine.engine import Engine  # Only now, so that a bad model is refused before tinygrad loads.
+
     if self._engine and _weights_key(self._engine.checkpoint, self._engine.choice) != _weights_key(checkpoint, choice):
       self.unload()
     self._engine = self._engine or Engine(checkpoint, choice)

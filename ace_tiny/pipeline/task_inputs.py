@@ -74,7 +74,7 @@ class TaskInputBuilder:
     key = layout.lead_frames, layout.frames
     if key not in self._placed:
       placed = layout.placed(self.source, self.engine.checkpoint.silence)
-      self._placed[key] = self.engine.codec.encode(placed, self.progress) if is_pcm(placed) else placed
+      self._placed[key] = self.engine.encode(placed, self.progress) if is_pcm(placed) else placed
     return self._placed[key]
 
 

@@ -18,7 +18,6 @@ from ace_tiny.sampling.solvers import Solver, SolverName
 from ace_tiny.units import Floats
 
 MAX_STEPS = 200
-TURBO_STEPS, TURBO_SHIFT = 8, 3.0  # TEMPORARY
 
 Velocity = Callable[[Floats, float], Floats]  # of x at time t
 # Called after each step with the number done, the number in all and a way to read the latents. It may raise, to cancel.

@@ -13,7 +13,6 @@ import safetensors.numpy
 
 from ace_tiny.checkpoint import locate
 from ace_tiny.checkpoint.adapters import chosen_adapter
-from ace_tiny.checkpoint.seeded import is_untrained
 from ace_tiny.checkpoint.tokenizer import LYRIC_TOKENS
 from ace_tiny.errors import BadInput, Failure, Setting
 from ace_tiny.prompt import Prompt, Task
@@ -81,7 +80,7 @@ class AceBackend:
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     """The latents and the PCM of one section."""
     engine = self._engine
-    prefix = request.prefix if request.source is None else engine.codec.encode(request.source, lambda *_: progress("loading"))
+    prefix = request.prefix if request.source is None else engine.encode(request.source, lambda *_: progress("loading"))
     task: Task = "text2music" if prefix is None else "repaint"
     timbre = self._conditions.timbre(None, progress) if request.timbre is None else request.timbre
     condition = self._conditions.condition(request.prompt, task, request.window_frames, timbre, progress)
@@ -101,7 +100,7 @@ class AceBackend:
     return latents[start:], np.concatenate(blocks)
 
   def provenance(self) -> dict[str, str]:
-    untrained = {"untrained": "yes"} if is_untrained(self._engine.checkpoint) else {}
+    untrained = {"untrained": "yes"} if self._engine.checkpoint.dit.is_seeded else {}
     return {"backend": "ace", **self._engine.provenance(), **untrained}
 
   def device_bytes(self) -> int:

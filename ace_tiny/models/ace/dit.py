@@ -109,8 +109,6 @@ class Dit:
       layers.append((keys.realize(values), values))
     return layers
 
-  remember = project_kv  # TEMPORARY
-
   def patches(self, x_FC: Tensor, context_FX: Tensor) -> Tensor:
     return self.exact.linear(context_FX.cat(x_FC, dim=1).reshape(-1, self.proj_in.inputs), self.proj_in)
 

@@ -66,6 +66,7 @@ def test_quantised_weights_pass_and_other_weights_still_miss(kind, levels):
 def test_only_the_published_name_and_sizes_are_a_claim(tmp_path):
   def claims(name, shapes):
     dit = SimpleNamespace(name=name, folder=Path(tmp_path, name), shapes=shapes)
+    dit.is_seeded = type(locate(CHOICE).dit).is_seeded.fget(dit)  # The real rule, on this folder.
     return selfcheck.claims_to_be_published(SimpleNamespace(dit=dit))
 
   full = dit_shapes(msgspec.convert(published.TURBO_CONFIG, DitConfig))

@@ -1,1 +1,0 @@
-from ace_tiny.models.layers import padded as padded  # TEMPORARY

@@ -1,1 +1,0 @@
-from composer.backends.ace import Conditions as Conditions  # TEMPORARY
