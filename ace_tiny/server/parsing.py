@@ -9,6 +9,7 @@ import difflib
 import threading
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from aiohttp import BodyPartReader, web
@@ -100,7 +101,7 @@ class RequestParser:
     elif kind in ("lm", "synth"):
       raise BadInput('The form has no part `request`. Add one, holding JSON such as {"caption": "warm synthwave"}.')
 
-    defaults = {} if kind == "lm" else {"peak_clip": PEAK_CLIP}
+    defaults: dict[str, Any] = {} if kind == "lm" else {"peak_clip": PEAK_CLIP}
     requests = []
     unknown: dict[str, None] = {}
     for fields in request_objects(data, lambda warning: warnings.append(warning.worded(as_client_term))):

@@ -1,3 +1,5 @@
+"""`encode`, `decode` and `convert`."""
+
 import json
 import tracemalloc
 
@@ -28,7 +30,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture
 def miniature(engine, monkeypatch):
-  monkeypatch.setattr(commands, "_engine", lambda choice: engine)
+  monkeypatch.setattr(commands.Pipeline, "engine", lambda self, request: engine)
   monkeypatch.setattr(codec, "ENCODE_FRAMES", 15)
 
 
@@ -142,7 +144,7 @@ def test_convert_streams(here):
   ],
 )
 def test_bad_input_is_refused_before_the_model_is_sought(here, monkeypatch, capsys, command, cause):
-  monkeypatch.delattr(commands, "locate")
+  monkeypatch.delattr(commands, "Pipeline")
   soundfile.write("in.wav", tones(8000, 1), 8000)
   soundfile.write("blip.wav", np.zeros(1000), 48_000)
   soundfile.write("cut.flac", tones(48_000, 2), 48_000)
