@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from composer.cli.terminal import shortcomings
 from composer.protocol.control import Status
+from composer.status import shortcomings
 
 
 class Verdict(msgspec.Struct, frozen=True):

@@ -14,7 +14,6 @@ from ace_tiny.audio.files import read_audio
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.archive import schema
-from composer.archive.schema import LOG, TakePaths
 from composer.events import Event, Heard, Judged
 from composer.protocol.control import Status
 from composer.protocol.renderer import Position
@@ -79,12 +78,8 @@ class DamagedArchive(Failure):
 class Take(RunHistory):
   """One run of `play` in an archive: its events and its stored audio."""
 
-  paths: TakePaths
+  paths: schema.TakePaths
   opened: schema.Opened
-
-  @property
-  def place(self) -> TakePaths:
-    return self.paths
 
   @property
   def segments(self) -> list[schema.Segment]:
@@ -119,15 +114,15 @@ class Take(RunHistory):
 def read_takes(folder: Path) -> list[Take]:
   takes: list[Take] = []
   try:
-    for event in schema.read(folder / LOG):
+    for event in schema.read(folder / schema.LOG):
       if isinstance(event, schema.Opened):
-        takes.append(Take(paths=TakePaths(str(folder), len(takes) + 1), opened=event, events=[]))
+        takes.append(Take(paths=schema.TakePaths(str(folder), len(takes) + 1), opened=event, events=[]))
       elif not takes:
-        raise DamagedArchive(f"{folder / LOG} has lost its first line")
+        raise DamagedArchive(f"{folder / schema.LOG} has lost its first line")
       else:
         takes[-1].events.append(event)
   except OSError as error:
-    raise BadInput(f"Cannot read {folder / LOG}: {error.strerror}. Name a folder that `play --archive` made.") from error
+    raise BadInput(f"Cannot read {folder / schema.LOG}: {error.strerror}. Name a folder that `play --archive` made.") from error
   return takes
 
 

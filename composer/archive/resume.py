@@ -54,7 +54,7 @@ def last_take(folder: Path) -> Take | None:
 def last_wish(take: Take, prompt: Prompt) -> MusicTarget:
   """What the listener last asked for, even if it had yet to play. `prompt` has the piece's tempo and key."""
   commands: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
-  target = next((event.wish for event in reversed(commands) if event.wish), None)
+  target = next((event.target for event in reversed(commands) if event.target), None)
   if not target:
     states = [section.state for section in take.of(events.Spliced) if section.caption == prompt.caption]
     return MusicTarget(prompt, AUTO, states[-1])

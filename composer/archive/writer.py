@@ -21,7 +21,6 @@ from ace_tiny.units import SAMPLE_RATE, Floats
 from composer import events
 from composer.archive import schema
 from composer.archive.reader import Take, read_takes
-from composer.archive.schema import AUDIO, LATENTS, LATENTS_KEY, LOG, TakePaths
 from composer.archive.writer_thread import WriterThread
 from composer.protocol.worker import Section
 
@@ -39,8 +38,8 @@ class Unwritable(BadInput):
 class _TakeWriter:
   """Stores one part of a take on a writer thread. Its shared lock on the folder keeps any other `play` out."""
 
-  def __init__(self, paths: TakePaths, contents: str, *, max_jobs: int, paced: bool):
-    self.paths = self.place = paths
+  def __init__(self, paths: schema.TakePaths, contents: str, *, max_jobs: int, paced: bool):
+    self.paths = paths
     self._lock = os.open(paths.folder, os.O_RDONLY)
     fcntl.flock(self._lock, fcntl.LOCK_SH)
     warn = functools.partial(log.warning, "The archive %s stores no more %s, and the music goes on. %s", paths.folder, contents)
@@ -59,7 +58,7 @@ class _TakeWriter:
 class AudioRecorder(_TakeWriter):
   """Stores a take's audio as FLAC segments, and logs each segment once it is on the disk."""
 
-  def __init__(self, paths: TakePaths, *, paced: bool):
+  def __init__(self, paths: schema.TakePaths, *, paced: bool):
     super().__init__(paths, "sound", max_jobs=MAX_QUEUED_SEGMENTS, paced=paced)
     self._blocks: list[Floats] = []  # of the segment that is being filled
     self._missing_samples = SEGMENT_SAMPLES
@@ -102,7 +101,7 @@ class AudioRecorder(_TakeWriter):
 class EventWriter(_TakeWriter):
   """An event listener that stores the events and latents of a take that is already open."""
 
-  def __init__(self, paths: TakePaths, *, paced: bool):
+  def __init__(self, paths: schema.TakePaths, *, paced: bool):
     super().__init__(paths, "events or latents", max_jobs=MAX_QUEUED_EVENTS, paced=paced)
 
   def __call__(self, event: events.Event, section: Section | None) -> None:
@@ -126,8 +125,8 @@ class ArchiveWriter(EventWriter):
       folder.mkdir(parents=True, exist_ok=True)
       with _exclusive_lock(folder) as lock:
         takes = _earlier_takes(folder, resumed)
-        paths = TakePaths(str(folder.absolute()), len(takes) + 1)
-        for name in (AUDIO, LATENTS):
+        paths = schema.TakePaths(str(folder.absolute()), len(takes) + 1)
+        for name in (schema.AUDIO, schema.LATENTS):
           (folder / name).mkdir(exist_ok=True)
         schema.append(paths.log, schema.Opened(version=schema.VERSION, composer=composer, music=music, **model))
         fcntl.flock(lock, fcntl.LOCK_SH)  # so that the writer's own lock takes over with no gap
@@ -162,7 +161,7 @@ def sync_to_disk(path: Path) -> None:
 
 
 def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
-  takes = read_takes(folder) if (folder / LOG).exists() else []
+  takes = read_takes(folder) if (folder / schema.LOG).exists() else []
   if not resumed and any(take.segments for take in takes):
     raise BadInput(f"{folder} already holds an archive. Name another folder: only `play` can go on with one.")
   return takes
@@ -182,5 +181,5 @@ def _exclusive_lock(folder: Path) -> Iterator[int]:
 
 def _store_latents(path: Path, rows: Floats) -> None:
   with replacing(path) as scratch:
-    scratch.write_bytes(safetensors.numpy.save({LATENTS_KEY: rows}))
+    scratch.write_bytes(safetensors.numpy.save({schema.LATENTS_KEY: rows}))
   sync_to_disk(path)

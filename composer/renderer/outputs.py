@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ace_tiny.audio.files import AudioWriter, round_to_24_bits
@@ -16,6 +17,7 @@ from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, Floats
 from composer.archive.writer import AudioRecorder
 from composer.archive.writer_thread import WriterThread
+from composer.protocol.renderer import Position
 from composer.renderer.speaker import Pacer, Speaker
 from composer.renderer.spec import PIPE, Destination
 
@@ -71,10 +73,9 @@ class Outputs:
 
   def __init__(self, destination: Destination, stack: contextlib.ExitStack, atomic: bool = False):
     self.digest = hashlib.sha256()
-    self.marked_sha256 = ""
+    self._marked_sha256 = ""
     self._until_mark = destination.mark_sample or 0
-    self._speaker = stack.enter_context(Speaker(destination.speaker)) if destination.speaker else None
-    self._pacer = Pacer() if destination.realtime and not self._speaker else None
+    self._clock = stack.enter_context(Speaker(destination.speaker)) if destination.speaker else Pacer()
     self._sinks: list[Callable[[Floats], object]] = []
     self._encoders: list[BackgroundEncoder] = []
 
@@ -92,26 +93,25 @@ class Outputs:
     elif destination.out:
       self._sinks.append(open_encoder(Path(destination.out)).write)
 
+    if destination.paced:  # last, since it blocks
+      self._sinks.append(self._clock.write)
+
     if destination.stems:
       Path(destination.stems).mkdir(parents=True, exist_ok=True)
     self._stems = [(open_encoder(Path(destination.stems, name)), Limiter()) for name in STEMS if destination.stems]
 
-  @property
-  def underruns(self) -> int:
-    clock = self._speaker or self._pacer
-    return clock.underruns if clock else 0
-
-  @property
-  def latency_s(self) -> float:
-    return self._speaker.latency_s if self._speaker else 0.0
-
-  @property
-  def recording_errors(self) -> list[str]:
-    return [encoder.error for encoder in self._encoders if encoder.error]
-
-  @property
-  def archive_error(self) -> str | None:
-    return self._archive.error if self._archive else None
+  def report(self, position: Position) -> Position:
+    """Add what the outputs know to the mixer's position."""
+    errors = [position.error, *(encoder.error for encoder in self._encoders)]
+    return msgspec.structs.replace(
+      position,
+      underruns=position.underruns + self._clock.underruns,
+      latency_s=self._clock.latency_s,
+      pcm_sha256=self.digest.hexdigest(),
+      marked_sha256=self._marked_sha256,
+      error=" ".join(filter(None, errors)) or None,
+      archive_error=self._archive.error if self._archive else None,
+    )
 
   def write(self, pcm: Floats) -> None:
     """Write the mix. In a paced run, this blocks for as long as the audio lasts."""
@@ -121,16 +121,12 @@ class Outputs:
     if 0 < self._until_mark <= len(pcm):
       marked = self.digest.copy()
       marked.update(pcm[: self._until_mark].data)
-      self.marked_sha256 = marked.hexdigest()
+      self._marked_sha256 = marked.hexdigest()
     self._until_mark -= len(pcm)
     self.digest.update(pcm.data)
 
     for sink in self._sinks:
       sink(pcm)
-    if self._speaker:
-      self._speaker.write(pcm)
-    elif self._pacer:
-      self._pacer.wait(len(pcm))
 
   def write_stems(self, blocks: list[Floats]) -> None:
     """Write blocks from `Mixer.stems` to the stem files, if there are any, each through a limiter of its own."""

@@ -98,18 +98,7 @@ class RendererService:
 
   def _position(self, ended: bool) -> Position:
     position = msgspec.structs.replace(self._mixer.position(), ended=ended, error=self._error)
-    outputs = self._outputs
-    if not outputs:
-      return position
-    return msgspec.structs.replace(
-      position,
-      underruns=position.underruns + outputs.underruns,
-      latency_s=outputs.latency_s,
-      pcm_sha256=outputs.digest.hexdigest(),
-      marked_sha256=outputs.marked_sha256,
-      error=" ".join(filter(None, [position.error, *outputs.recording_errors])) or None,
-      archive_error=outputs.archive_error,
-    )
+    return self._outputs.report(position) if self._outputs else position
 
   def _audio_thread(self) -> None:
     try:

@@ -55,9 +55,10 @@ class Pacer:
   clock: Callable[[], float] = time.monotonic
   sleep: Callable[[float], None] = time.sleep
   underruns: int = 0
+  latency_s: float = 0.0  # Nothing lies between it and the listener.
   _dry_at_s: float | None = None
 
-  def wait(self, samples: int) -> None:
+  def write(self, pcm: Floats) -> None:
     """Block as a sound card would on being given this much.
 
     After an underrun the clock starts afresh, so a stall is never made up for with a burst or a longer queue.
@@ -66,7 +67,7 @@ class Pacer:
     if self._dry_at_s is None or now_s > self._dry_at_s:
       self.underruns += self._dry_at_s is not None
       self._dry_at_s = now_s + PACER_LATENCY_S
-    self._dry_at_s += samples / SAMPLE_RATE
+    self._dry_at_s += len(pcm) / SAMPLE_RATE
     self.sleep(max(0.0, self._dry_at_s - PACER_LATENCY_S - now_s))
 
 
@@ -98,7 +99,7 @@ class Speaker:
 
   def write(self, pcm: Floats) -> None:
     if self._stream is None:
-      self._pacer.wait(len(pcm))  # The music goes on unheard, so that it is not behind when the speaker is back.
+      self._pacer.write(pcm)  # The music goes on unheard, so that it is not behind when the speaker is back.
       self._reopen()
       return
     try:

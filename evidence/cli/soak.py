@@ -10,8 +10,7 @@ from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
 from composer.archive.writer import ArchiveWriter, require_room
 from composer.backends.base import BACKENDS, BackendSpec
-from composer.cli.archive import archive_option
-from composer.cli.options import composer_option
+from composer.cli.options import archive_option, composer_option
 from composer.cli.run_options import assume_rtf_option
 from composer.events import Judged
 from evidence.cli.options import show_checks

@@ -12,9 +12,7 @@ from ace_tiny.system.child_process import own_spec
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive import schema
-from composer.archive.schema import TakePaths
 from composer.archive.writer import EventWriter
-from composer.cli.archive import archived
 from composer.cli.terminal import narrate
 from composer.daemon.run_config import RunConfig
 from composer.daemon.session import Session, SessionSetup
@@ -32,7 +30,7 @@ class DaemonSpec(msgspec.Struct, frozen=True):
   log: str
   fired: str  # the folder in which each fault leaves its mark
   control: str
-  archive: TakePaths | None
+  archive: schema.TakePaths | None
 
 
 def main() -> None:
@@ -53,7 +51,7 @@ def main() -> None:
     listeners=(narrate, lambda event, _: schema.append(Path(spec.log), event)),
   )
   writer = EventWriter(spec.archive, paced=plan.realtime) if spec.archive else None
-  session = Session(config, archived(setup, writer) if writer else setup)
+  session = Session(config, setup.with_archive(writer) if writer else setup)
   played_s, moved_s = 0.0, awake_s()  # how far the music has come, and when it got there
 
   def end_if_stalled(status: Status) -> None:

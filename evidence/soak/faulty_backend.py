@@ -1,9 +1,7 @@
 """Wraps any back end to inject faults: crashes, hangs and spoilt sections, each at a chosen request."""
 
 import ctypes
-import os
 import signal
-import threading
 from pathlib import Path
 from typing import Literal
 
@@ -72,12 +70,11 @@ class FaultyBackend:
       if not mark.exists():
         mark.touch()
         if fault == "crash":
-          os.kill(os.getpid(), signal.SIGKILL)
-        if fault in ("hang", "freeze"):
+          signal.raise_signal(signal.SIGKILL)
+        while fault in ("hang", "freeze"):
           signal.signal(signal.SIGTERM, signal.SIG_IGN)
-          while fault == "freeze":
-            ctypes.PyDLL(None).pause()  # A call through PyDLL keeps the interpreter's lock, as a stuck driver may.
-          threading.Event().wait()
+          library = ctypes.PyDLL if fault == "freeze" else ctypes.CDLL  # PyDLL keeps the GIL, as a stuck driver may.
+          library(None).pause()
         return fault
     return None
 

@@ -13,7 +13,7 @@ from ace_tiny.audio.recording import RecordingWriter
 from ace_tiny.errors import Failure
 from ace_tiny.system.child_process import ChildProcess
 from composer.music.gesture_sounds import VOICES, synthesise
-from composer.protocol.renderer import Advance, Cue, FromRenderer, Splice, Start
+from composer.protocol.renderer import Advance, Cue, FromRenderer, Position, Splice, Start
 from composer.protocol.sockets import Peer
 from composer.renderer import outputs
 from composer.renderer.outputs import STEMS, Outputs
@@ -38,6 +38,10 @@ def test_a_peak_of_1_6_under_stacked_stingers_stays_below_minus_one_db_in_the_fi
   finally:
     renderer.end(5)
   assert -2 < true_peak_db(soundfile.read(tmp_path / "out.flac")[0]) < -1
+
+
+def error_of(sinks):
+  return sinks.report(Position()).error
 
 
 @pytest.fixture
@@ -70,16 +74,16 @@ def test_a_stalled_encoder_does_not_hold_up_a_paced_output_and_loses_nothing(tmp
   destination = Destination(out=str(tmp_path / "out.flac"), stems=str(tmp_path / "stems"), realtime=True)
   with writing(destination, stalled_encoder) as (sinks, written):
     written.result(PATIENCE_S)
-  assert not sinks.recording_errors
+  assert not error_of(sinks)
   assert np.array_equal(soundfile.read(tmp_path / "out.flac", dtype="float32")[0], np.concatenate(BLOCKS))
   assert [soundfile.info(tmp_path / "stems" / name).frames for name in STEMS] == [20 * 960] * 2
 
 
 def test_a_paced_recording_that_falls_too_far_behind_stops_and_says_so(tmp_path, stalled_encoder, monkeypatch, caplog):
-  monkeypatch.setattr(outputs, "MAX_PACED_WRITES", 5)
+  monkeypatch.setattr(outputs, "MAX_PACED_WRITES", 15)
   with writing(Destination(out=str(tmp_path / "out.wav"), realtime=True), stalled_encoder) as (sinks, written):
     written.result(PATIENCE_S)
-    (error,) = sinks.recording_errors
+    error = error_of(sinks)
   assert "out.wav stopped" in error and "does not keep up" in error and caplog.text.count("The music goes on") == 1
   assert np.array_equal(soundfile.read(tmp_path / "out.wav", dtype="float32")[0], BLOCKS[0])
 
@@ -91,7 +95,7 @@ def test_an_unpaced_run_waits_for_its_encoder_and_gives_the_bytes_of_a_direct_wr
   with RecordingWriter(direct := tmp_path / f"direct-{name}") as file:
     for block in BLOCKS:
       file.write(block)
-  assert not sinks.recording_errors and (tmp_path / name).read_bytes() == direct.read_bytes()
+  assert not error_of(sinks) and (tmp_path / name).read_bytes() == direct.read_bytes()
 
 
 def fail_encoders(monkeypatch, error):
@@ -105,7 +109,7 @@ def test_a_bug_in_an_encoder_is_reported_and_does_not_hang_an_unpaced_run(tmp_pa
   fail_encoders(monkeypatch, ValueError("a bug"))
   with writing(Destination(out=str(tmp_path / "out.wav")), threading.Event()) as (sinks, written):
     written.result(PATIENCE_S)
-  assert "a bug" in sinks.recording_errors[0]
+  assert "a bug" in error_of(sinks)
 
 
 @pytest.mark.parametrize("blocks", [1, 20])

@@ -130,7 +130,7 @@ def test_a_stall_counts_once_and_adds_no_lasting_delay():
   for stall_s, underruns, until_s in [(0, 0, 101), (0.2, 0, 102), (5, 1, 108)]:
     clock.sleep(stall_s)
     for _ in range(50):
-      pacer.wait(960)
+      pacer.write(BLOCK)
     assert (pacer.underruns, clock.now_s) == (underruns, pytest.approx(until_s))
 
 

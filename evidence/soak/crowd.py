@@ -1,3 +1,0 @@
-"""Moved."""
-
-from evidence.soak.loopback import stall  # noqa: F401
