@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
 
-import ml_dtypes
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -39,14 +38,13 @@ from ace_tiny.checkpoint.safetensors_writer import new_folder, write_tensors
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary, read_vocabulary
 from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
-from ace_tiny.kernels.quantization import Array
+from ace_tiny.kernels.quantization import BFLOAT16, Array
 from ace_tiny.system.files import weights_folder
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, LATENT_CHANNELS
 
 log = logging.getLogger(__name__)
 
 RECIPE = "v1"  # Names the cached copy. Change it whenever a seed comes to mean other weights.
-BF16_BYTES = 2
 SPACE, NEWLINE = "Ġ", "Ċ"  # as byte-level BPE spells them
 LINE_WORDS = 32  # One word in so many ends a line, so that a random caption is about as long as a real one.
 DIT_CONFIGS = published.DIT_CONFIGS | {
@@ -131,7 +129,7 @@ def _write_network(
   if _is_complete(folder):
     return
   shutil.rmtree(folder, ignore_errors=True)
-  require_space(folder.parent, BF16_BYTES * sum(map(math.prod, shapes.values())))
+  require_space(folder.parent, BFLOAT16.itemsize * sum(map(math.prod, shapes.values())))
   with new_folder(folder) as scratch:
     write_tensors(scratch / weights, {name: ("BF16", shape) for name, shape in shapes.items()}, values, {"format": "pt"})
     for name, content in extras.items():
@@ -169,11 +167,11 @@ def _quantiles() -> NDArray[np.float64]:
 
 def _draw_blocks(name: str, count: int, seed: int, mean: float, deviation: float) -> Iterator[Array]:
   """Sixteen random bits pick a quantile that is already scaled and rounded: several times quicker than drawing normals."""
-  table = (mean + deviation * _quantiles()).astype(ml_dtypes.bfloat16).view(np.uint16)
+  table = (mean + deviation * _quantiles()).astype(BFLOAT16).view(np.uint16)
   bits = np.random.PCG64([seed, zlib.crc32(name.encode())])
   for start in range(0, count, DRAW_BLOCK_VALUES):
     size = min(DRAW_BLOCK_VALUES, count - start)
-    yield table.take(bits.random_raw(-(-size // 4)).view(np.uint16)[:size]).view(ml_dtypes.bfloat16)
+    yield table.take(bits.random_raw(-(-size // 4)).view(np.uint16)[:size]).view(BFLOAT16)
 
 
 def _draw(name: str, shape: tuple[int, ...], seed: int, mean: float, deviation: float) -> Array:
@@ -293,4 +291,4 @@ class _VaeCalibration:
     return self.weights[name].astype(np.float64)
 
   def _set(self, name: str, value: NDArray[np.float64]) -> None:
-    self.weights[name] = value.astype(ml_dtypes.bfloat16)
+    self.weights[name] = value.astype(BFLOAT16)

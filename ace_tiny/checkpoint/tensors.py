@@ -6,7 +6,6 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -14,13 +13,13 @@ from ace_tiny.checkpoint.published import MINIATURE_FOLDER, UNTRAINED_MARKER
 from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.checkpoint.vocabulary import Vocabulary
 from ace_tiny.errors import BadInput, Failure
-from ace_tiny.kernels.quantization import FORMATS, Array, Blocks
+from ace_tiny.kernels.quantization import BFLOAT16, FORMATS, Array, Blocks
 from ace_tiny.units import Floats
 
 SCALE = "_scale"  # An INT8 matrix has a tensor of this suffix beside it: what one level is worth in each row.
 WRAPPER = "model."  # Some planners have it before every name.
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": BFLOAT16}
 TYPES = FLOAT_TYPES | {"I8": np.dtype(np.int8)}
 
 
