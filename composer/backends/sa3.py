@@ -44,7 +44,7 @@ class StableAudioBackend(Backend):
     self._folder = folder = Path(choice.model).expanduser()
     self._device = "cuda" if torch.cuda.is_available() else "cpu"
     self._precision = DEFAULT_PRECISIONS[self._device] if choice.precision == "auto" else choice.precision
-    self._claim = devices.claim("CUDA") if self._device == "cuda" else None
+    self._device_lock = devices.lock_device("CUDA") if self._device == "cuda" else None
     try:
       pipeline = StableAudio3InpaintPipeline.from_pretrained(
         folder, dtype=getattr(torch, DTYPES[self._precision]), use_safetensors=True, local_files_only=True
