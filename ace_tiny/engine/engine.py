@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
 import numpy as np
@@ -129,9 +129,6 @@ class Engine:
   def encode(self, pcm: Floats, progress: Progress = no_progress) -> Floats:
     """The latents of the whole frames in `pcm`."""
     return self.codec.encode(pcm, progress)
-
-  def codes(self, latents: Floats, on_chunk: Callable[[int, int], None] | None = None) -> list[int]:  # TEMPORARY
-    return self.audio_codes.tokenize(latents, lambda _, *counts: on_chunk(*counts) if on_chunk else None)
 
   def warm(self, frames: Iterable[int], condition_rows: int) -> None:
     """Load the DiT and the decoder, and compile and capture all that composing these lengths will run."""
