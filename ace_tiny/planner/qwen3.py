@@ -1,6 +1,5 @@
 """Runs the planner's Qwen3 on a device, and extends several sequences at once through a KV cache."""
 
-import gc
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from tinygrad import Tensor
 
 from ace_tiny.checkpoint.checkpoint import NetworkWeights, device_bytes
 from ace_tiny.checkpoint.config import TextConfig
+from ace_tiny.errors import Setting
 from ace_tiny.kernels import memory
 from ace_tiny.kernels.matrix import Matrix
 from ace_tiny.kernels.plain import CACHE_ALIGNMENT, NO_SPAN, Kernels
@@ -44,7 +44,7 @@ class PlannerNetwork:
     self._ops = ops = ops.at("int8-storage") if ops.precision == "int8" else ops
     self._stored = stored
     self._weights = Weights(stored, ops)
-    memory.require(device_bytes(stored, stored.shapes, ops), f"The planner in {ops.precision}")
+    memory.require(device_bytes(stored, stored.shapes, ops), "The planner at ", Setting("precision", ops.precision))
 
     self.layers = []
     for i in range(stored.config.num_hidden_layers):
@@ -71,8 +71,7 @@ class PlannerNetwork:
   def close(self) -> None:
     """Frees the memory. The graphs refer back to this object, so dropping it frees nothing until Python looks for cycles."""
     vars(self).clear()
-    gc.collect()
-    memory.release_spare()
+    memory.collect_garbage()
 
   def start(self, max_tokens: Sequence[int]) -> None:
     """Forgets all sequences, and makes room for new ones of these sizes."""

@@ -6,7 +6,7 @@ import math
 from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS, LYRIC_TOKENS
 from ace_tiny.errors import Failure
-from ace_tiny.kernels.gradients.autograd import backward_of
+from ace_tiny.kernels.gradients.backward import backward_of
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.training.lora import factor_shapes
 from ace_tiny.training.objective import SHORT_SHARE

@@ -121,7 +121,7 @@ class Preprocessor:
 
   def _understood(self, latents: CachedTensor) -> Tags:
     """The planner's description, without its tempo and key: it always names some, and analysis can say that there are none."""
-    described = self._planner.understand(self.engine.codes(latents.read()), Request(seed=0))
+    described = self._planner.understand(self.engine.audio_codes.tokenize(latents.read()), Request(seed=0))
     tags = {
       "caption": described.caption,
       "lyrics": described.lyrics,

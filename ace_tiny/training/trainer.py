@@ -1,7 +1,6 @@
 """Runs `train`: starts or resumes a run, takes its steps, and writes its checkpoints and previews."""
 
 import functools
-import gc
 import logging
 import math
 import statistics
@@ -194,8 +193,7 @@ class TrainingRun:
     settings = self._settings
     crop_frames = min(frames_in(settings.crop_s), len(self.checkpoint.silence))
     clips, prompt, condition, computed = self._preprocess(dataset, crop_frames)
-    gc.collect()  # The encoders go now, before the DiT is loaded.
-    memory.release_spare()
+    memory.collect_garbage()  # The encoders go now, before the DiT is loaded.
     log.info("Clips ready: %d. Results that the cache lacked: %d.", len(clips), computed)
 
     record = RunRecord(
@@ -236,8 +234,7 @@ class TrainingRun:
     engine.denoiser = denoiser
     blocks = list(engine.decode(engine.compose(condition.read(), frames_in(self.options.preview_s), self.options.seed)))
     del engine
-    gc.collect()
-    memory.release_spare()
+    memory.collect_garbage()
 
     if not all(np.isfinite(block).all() for block in blocks):
       log.warning("There is no preview %s, because its audio is not finite.", path)

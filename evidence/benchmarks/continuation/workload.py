@@ -1,4 +1,4 @@
-"""The inputs of the continuation benchmark, and the FLOP that its work cannot do without: two for each multiply-add."""
+"""The continuation benchmark's inputs, and the FLOP that it cannot do without: two for each multiply-add of a matmul."""
 
 import math
 

@@ -4,8 +4,7 @@ import click
 
 from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
-from ace_tiny.cli.options import model_options
-from ace_tiny.cli.plan import planner_option
+from ace_tiny.cli.options import model_options, planner_option
 from evidence.benchmarks import harness
 from evidence.benchmarks.harness import TUNED_MALLOC, Report, Row
 from evidence.benchmarks.planner.workload import PROMPT_TOKENS

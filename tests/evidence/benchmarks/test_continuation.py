@@ -120,7 +120,7 @@ def test_every_row_is_measured_on_the_miniature(command):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="needs the reference extra")
-def test_the_peer_does_the_same_work(command):
+def test_the_baseline_does_the_same_work(command):
   options = "--precision", "fp32", "--rows", "continuation,dit,vae,block", "--repeats", 1, "--peer-setting", "fp32-packed"
   rows = command(*BENCH, "--against", "diffusers", *options).report["rows"]
   assert len(rows) == 4 and all(row["rel_rmse"] < 1e-4 for row in rows)
