@@ -11,7 +11,7 @@ from ace_tiny.kernels.precision import Precision
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.source_audio import read_sound
 from ace_tiny.pipeline.track import Track
-from ace_tiny.progress import Progress, watched
+from ace_tiny.progress import Progress, cancellable
 from ace_tiny.request import Request
 from ace_tiny.units import Floats
 
@@ -60,7 +60,7 @@ class Model:
     """
     source, reference = (read_sound(Path(each)) if isinstance(each, str | os.PathLike) else each for each in (source, reference))
     requests = self._pipeline.checked([Request(request) if isinstance(request, str) else request], source, reference)
-    report = watched(progress, cancelled)
+    report = cancellable(progress, cancelled)
     if plan:
       requests = self._pipeline.planned(requests, "", report)
     return list(self._pipeline.tracks(requests, source, reference, report))

@@ -16,7 +16,7 @@ def no_progress(stage: str, done: int, total: int) -> None:
   """A `Progress` that reports nothing."""
 
 
-def watched(progress: Progress | None, cancelled: Callable[[], bool] | None) -> Progress:
+def cancellable(progress: Progress | None, cancelled: Callable[[], bool] | None) -> Progress:
   """A `Progress` that also raises Cancelled once `cancelled()` is true."""
 
   def report(stage: str, done: int, total: int) -> None:

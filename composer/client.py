@@ -16,15 +16,15 @@ from composer.protocol.control import (
   Status,
   Steer,
   Steered,
+  SteerTiming,
   Stop,
   Stopping,
-  Timed,
-  answer_among,
+  find_reply,
 )
 from composer.protocol.sockets import Peer, control_address, is_served, socket_file, wait
 from composer.protocol.wire import encode
 
-PATIENCE_S = 30.0  # for a daemon that is there
+DEFAULT_TIMEOUT_S = 30.0  # for a daemon that is there
 PROBE_EVERY_S = 5.0  # to see whether it still is
 
 ASYNC_TIMEOUT_S = 5.0
@@ -54,9 +54,9 @@ class Client:
     gain_db: float | None = None,
     lowpass_hz: float | None = None,
     duck_s: float | None = None,
-    at: Timed | None = None,
+    at: SteerTiming | None = None,
   ) -> Steered:
-    """Changes the music or the mix. What is left out stays as it is: see docs/steering.md."""
+    """Changes the music or the mix. What is left out stays as it is: see docs/how-to/steer.md."""
     steer = Steer(
       caption=caption,
       role=role,
@@ -72,11 +72,11 @@ class Client:
     return self._call(steer, Steered)
 
   def drive(self, **fields: Any) -> None:
-    """Sends one reading of a live drive, with the fields in docs/drives.md."""
+    """Sends one reading of a live drive, with the fields in docs/reference/drive-logs.md."""
     try:
       reading = Reading(**fields)
     except TypeError as error:
-      raise BadInput(f"{error}. The fields of a reading are in docs/drives.md.") from error
+      raise BadInput(f"{error}. The fields of a reading are in docs/reference/drive-logs.md.") from error
     self._call(Sense(reading), Steered)
 
   def pause(self) -> Steered:
@@ -96,7 +96,7 @@ class Client:
     return call(self._address, command, kind, self._timeout_s)
 
 
-def call(address: str, command: Command, kind: type[Answer], timeout_s: float = PATIENCE_S) -> Answer:
+def call(address: str, command: Command, kind: type[Answer], timeout_s: float = DEFAULT_TIMEOUT_S) -> Answer:
   """Sends one command on a link of its own, and waits for the reply."""
   try:
     if len(encode(command)[1]) > MAX_COMMAND_BYTES:
@@ -114,7 +114,7 @@ def call(address: str, command: Command, kind: type[Answer], timeout_s: float = 
     link.send(command)
     while True:
       readable = wait([link.socket], min(PROBE_EVERY_S, max(0.0, deadline_s - awake_s())))
-      if (answer := answer_among(link.receive(), kind)) is not None:
+      if (answer := find_reply(link.receive(), kind)) is not None:
         return answer
       if not readable and not is_served(address):
         raise no_daemon
@@ -146,7 +146,7 @@ class AsyncClient:
         link.send(command)
         while awake_s() < deadline_s:
           await asyncio.sleep(ASYNC_POLL_EVERY_S)
-          if (answer := answer_among(link.receive(), kind)) is not None:
+          if (answer := find_reply(link.receive(), kind)) is not None:
             return answer
         raise no_answer
       finally:

@@ -12,8 +12,7 @@ import msgspec
 from ace_tiny.analysis.grid import BeatGrid
 from ace_tiny.analysis.key import Key
 from ace_tiny.prompt import Prompt
-from composer.drive.events import DriveEvent
-from composer.drive.reading import Side
+from composer.drive.schema import DriveEvent, Side
 from composer.music.score import MusicTarget
 from composer.protocol.control import Steer
 from composer.protocol.renderer import Position

@@ -16,7 +16,7 @@ from composer.protocol.renderer import Position
 from composer.protocol.worker import Section
 
 BEATS_AHEAD_S = 4.0
-MOST_LOOP_SHARE = 0.1
+MAX_LOOP_SHARE = 0.1
 MAX_WARM_UP_SHARE = 0.5
 
 
@@ -26,7 +26,7 @@ def judged(status: Status) -> Status:
     "error": status.error,
     "underruns": status.underruns,
     "archive": status.archive_error,
-    "loops": status.loop_s > MOST_LOOP_SHARE * status.seconds,
+    "loops": status.loop_s > MAX_LOOP_SHARE * status.seconds,
     "warm_up": status.phase == "ended" and status.warm_up_s > MAX_WARM_UP_SHARE * status.seconds,
   }
   failed = tuple(name for name, fails in failing.items() if fails)

@@ -15,12 +15,12 @@ from ace_tiny.checkpoint import checkpoint, published
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
-from ace_tiny.checkpoint.locate import is_here, locate
+from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.errors import Failure, as_flag
 from ace_tiny.kernels import internals, memory
-from ace_tiny.kernels.compiler import clang
-from ace_tiny.kernels.devices import idle_cards_warning, open_device, open_kernels
+from ace_tiny.kernels.cpu.runtime import clang
+from ace_tiny.kernels.devices import gpu_fallback_warning, open_device, open_kernels
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.system.files import weights_folder
 from composer.renderer.speaker import describe_speaker
@@ -75,7 +75,7 @@ class Doctor:
 
   @functools.cached_property
   def _checkpoint(self) -> Checkpoint | None:
-    return locate(self.choice) if is_here(self.choice) else None
+    return locate(self.choice) if is_on_disk(self.choice) else None
 
   def _cache(self) -> CheckOutcome:
     folder = weights_folder("")
@@ -92,7 +92,7 @@ class Doctor:
 
   def _device(self) -> CheckOutcome:
     open_device()
-    warning = idle_cards_warning()
+    warning = gpu_fallback_warning()
     return ("warning", warning) if warning else ("ok", internals.target())
 
   def _kernels(self) -> CheckOutcome:

@@ -41,7 +41,7 @@ def count(engine: Engine) -> dict[str, Any]:
   backend.compose(request, lambda _: None)
   ready_s = time.process_time() - started
 
-  with internals.watching() as submissions:
+  with internals.watch_launches() as submissions:
     backend.compose(request, lambda _: None)
   kernels = [kernel for submission in submissions for kernel in submission]
   flop = sum(kernel.flop for kernel in kernels)

@@ -15,7 +15,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, UNTRAINED_MARKER, VAE_FOLDER
-from ace_tiny.checkpoint.safetensors_writer import Plan, new_folder, write_tensors
+from ace_tiny.checkpoint.safetensors_writer import TensorSpecs, new_folder, write_tensors
 from ace_tiny.kernels.quantization import BFLOAT16, Array
 
 CHANNELS = 8
@@ -48,7 +48,7 @@ def plant_outliers(checkpoint: Checkpoint, root: Path) -> Path:
       (scratch / name).symlink_to(target.resolve())
     if dit.is_seeded:
       (scratch / TURBO / UNTRAINED_MARKER).touch()
-    plan: Plan = {name: ("BF16", shape) for name, shape in dit.shapes.items()}
+    plan: TensorSpecs = {name: ("BF16", shape) for name, shape in dit.shapes.items()}
     write_tensors(scratch / TURBO / "model.safetensors", plan, map(planted, plan), {"format": "pt"})
   return root
 

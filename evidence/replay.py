@@ -21,9 +21,8 @@ from composer.archive.reader import RunHistory
 from composer.cli.terminal import run_session
 from composer.daemon.run_config import RunConfig
 from composer.daemon.session import Session, SessionSetup
-from composer.drive.events import RESTS
-from composer.drive.feeds import RecordedDrive, RecordedFeed, watch, without_rests
-from composer.drive.reading import Reading
+from composer.drive.event_feeds import RecordedDrive, RecordedFeed, detect_events, without_rests
+from composer.drive.schema import RESTS, Reading
 from composer.music.gestures import GESTURES
 from composer.protocol.renderer import LATE_S
 from composer.renderer.outputs import STEMS
@@ -82,7 +81,7 @@ def play_and_measure(
 def play_fork(readings: Iterable[Reading], config: RunConfig, setup: SessionSetup, at_s: float) -> Fork:
   """Play the forked drive from its readings, with a new worker and renderer, and to no output."""
   unheard = replace(setup, destination=Destination(), listeners=())
-  return Fork(at_s, play(watch(_forked(readings, at_s)), config, unheard, at_s))
+  return Fork(at_s, play(detect_events(_forked(readings, at_s)), config, unheard, at_s))
 
 
 def _forked(readings: Iterable[Reading], at_s: float) -> Iterator[Reading]:

@@ -35,7 +35,7 @@ GOOD = {
   "request.json": b'{"caption": "bell"}',
   "score.toml": b'caption = "a bell far away"',
   "drive.jsonl": (ROOT / "tests/composer/drive/version_1.jsonl").read_bytes(),
-  "identity.safetensors": (ROOT / "tests/composer/identity/version_1.safetensors").read_bytes(),
+  "identity.safetensors": (ROOT / "tests/composer/backends/version_1.safetensors").read_bytes(),
   "lora.safetensors": (CASES / "lora/adapter_model.safetensors").read_bytes(),
   "clips.csv": b'file,caption\nsong.flac,"a bell, far away, across a wide valley"\n',
   "curve.key": b"JTKVSB%%)wK0E.X)V>+}o?pNmC{O&4W4b!Ni{Lh6\n",  # from the manual of zmq_curve

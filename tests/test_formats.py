@@ -12,7 +12,7 @@ from ace_tiny.checkpoint.adapters import read_adapter
 from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.prompt import Prompt
 from ace_tiny.request_files import read_requests
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from composer.music.score import MusicTarget, read_score
 from evidence.gates.cases import read_cases
 from evidence.reports import result_report

@@ -8,7 +8,7 @@ import inspect
 import re
 from pathlib import Path
 from typing import get_args
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import click
 import msgspec
@@ -16,7 +16,6 @@ import msgspec.inspect as kinds
 from pythonosc.osc_message_builder import OscMessageBuilder
 
 from ace_tiny.cli.main import COMMANDS, commands
-from ace_tiny.server.log_stream import Logs
 from ace_tiny.server.routes import ServerRoutes
 from ace_tiny.web.address import ListenAddress
 from composer.live import osc
@@ -97,7 +96,7 @@ def variables():
 
 
 def routes():
-  jobs = ServerRoutes(Mock(settings=Mock(adapters="")), Mock(), Logs(), Mock(), sync=False)
+  jobs = ServerRoutes(Mock(), Mock(), Mock(), Mock(), AsyncMock())
   for name, server in (("serve", jobs), ("play", LiveRoutes(Mock(), Mock(), Mock()))):
     for route in server.app(ListenAddress(0)).router.routes():
       if route.method != "HEAD" and not route.resource.canonical.startswith(PAGE_FILES):

@@ -5,7 +5,7 @@ import contextlib
 import aiohttp
 
 from ace_tiny.web.address import ListenAddress
-from ace_tiny.web.guard import start
+from ace_tiny.web.app import start
 
 
 @contextlib.asynccontextmanager

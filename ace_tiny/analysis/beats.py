@@ -7,7 +7,7 @@ times of beats in ticks.
 import numpy as np
 from numpy.typing import NDArray
 
-from ace_tiny.analysis.grid import SURE, BeatGrid
+from ace_tiny.analysis.grid import MIN_CONFIDENCE, BeatGrid
 from ace_tiny.analysis.key import CHROMA_RATE, Chroma, chroma
 from ace_tiny.analysis.spectra import TICK_RATE, moving_mean, onsets, ramp
 from ace_tiny.analysis.tempo import Autocorrelation, Doubles, beat_ticks
@@ -90,7 +90,7 @@ def track_beats(
   if before and not _continues(before, beats_s):
     before = None
   if not before and length_s < STANDALONE_S:
-    confidence = min(confidence, 0.9 * SURE * length_s / STANDALONE_S)
+    confidence = min(confidence, 0.9 * MIN_CONFIDENCE * length_s / STANDALONE_S)
 
   beats_per_bar = beats_per_bar or (before.beats_per_bar if before else bar_length(autocorrelation, period))
   first, bar_confidence = first_downbeat(rises, chroma(pcm), places, beats_per_bar)

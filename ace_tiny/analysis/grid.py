@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-SURE = 0.5  # the confidence from which a grid or a key may be acted on
+MIN_CONFIDENCE = 0.5  # the confidence from which a grid or a key may be acted on
 SLACK_BEATS = 1e-3  # A time that was rounded to a sample is still on its beat.
 
 
@@ -27,7 +27,7 @@ class BeatGrid(msgspec.Struct, frozen=True):
 
   @property
   def sure(self) -> bool:
-    return self.confidence >= SURE
+    return self.confidence >= MIN_CONFIDENCE
 
   @property
   def beat_s(self) -> float:

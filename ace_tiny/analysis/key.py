@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from ace_tiny.analysis.grid import SURE
+from ace_tiny.analysis.grid import MIN_CONFIDENCE
 from ace_tiny.analysis.spectra import magnitudes, mono, moving_mean, ramp
 from ace_tiny.units import SAMPLE_RATE, Floats
 
@@ -52,7 +52,7 @@ class Key(msgspec.Struct, frozen=True):
 
   @property
   def sure(self) -> bool:
-    return self.confidence >= SURE
+    return self.confidence >= MIN_CONFIDENCE
 
   @property
   def name(self) -> str | None:

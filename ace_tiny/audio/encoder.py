@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import soundfile
 
-from ace_tiny.audio.conform import OGG_ORDER
 from ace_tiny.audio.formats import AudioFormat
+from ace_tiny.audio.transforms import OGG_ORDER
 from ace_tiny.units import Floats
 
 BLOCK_SAMPLES = 1 << 14  # The Vorbis encoder overflows its stack on much larger writes.

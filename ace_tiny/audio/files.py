@@ -14,9 +14,9 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from ace_tiny.audio.conform import conformed, in_blocks
 from ace_tiny.audio.encoder import BLOCK_SAMPLES, AudioEncoder, rounded
-from ace_tiny.audio.formats import AudioFormat, name_for
+from ace_tiny.audio.formats import AudioFormat, format_name_of
+from ace_tiny.audio.transforms import in_blocks, resampled
 from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.system.files import move_aside, replacing, require_writable, writing
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
@@ -80,7 +80,7 @@ class AudioReader:
       frames = self._decoder.frames()
       for (stored_rate, _), alike in itertools.groupby(frames, lambda frame: (frame[0], frame[1].shape[1])):
         blocks = in_blocks((pcm for _, pcm in alike), min(BLOCK_SAMPLES, stored_rate))
-        yield from conformed(map(self._require_finite, blocks), stored_rate, rate, channels)
+        yield from resampled(map(self._require_finite, blocks), stored_rate, rate, channels)
 
   def _require_finite(self, block: Floats) -> Floats:
     if not (np.abs(block) < MAX_LEVEL).all():
@@ -136,7 +136,7 @@ def round_to_24_bits(pcm: Floats) -> Floats:
 
 def require_audio_output(path: Path) -> None:
   """Refuse an output before the long work that would fill it."""
-  name_for(path)
+  format_name_of(path)
   require_writable(path)
 
 

@@ -39,7 +39,7 @@ class FileType(NamedTuple):
   rates: range | tuple[int, ...]
 
 
-KINDS: dict[FormatName, FileType] = {  # The first with a suffix is what that suffix means.
+FILE_TYPES: dict[FormatName, FileType] = {  # The first with a suffix is what that suffix means.
   "flac": FileType(".flac", "audio/flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
   "wav24": FileType(".wav", "audio/wav", "RF64", "PCM_24", 1024, ANY_RATE),
   "wav16": FileType(".wav", "audio/wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
@@ -60,8 +60,8 @@ class AudioFormat:
   channels: int = CHANNELS
 
   def __post_init__(self) -> None:
-    if self.name not in KINDS:
-      raise BadInput(f"There is no audio format {self.name!r}. Use one of {', '.join(KINDS)}.")
+    if self.name not in FILE_TYPES:
+      raise BadInput(f"There is no audio format {self.name!r}. Use one of {', '.join(FILE_TYPES)}.")
     if self.rate not in self.kind.rates:
       raise BadInput(f"{self.name} cannot hold {self.rate} samples a second. Use {_choices(self.kind.rates)}.")
     if self.name == "flac" and self.rate > 65_535 and self.rate % 10:
@@ -81,11 +81,11 @@ class AudioFormat:
   @classmethod
   def of(cls, path: Path, name: FormatName | None = None, bitrate_kbps: int | None = None) -> Self:
     """The format for a path, by its extension."""
-    return cls(name_for(path, name), bitrate_kbps)
+    return cls(format_name_of(path, name), bitrate_kbps)
 
   @property
   def kind(self) -> FileType:
-    return KINDS[self.name]
+    return FILE_TYPES[self.name]
 
   @property
   def suffix(self) -> str:
@@ -114,11 +114,11 @@ class AudioFormat:
     return ()
 
 
-def name_for(path: Path, name: FormatName | None = None) -> FormatName:
+def format_name_of(path: Path, name: FormatName | None = None) -> FormatName:
   """What the extension of `path` stands for. A `name` chooses among the formats with that extension."""
-  fitting = [known for known, kind in KINDS.items() if kind.suffix == path.suffix.lower()]
+  fitting = [known for known, kind in FILE_TYPES.items() if kind.suffix == path.suffix.lower()]
   if not fitting:
-    suffixes = dict.fromkeys(kind.suffix for kind in KINDS.values())
+    suffixes = dict.fromkeys(kind.suffix for kind in FILE_TYPES.values())
     raise BadInput(f"Cannot tell the format of {path} from its extension. End it with one of {', '.join(suffixes)}.")
   if name is not None and name not in fitting:
     raise BadInput(f"The format {name} does not go with the extension of {path}. Change one of them.")

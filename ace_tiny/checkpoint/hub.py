@@ -75,13 +75,13 @@ class HubNetwork:
   def path(self) -> Path:
     return self.folder if self.name else self.root / self.weights
 
-  def is_here(self) -> bool:
+  def is_on_disk(self) -> bool:
     weights = self._shards() if is_intact(self.folder / self._index) else [self.weights]
     return all(is_intact(self.folder / name) for name in (*self.others, *weights))
 
   def fetch(self) -> Path:
     """Download the files that are missing or damaged, and return `path`."""
-    if self.is_here():
+    if self.is_on_disk():
       return self.path
     with locked(self.root):
       for name in self.others:

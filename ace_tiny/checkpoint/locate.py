@@ -83,25 +83,25 @@ def has_planner(choice: ModelChoice) -> bool:
   return bool(root and networks_in(root, PLANNER))
 
 
-def trained_planner_here(choice: ModelChoice) -> NetworkWeights[TextConfig] | None:
+def trained_planner_on_disk(choice: ModelChoice) -> NetworkWeights[TextConfig] | None:
   """The usual planner, if it is trained and needs no download."""
   root = _local_root(choice)
   if root and networks_in(root, PLANNER):
     planner = open_planner(pick_network(root, PLANNER))
-  elif not root and published.repository(choice.model) and _hub_network(choice, PLANNER, "").is_here():
+  elif not root and published.repository(choice.model) and _hub_network(choice, PLANNER, "").is_on_disk():
     planner = open_planner(_hub_network(choice, PLANNER, "").path)
   else:
     return None
   return None if planner.is_seeded else planner
 
 
-def is_here(choice: ModelChoice) -> bool:
+def is_on_disk(choice: ModelChoice) -> bool:
   """Whether `locate` has nothing to download or seed."""
   if _local_root(choice):
     return True
   if choice.model.lower() == SEEDED:
     return seeded.has_full_size(_seeded_name(DIT, choice.dit))
-  return all(network.is_here() for network in _hub_networks(choice))
+  return all(network.is_on_disk() for network in _hub_networks(choice))
 
 
 def names(choice: ModelChoice) -> dict[str, list[str]]:

@@ -19,7 +19,7 @@ from ace_tiny.checkpoint.safetensors_reader import INT8_FORMAT
 from ace_tiny.checkpoint.tensors import FLOAT_TYPES, SCALE, TYPES
 from ace_tiny.kernels.quantization import Array, int8_levels
 
-Plan = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape, in the order of the file
+TensorSpecs = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape, in the order of the file
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def writing_bar(label: str, total_bytes: int) -> Iterator[Callable[[int], None]]
     yield lambda count: progress.advance(task, count)
 
 
-def write_tensors(path: Path, plan: Plan, values: Iterable[Array], metadata: dict[str, str]) -> None:
+def write_tensors(path: Path, plan: TensorSpecs, values: Iterable[Array], metadata: dict[str, str]) -> None:
   """Write safetensors from a stream of values in the order of `plan`. The library's writer wants them all in memory."""
   header: dict[str, object] = {"__metadata__": metadata}
   end = 0
@@ -59,7 +59,9 @@ def write_tensors(path: Path, plan: Plan, values: Iterable[Array], metadata: dic
       advance(file.write(block.tobytes()))
 
 
-def copy_with_dit(checkpoint: Checkpoint, root: Path, plan: Plan, values: Iterable[Array], metadata: dict[str, str]) -> None:
+def copy_with_dit(
+  checkpoint: Checkpoint, root: Path, plan: TensorSpecs, values: Iterable[Array], metadata: dict[str, str]
+) -> None:
   """Copy a checkpoint in the hub's layout to `root`, with other weights for the DiT."""
   dit = checkpoint.dit
   copies = {
@@ -106,7 +108,7 @@ def write_int8(checkpoint: Checkpoint, root: Path) -> Int8Stats:
   stats = Int8Stats()
   matrices = {name for name, shape in dit.shapes.items() if name.startswith("decoder.") and len(shape) == 2}
   type_names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
-  plan: Plan = {}
+  plan: TensorSpecs = {}
   for name, shape in dit.shapes.items():
     if name in matrices:
       plan |= {name: ("I8", shape), name + SCALE: ("F32", shape[:1])}

@@ -6,7 +6,7 @@ import click
 import numpy as np
 
 from ace_tiny.analysis.beats import track_beats
-from ace_tiny.analysis.grid import SURE
+from ace_tiny.analysis.grid import MIN_CONFIDENCE
 from ace_tiny.analysis.key import TONICS, estimate_key
 from ace_tiny.audio.files import AudioReader
 from ace_tiny.cli.options import INPUT_FILE, json_option, print_json
@@ -51,9 +51,9 @@ def analyze(audio: Path, bpm: int | None, beats_per_bar: int | None, as_json: bo
   else:
     _print_row("tempo", f"perhaps {grid.bpm:.0f} BPM" if grid.bpm else "none", grid.confidence)
   _print_row("key", key.name or "none", key.confidence)
-  if key.tonic is not None and not key.sure and key.tonic_confidence >= SURE:
+  if key.tonic is not None and not key.sure and key.tonic_confidence >= MIN_CONFIDENCE:
     _print_row("tonic", TONICS[key.tonic], key.tonic_confidence)
 
 
 def _print_row(what: str, answer: str, confidence: float) -> None:
-  click.echo(f"{what:<6} {answer:<36} {'sure' if confidence >= SURE else 'unsure'} ({confidence:.2f})")
+  click.echo(f"{what:<6} {answer:<36} {'sure' if confidence >= MIN_CONFIDENCE else 'unsure'} ({confidence:.2f})")

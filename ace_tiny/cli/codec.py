@@ -9,11 +9,11 @@ from typing import Any
 import click
 import numpy as np
 
-from ace_tiny.audio.conform import conformed
 from ace_tiny.audio.files import MAX_SECONDS, AudioReader, AudioWriter, read_blocks
-from ace_tiny.audio.formats import KINDS, AudioFormat, FormatName, name_for
+from ace_tiny.audio.formats import FILE_TYPES, AudioFormat, FormatName, format_name_of
 from ace_tiny.audio.latent_files import read_latents, require_latent_output, write_latents
 from ace_tiny.audio.levels import limited
+from ace_tiny.audio.transforms import resampled
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.cli.options import (
   INPUT_FILE,
@@ -84,13 +84,13 @@ def decode(
 ) -> None:
   """Turn latents into audio."""
   require_outputs(out)
-  format = AudioFormat(name_for(out, format_name), bitrate_kbps, rate, channels)
+  format = AudioFormat(format_name_of(out, format_name), bitrate_kbps, rate, channels)
   writer = AudioWriter(out, format, keep_earlier=True)
   latents = read_latents(latents_file, max_frames=int(max_seconds * FRAME_RATE))
 
   decoded = map(_finite, Pipeline(choice).engine(Request()).decode(latents))
   with writer, _with_progress("decoding", decoded, SAMPLE_RATE, len(latents) / FRAME_RATE) as blocks:
-    for block in conformed(blocks if format.name == "wav32" else limited(blocks), SAMPLE_RATE, rate, channels):
+    for block in resampled(blocks if format.name == "wav32" else limited(blocks), SAMPLE_RATE, rate, channels):
       writer.write(block)
   _report(out, len(latents) / FRAME_RATE, as_json, frames=len(latents))
 
@@ -113,10 +113,10 @@ def convert(
 ) -> None:
   """Copy audio into another format, rate or channel count."""
   require_outputs(out)
-  name = name_for(out, format_name)
+  name = format_name_of(out, format_name)
   samples = clipped = 0
   with AudioReader(audio) as reader:
-    channels = channels or (reader.channels if reader.channels <= KINDS[name].max_channels else CHANNELS)
+    channels = channels or (reader.channels if reader.channels <= FILE_TYPES[name].max_channels else CHANNELS)
     if rate is None:
       try:
         rate = AudioFormat(name, bitrate_kbps, reader.rate, channels).rate

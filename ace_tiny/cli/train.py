@@ -12,8 +12,8 @@ from ace_tiny.cli.options import OUTPUT_FOLDER, SEED, Finite, json_option, model
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from ace_tiny.training.dataset import find
-from ace_tiny.training.options import TrainingOptions, resumed
+from ace_tiny.training.dataset import find_clips
+from ace_tiny.training.options import TrainingOptions, resumed_options
 from ace_tiny.training.run_folder import RunFolder
 from ace_tiny.units import frames_in
 
@@ -65,10 +65,10 @@ def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: 
   for name in {"caption", "preview_caption"} & given.keys():
     Prompt(given[name])
 
-  dataset = find(source)
+  dataset = find_clips(source)
   folder = RunFolder(out)
   with folder.claimed():
-    options = resumed(given, folder.record(), out) if folder.is_run() else TrainingOptions(**given)
+    options = resumed_options(given, folder.record(), out) if folder.is_run() else TrainingOptions(**given)
     if (unnamed := sum(not clip.is_captioned for clip in dataset.clips)) and not (options.caption or options.auto_tag):
       log.warning("Clips with no caption: %d. Their file names serve. Add .caption.txt files, --caption or --auto-tag.", unnamed)
     checkpoint = locate(choice)

@@ -11,7 +11,7 @@ from ace_tiny.checkpoint.adapters import read_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.locate import has_planner, locate, locate_planner
-from ace_tiny.checkpoint.naming import DIT, PLANNER, TEXT, VAE, NetworkKind
+from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind
 from ace_tiny.checkpoint.safetensors_writer import write_int8
 from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, OUTPUT_FILE, json_option, print_json, require_outputs

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ace_tiny.audio.timbre_excerpt import timbre_excerpt
+from ace_tiny.audio.transforms import timbre_excerpt
 from ace_tiny.engine.codec import Codec
 from ace_tiny.engine.encoders import Encoders
 from ace_tiny.errors import BadInput

@@ -13,8 +13,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import StackConfig
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
 from ace_tiny.kernels import memory
-from ace_tiny.kernels.matrix import Matrix
-from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.plain import Kernels, Matrix
 from ace_tiny.models.layers import Layer, Positions, RmsNorm, padded
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import Floats

@@ -135,9 +135,9 @@ class Engine:
     condition = np.zeros((condition_rows, self.checkpoint.dit.config.condition_width), np.float32)
     prefixes = {self.sampling(repaint=True): self.checkpoint.silence[:1], self.sampling(repaint=False): None}
     for sampling in prefixes:
-      self.denoiser.embed_schedule(sampling)  # These are kept, so they must not be computed in a rehearsal.
+      self.denoiser.embed_schedule(sampling)  # These are kept, so they must not be computed in a warmup.
 
-    with self.ops.rehearsal(), np.errstate(all="ignore"):
+    with self.ops.warmup(), np.errstate(all="ignore"):
       for length, prefix in itertools.product(frames, prefixes.values()):
         self.compose(condition, length, seed=0, source=prefix)
       next(self.decode(np.zeros((DECODE_FRAMES, LATENT_CHANNELS), np.float32)))

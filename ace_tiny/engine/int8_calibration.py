@@ -16,8 +16,8 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.engine.dit_input import build_context
 from ace_tiny.kernels import memory
 from ace_tiny.kernels.cpu.kernels import CpuKernels
-from ace_tiny.kernels.matrix import Fusion, Matrix
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.plain import Fusion, Matrix
+from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.ace.dit import Dit, DitLayer
 from ace_tiny.models.layers import Positions
 from ace_tiny.models.weights import Weights

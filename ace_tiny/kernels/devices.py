@@ -70,7 +70,7 @@ def open_device() -> str:
       _locks.append(lock_device(name))
     if name == "CPU":
       _unusable_gpus.update(failed_gpus)
-      if warning := idle_cards_warning():
+      if warning := gpu_fallback_warning():
         log.warning(warning)
       internals.launch_cpu_kernels_with(ThreadPool(internals.cpu_threads()).launch)
     return name
@@ -79,7 +79,7 @@ def open_device() -> str:
   raise Failure(f"Cannot open the device {fault:.300}. {cure}")
 
 
-def idle_cards_warning() -> str | None:
+def gpu_fallback_warning() -> str | None:
   """Why the CPU is in use although there is a GPU, or None."""
   faults = "; ".join(_unusable_gpus.values())
   return f"Using the CPU, because the GPU does not work ({faults}). Check its driver, or set DEV=CPU." if faults else None

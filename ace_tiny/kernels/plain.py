@@ -106,12 +106,12 @@ class Kernels:
     """Compile `function` once for each set of shapes, and replay it afterwards."""
     return CapturedFunction(function, batched=self.graphs)
 
-  def rehearsal(self) -> AbstractContextManager[object]:
+  def warmup(self) -> AbstractContextManager[object]:
     """Work inside it is done only to compile and capture it, and its results may mean nothing.
 
     A GPU runs it all the same, so that a hang comes now and not in the middle of the music. A CPU would take minutes.
     """
-    return internals.watching(execute=False) if self.device == "CPU" else nullcontext()
+    return internals.watch_launches(execute=False) if self.device == "CPU" else nullcontext()
 
   def bucket(self, rows: int, step: int) -> int:
     """The length to pad `rows` to, so that few shapes are compiled."""

@@ -7,7 +7,7 @@ from tinygrad import Tensor
 
 from ace_tiny.checkpoint.config import StackConfig
 from ace_tiny.kernels.plain import UNLIMITED, Kernels
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import Floats
 

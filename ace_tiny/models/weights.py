@@ -9,11 +9,9 @@ from tinygrad import Tensor
 
 from ace_tiny.checkpoint.adapters import Adapter
 from ace_tiny.checkpoint.tensors import TensorFiles
-from ace_tiny.kernels.ggml_blocks import Blocks
-from ace_tiny.kernels.matrix import Matrix
-from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.plain import Kernels, Matrix
 from ace_tiny.kernels.precision import Precision
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.quantization import Array, Blocks
 
 
 @dataclass(frozen=True)

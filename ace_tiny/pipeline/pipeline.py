@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ace_tiny.checkpoint.adapters import chosen_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.checkpoint.locate import is_here, locate
+from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.errors import BadInput, Setting, hint
 from ace_tiny.pipeline.resolve import layout_of, request_warnings, require_task_supported, resolve, resolve_without_model
 from ace_tiny.pipeline.source_audio import require_sound
@@ -55,7 +55,7 @@ class Pipeline:
 
     for request in requests:
       choice = self._choice(request)
-      if _is_turbo_name(choice.dit) and choice.model == ModelChoice().model and not is_here(choice):  # Spare the download.
+      if _is_turbo_name(choice.dit) and choice.model == ModelChoice().model and not is_on_disk(choice):  # Spare the download.
         require_task_supported(request, choice.dit, is_turbo=True)
       resolve(request, self.checkpoint(choice), source)
     return requests
@@ -81,7 +81,7 @@ class Pipeline:
   def checkpoint(self, choice: ModelChoice) -> Checkpoint:
     """Locate a checkpoint, and check that the choice's adapter fits it. The last few are kept."""
     if choice not in self._checkpoints:
-      checkpoint = locate_or_stand_in(choice, self.base)
+      checkpoint = locate_with_fallback(choice, self.base)
       chosen_adapter(choice, checkpoint.dit.shapes)
       self._checkpoints = dict([*self._checkpoints.items(), (choice, checkpoint)][-KEPT_CHECKPOINTS:])
     return self._checkpoints[choice]
@@ -105,7 +105,7 @@ class Pipeline:
       memory.collect_garbage()
 
   def _choice(self, request: Request) -> ModelChoice:
-    return choose(request, self.base, self.adapters)
+    return choose_model(request, self.base, self.adapters)
 
 
 def _generate(
@@ -138,7 +138,7 @@ def _generate(
       yield Track(request, latents, engine, layout, source, progress)
 
 
-def choose(request: Request, base: ModelChoice, adapters: Path = Path()) -> ModelChoice:
+def choose_model(request: Request, base: ModelChoice, adapters: Path = Path()) -> ModelChoice:
   """The model that a request names by `synth_model`, `vae` and `adapter`. What it leaves open is as in `base`.
 
   Its adapter is a name in the folder `adapters`, or a path.
@@ -149,7 +149,7 @@ def choose(request: Request, base: ModelChoice, adapters: Path = Path()) -> Mode
   return choice if request.adapter_scale is None or not choice.adapter else replace(choice, adapter_scale=request.adapter_scale)
 
 
-def locate_or_stand_in(choice: ModelChoice, base: ModelChoice) -> Checkpoint:
+def locate_with_fallback(choice: ModelChoice, base: ModelChoice) -> Checkpoint:
   """Where a published variant is absent, fall back on that of `base` if it is of the same size, and like it turbo or not."""
   try:
     return locate(choice)
@@ -158,7 +158,7 @@ def locate_or_stand_in(choice: ModelChoice, base: ModelChoice) -> Checkpoint:
       raise
     fallback = replace(choice, dit=base.dit)
     asked = PUBLISHED_DIT.fullmatch(choice.dit)
-    if asked and is_here(fallback):
+    if asked and is_on_disk(fallback):
       checkpoint = locate(fallback)
       if (checkpoint.dit.config.is_xl, checkpoint.dit.config.is_turbo) == (bool(asked["xl"]), _is_turbo_name(choice.dit)):
         log.warning("Using %s, since the request's %s is not to be had: %s", checkpoint.dit.name, choice.dit, error)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ace_tiny.audio.files import AudioWriter, audio_bytes
-from ace_tiny.audio.formats import AudioFormat, name_for
+from ace_tiny.audio.formats import AudioFormat, format_name_of
 from ace_tiny.audio.levels import limited, normalized
 from ace_tiny.errors import Failure, Setting
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
@@ -27,7 +27,7 @@ CROSSFADE_S = 0.05  # at a repaint strength of 0
 
 def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | None = None) -> AudioFormat:
   """A file's extension picks the format. The request then gives the depth of a WAV, or the bitrate of an MP3."""
-  name = name_for(path) if path else request.output_format
+  name = format_name_of(path) if path else request.output_format
   if name == "wav24" and request.output_format != "mp3":
     name = request.output_format
   return AudioFormat(name, bitrate_kbps or (request.mp3_bitrate if name == "mp3" else None))

@@ -16,7 +16,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.planner.constrained_decoding import DescriptionDecoder, audio_codes
 from ace_tiny.planner.generation import Completion, Result, TokenSampler, complete
 from ace_tiny.planner.prompts import ChatTemplates, PlannerTokenizer, is_instrumental, known_fields
-from ace_tiny.progress import Progress, watched
+from ace_tiny.progress import Progress, cancellable
 from ace_tiny.prompt import INSTRUMENTAL, MAX_CHARACTERS, Prompt
 from ace_tiny.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, Request
 
@@ -71,7 +71,7 @@ class Planner:
     self.check(request)
     if not _is_planned(request):
       return _split_batch(request)
-    progress = watched(progress, None)
+    progress = cancellable(progress, None)
     plans = _split_batch(replace(request, lm_model=self._weights.store.path.name))
 
     is_complete = request.bpm and request.duration and request.keyscale and request.timesignature and request.lyrics.strip()
@@ -113,7 +113,7 @@ class Planner:
     )
     decoder = DescriptionDecoder(self.tokens, sampler, known_fields(known), True, UNDERSTOOD_LYRIC_TOKENS)
     completion = Completion([self.prompts.understand(codes)], decoder.reply(), decoder.max_tokens)
-    [description] = self._complete([completion], self.tokens.prose, 1, watched(progress, None), "listening")
+    [description] = self._complete([completion], self.tokens.prose, 1, cancellable(progress, None), "listening")
     return _filled(known, description)
 
   def _description_completion(self, request: Request) -> Completion[dict[str, str]]:

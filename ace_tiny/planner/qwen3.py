@@ -12,8 +12,7 @@ from ace_tiny.checkpoint.checkpoint import NetworkWeights, device_bytes
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.errors import Setting
 from ace_tiny.kernels import memory
-from ace_tiny.kernels.matrix import Matrix
-from ace_tiny.kernels.plain import CACHE_ALIGNMENT, NO_SPAN, Kernels
+from ace_tiny.kernels.plain import CACHE_ALIGNMENT, NO_SPAN, Kernels, Matrix
 from ace_tiny.models.layers import Layer, Positions, RmsNorm, rope_table
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import Floats

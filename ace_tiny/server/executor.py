@@ -21,7 +21,7 @@ from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
 from ace_tiny.pipeline.track import Track, file_format
 from ace_tiny.planner.planner import Planner
-from ace_tiny.progress import Progress, watched
+from ace_tiny.progress import Progress, cancellable
 from ace_tiny.request import Request
 from ace_tiny.request_files import request_json
 from ace_tiny.server.messages import (
@@ -35,7 +35,7 @@ from ace_tiny.server.messages import (
   as_client_term,
   holds_latents,
 )
-from ace_tiny.system.child_process import end_with_parent, own_spec
+from ace_tiny.system.child_process import end_with_parent, read_spec
 from ace_tiny.system.logs import collect_warnings
 from ace_tiny.units import Floats
 
@@ -155,10 +155,10 @@ def main() -> None:
 
   lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
   end_with_parent(lines.put)  # Gigabytes of weights must not outlive the server.
-  executor = JobExecutor(own_spec(ServerSettings, log_prefix=""))  # The server adds the prefix.
+  executor = JobExecutor(read_spec(ServerSettings, log_prefix=""))  # The server adds the prefix.
   while True:
     folder = Path(os.fsdecode(lines.get()))
-    progress = watched(lambda *step: send(JobProgress(*step)), (folder / CANCEL_FILE).exists)
+    progress = cancellable(lambda *step: send(JobProgress(*step)), (folder / CANCEL_FILE).exists)
     send(executor.run(folder, progress))
 
 

@@ -11,7 +11,7 @@ from ace_tiny import __version__
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.adapters import chosen_adapter, weights_file
 from ace_tiny.checkpoint.locate import locate, locate_planner, names
-from ace_tiny.checkpoint.naming import DIT, PLANNER, TEXT, VAE, NetworkKind, split_name
+from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind, split_name
 from ace_tiny.checkpoint.seeded import is_untrained
 from ace_tiny.errors import BadInput
 from ace_tiny.request import Request

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from ace_tiny.audio.files import MAX_SECONDS, AudioReader
 from ace_tiny.audio.latent_files import read_latents
-from ace_tiny.checkpoint.locate import is_here
+from ace_tiny.checkpoint.locate import is_on_disk
 from ace_tiny.errors import BadInput
-from ace_tiny.pipeline.pipeline import Pipeline, choose
+from ace_tiny.pipeline.pipeline import Pipeline, choose_model
 from ace_tiny.pipeline.resolve import resolve_without_model
 from ace_tiny.pipeline.source_audio import require_sound
 from ace_tiny.request import FIELDS, Request
@@ -121,8 +121,8 @@ class RequestParser:
 
     with self._pipeline_lock:
       try:
-        choice = choose(request, self._base, self._adapters)
-        here = is_here(choice)
+        choice = choose_model(request, self._base, self._adapters)
+        here = is_on_disk(choice)
       except BadInput as error:
         raise BadInput("The request's model cannot be used. ", *error.parts) from error
       if here and kind == "synth":  # What has yet to be downloaded is checked when the job runs.

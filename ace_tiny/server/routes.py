@@ -21,7 +21,7 @@ from ace_tiny.server.model_process import ModelProcess
 from ace_tiny.server.model_registry import ModelRegistry
 from ace_tiny.system.files import jobs_folder
 from ace_tiny.web.address import ListenAddress
-from ace_tiny.web.guard import add_page, error_response, guarded_app, start
+from ace_tiny.web.app import add_page, error_response, guarded_app, start
 
 PARSER_THREADS = 2  # so that decoding one long upload holds up no other
 

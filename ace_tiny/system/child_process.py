@@ -110,7 +110,7 @@ class ProcessSupervisor:
     self.child = None
 
 
-def own_spec(kind: type[Spec], log_prefix: str = PREFIX) -> Spec:
+def read_spec(kind: type[Spec], log_prefix: str = PREFIX) -> Spec:
   """Set up the child's logging, and return the spec that its parent gave it."""
   log_to_stderr(log_prefix)
   return msgspec.convert(json.loads(sys.argv[1]), kind)

@@ -8,7 +8,7 @@ OWN_MAPPING_BYTES = 2 << 20  # less than the shortest section
 SPARE_BYTES = 4 << 20
 
 
-def give_back_sections() -> None:
+def limit_heap_growth() -> None:
   """Return each large block to the system when it is freed.
 
   glibc would keep freed sections on its heap, which then creeps up by 11 MB at a time as their lengths vary.

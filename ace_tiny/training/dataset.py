@@ -53,7 +53,7 @@ class Dataset:
     self.skipped[name] = str(reason)
 
 
-def find(source: Path) -> Dataset:
+def find_clips(source: Path) -> Dataset:
   """Finds every audio file under a folder, or those that a table lists. A clip's own sidecars win over a table."""
   is_folder = source.is_dir()
   if not is_folder and source.suffix.lower() not in TABLES:

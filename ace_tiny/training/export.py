@@ -7,9 +7,8 @@ import numpy as np
 from ace_tiny.checkpoint import adapters
 from ace_tiny.checkpoint.adapters import Adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.copying import copy_with_dit
-from ace_tiny.checkpoint.store import FLOAT_TYPES
-from ace_tiny.checkpoint.writing import Plan
+from ace_tiny.checkpoint.safetensors_writer import TensorSpecs, copy_with_dit
+from ace_tiny.checkpoint.tensors import FLOAT_TYPES
 from ace_tiny.errors import BadInput
 from ace_tiny.training.lora import write_floats
 from ace_tiny.units import Floats
@@ -36,7 +35,7 @@ def write_merged(checkpoint: Checkpoint, adapter: Adapter, root: Path) -> None:
   type_names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
   if files := [part.store.path for part in (dit, checkpoint.vae, checkpoint.text) if part.store.path.is_file()]:
     raise BadInput(f"--merged copies the hub's layout, and {files[0]} is GGUF. Merge into the original, then use `quantize`.")
-  plan: Plan = {
+  plan: TensorSpecs = {
     name: ("F32" if name in adapter.deltas else type_names[dit.read(name).dtype], shape) for name, shape in dit.shapes.items()
   }
   copy_with_dit(checkpoint, root, plan, (adapter.merged(name, dit.read(name)) for name in plan), {"format": "pt"})

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ace_tiny.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS
+from ace_tiny.checkpoint.safetensors_writer import write_tensors
 from ace_tiny.checkpoint.tensor_shapes import Shapes
-from ace_tiny.checkpoint.writing import write_tensors
 from ace_tiny.system.files import replacing
 from ace_tiny.units import Floats
 

@@ -14,8 +14,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.dit_input import build_context
 from ace_tiny.kernels.gradients.autograd import AdaptedMatrix, GradientTape, LoraFactors, RecordingKernels
-from ace_tiny.kernels.matrix import Matrix
-from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.plain import Kernels, Matrix
 from ace_tiny.models.ace.dit import DitLayer, TimeConditioning
 from ace_tiny.models.layers import Positions, padded
 from ace_tiny.models.weights import Weights

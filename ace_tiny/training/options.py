@@ -31,7 +31,7 @@ class TrainingOptions:
   planner: str = ""
 
 
-def resumed(given: dict[str, Any], earlier: RunRecord, folder: Path) -> TrainingOptions:
+def resumed_options(given: dict[str, Any], earlier: RunRecord, folder: Path) -> TrainingOptions:
   """The options that are not given are the earlier run's. Its steps and its learning rate may change on the way."""
   before = {name: getattr(earlier.settings, name) for name in (*FIXED_OPTIONS, "steps", "learning_rate")}
   for name, flag in FIXED_OPTIONS.items():

@@ -14,8 +14,8 @@ import numpy as np
 import safetensors.numpy
 
 from ace_tiny.checkpoint.adapters import PEFT_WEIGHTS
+from ace_tiny.checkpoint.safetensors_writer import new_folder
 from ace_tiny.checkpoint.tensor_shapes import Shapes
-from ace_tiny.checkpoint.writing import new_folder
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.files import replacing
 from ace_tiny.training.lora import Factors, Lora, write_floats

@@ -51,7 +51,7 @@ def last_take(folder: Path) -> Take | None:
   return next((take for take in reversed(takes) if take.samples and take.of(events.Spliced)), None)
 
 
-def last_wish(take: Take, prompt: Prompt) -> MusicTarget:
+def last_target(take: Take, prompt: Prompt) -> MusicTarget:
   """What the listener last asked for, even if it had yet to play. `prompt` has the piece's tempo and key."""
   commands: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
   target = next((event.target for event in reversed(commands) if event.target), None)
@@ -62,7 +62,7 @@ def last_wish(take: Take, prompt: Prompt) -> MusicTarget:
   return MusicTarget(settings.over(prompt), target.role, target.state)
 
 
-def left_off(take: Take) -> tuple[Resumed, Prompt]:
+def resume_point(take: Take) -> tuple[Resumed, Prompt]:
   """The latents from where the stored audio ends, and the prompt that made them.
 
   A new take plays these again and goes on from them. They are moved back to lie before any outro, since an ending

@@ -39,7 +39,7 @@ class TakePaths(msgspec.Struct, frozen=True):
     return Path(self.folder, LATENTS, f"{self.take:03}-{serial:06}.safetensors")
 
 
-class Music(msgspec.Struct, frozen=True, kw_only=True):
+class MusicOptions(msgspec.Struct, frozen=True, kw_only=True):
   """What a command line says to play, kept so that a restart can tell whether it says something new."""
 
   prompt: Prompt | None = None
@@ -60,7 +60,7 @@ class Opened(Event, frozen=True, kw_only=True):
   adapter: str | None = None
   adapter_scale: float = 1.0
   vae: str | None = None
-  music: Music | None = None
+  music: MusicOptions | None = None
 
 
 class Segment(Event, frozen=True, kw_only=True):

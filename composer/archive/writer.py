@@ -31,7 +31,7 @@ MAX_QUEUED_EVENTS = 1024
 log = logging.getLogger(__name__)
 
 
-class Unwritable(BadInput):
+class UnwritableArchive(BadInput):
   """The archive's folder cannot be written, as on a full disk."""
 
 
@@ -118,7 +118,14 @@ class ArchiveWriter(EventWriter):
   """Opens a new take in a folder and stores its events. It keeps any other `play` out until it is closed."""
 
   def __init__(
-    self, folder: Path, composer: str, choice: ModelChoice, *, resumed: bool, paced: bool, music: schema.Music | None = None
+    self,
+    folder: Path,
+    composer: str,
+    choice: ModelChoice,
+    *,
+    resumed: bool,
+    paced: bool,
+    music: schema.MusicOptions | None = None,
   ):
     model = {name: value for name, value in msgspec.structs.asdict(choice).items() if name in schema.Opened.__struct_fields__}
     try:
@@ -133,7 +140,7 @@ class ArchiveWriter(EventWriter):
         super().__init__(paths, paced=paced)
     except OSError as error:
       cause = error.strerror or error
-      raise Unwritable(f"Cannot write an archive in {folder}: {cause}. Make room, or name another place.") from error
+      raise UnwritableArchive(f"Cannot write an archive in {folder}: {cause}. Make room, or name another place.") from error
 
   def judge(self, verdicts: events.Judged) -> None:
     """Append a soak's or a replay's verdicts to the log. Call it after `close`."""
@@ -143,7 +150,7 @@ class ArchiveWriter(EventWriter):
       log.warning("The archive lacks the verdicts: %s. Check that the disk has room.", error.strerror or error)
 
 
-def require_room(folder: Path | None, *, resumed: bool = False) -> None:
+def require_available(folder: Path | None, *, resumed: bool = False) -> None:
   """Refuse, before a long download, a folder that is in use or that holds an archive which is not being resumed."""
   if folder and os.access(folder, os.R_OK):
     with _exclusive_lock(folder):

@@ -38,7 +38,7 @@ class AceBackend:
 
   def __init__(self, engine: "Engine"):
     self._engine = engine
-    self._conditions = Conditions(engine, GEOMETRY)
+    self._conditions = CachedConditions(engine, GEOMETRY)
     self._warmed: set[tuple[int, int]] = set()
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats:
@@ -69,7 +69,7 @@ class AceBackend:
     """Let the planner choose the tempo and key. Only a trained one that is on this machine is asked: none is downloaded."""
     from ace_tiny.planner.planner import Planner
 
-    weights = locate.trained_planner_here(self._engine.choice)
+    weights = locate.trained_planner_on_disk(self._engine.choice)
     if not weights:
       return None
     progress("loading")
@@ -118,7 +118,7 @@ class AceBackend:
       self._warmed.add(shape)
 
 
-class Conditions:
+class CachedConditions:
   """The engine's condition builder, with each row taken from the identity in use, else from a cache on disk, else encoded."""
 
   def __init__(self, engine: "Engine", geometry: Geometry):

@@ -82,7 +82,7 @@ class BackendSpec(msgspec.Struct, frozen=True):
       raise BadInput("--adapter is for ACE-Step, and this back end would not use it. Leave out --adapter, or --composer.")
 
 
-def prepared(backend: Backend, hello: Hello, progress: Progress) -> Ready:
+def prepare_backend(backend: Backend, hello: Hello, progress: Progress) -> Ready:
   """Warm a back end up. The planner runs first, so that it has left the memory before the other networks load."""
   planned = None if hello.planner_seed is None else backend.plan(hello.prompt, hello.planner_seed, progress)
   timbre = backend.prepare(msgspec.structs.replace(hello, prompt=planned or hello.prompt), progress)

@@ -132,7 +132,7 @@ def fetch(spec: BackendSpec) -> str:
   if not os.path.isfile(Path(choice.model).expanduser() / INDEX):  # noqa: PTH113 (pathlib raises for an overlong name)
     raise BadInput(
       f"--composer sa3 needs a folder with a {INDEX}, and {choice.model} is not one. "
-      "Convert Stable Audio 3 to diffusers' layout (see docs/backends.md), and name the folder with --model."
+      "Convert Stable Audio 3 to diffusers' layout (see docs/how-to/play.md), and name the folder with --model."
     )
   if choice.precision not in ("auto", *DTYPES):
     raise BadInput(f"--composer sa3 has no {choice.precision}. Use one of: {', '.join(DTYPES)}.")

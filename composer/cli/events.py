@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from ace_tiny.cli.options import Command, json_option, print_json
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 
 DRIVE = click.Path(exists=True, path_type=Path)
 

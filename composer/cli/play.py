@@ -15,17 +15,25 @@ from ace_tiny.prompt import Prompt
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, PORT, ListenAddress, host_option, token_option
-from composer.archive.schema import Music
-from composer.archive.writer import ArchiveWriter, Unwritable, require_room
+from composer.archive.schema import MusicOptions
+from composer.archive.writer import ArchiveWriter, UnwritableArchive, require_available
 from composer.backends.identity import read_identity
 from composer.cli.options import archive_option, control_option, drive_option, stems_option
 from composer.cli.resume import asked_music, resumption, stored_model, take_to_resume, with_digest
-from composer.cli.run_options import OutputOptions, WorkerOptions, chosen_control, chosen_score, fetch, grouped, worker_options
+from composer.cli.run_options import (
+  OutputOptions,
+  WorkerOptions,
+  chosen_control,
+  chosen_score,
+  fetch_weights,
+  grouped,
+  worker_options,
+)
 from composer.cli.terminal import narrate, run_session
 from composer.daemon.opening_cache import OpeningCache
 from composer.daemon.run_config import RunConfig, read_reference, read_source
 from composer.daemon.session import Session, SessionSetup
-from composer.drive.feeds import LiveFeed
+from composer.drive.event_feeds import LiveFeed
 from composer.drive.sources.live import open_live
 from composer.music.score import shipped_scores
 from composer.protocol.control import Status
@@ -115,7 +123,7 @@ def play(
   if fallback:
     read_warm_up(fallback)
   output.require_writable()
-  require_room(output.archive, resumed=True)
+  require_available(output.archive, resumed=True)
 
   destination = output.destination(default_speaker=output.out is None and not http, paced=live.wanted or bool(drive))
   setup = SessionSetup(
@@ -135,8 +143,8 @@ def play(
     if live.wanted:
       from composer.live.service import LiveServer  # Late, so that other runs do not wait for aiohttp.
 
-      setup = stack.enter_context(LiveServer(config.score, http, live.osc)).fed_by(setup)
-    if fingerprint := fetch(setup.worker):  # After the ports are ours, since it may download gigabytes.
+      setup = stack.enter_context(LiveServer(config.score, http, live.osc)).attach(setup)
+    if fingerprint := fetch_weights(setup.worker):  # After the ports are ours, since it may download gigabytes.
       openings = OpeningCache(config, fingerprint)
       warm_up = (fallback or openings.find()) if destination.paced else None
       setup = replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
@@ -146,7 +154,7 @@ def play(
           output.archive, worker.composer, worker.choice, resumed=True, paced=destination.paced, music=stored_music
         )
         setup = setup.with_archive(stack.enter_context(contextlib.closing(writer)))
-      except Unwritable as error:
+      except UnwritableArchive as error:
         if not config.resumed:  # At a restart there may be nobody to read a refusal.
           raise
         reason = error.worded(as_flag)
@@ -159,7 +167,9 @@ def play(
   _report(status, output.as_json, stopped=config.total_samples != round(status.seconds * SAMPLE_RATE))
 
 
-def _run_config(piece: PieceOptions, worker: WorkerOptions, archive: Path | None) -> tuple[RunConfig, WorkerOptions, Music]:
+def _run_config(
+  piece: PieceOptions, worker: WorkerOptions, archive: Path | None
+) -> tuple[RunConfig, WorkerOptions, MusicOptions]:
   """Return the run's settings, its worker's, and the options for the archive to store. A resumed archive fills in all three."""
   if piece.identity_file and (piece.prompt or piece.ref_audio):
     raise BadInput("An identity already holds its caption and timbre. Leave out --identity, or the caption and --ref-audio.")

@@ -14,7 +14,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.planner.planner import Planner
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.files import writing
-from composer.backends.ace import Conditions
+from composer.backends.ace import CachedConditions
 from composer.backends.base import GEOMETRY
 from composer.daemon.run_config import read_reference
 from composer.music.roles import ROLES
@@ -48,7 +48,7 @@ def prepare(
 
   from ace_tiny.engine.engine import Engine  # Late, so that `--help` and bad input do not wait for tinygrad.
 
-  identity = Conditions(Engine(checkpoint, choice), GEOMETRY).identity(prompt, ROLES, reference, lambda stage: None)
+  identity = CachedConditions(Engine(checkpoint, choice), GEOMETRY).identity(prompt, ROLES, reference, lambda stage: None)
   with writing(out) as scratch:
     scratch.write_bytes(identity.to_bytes())
   log.info("Wrote %s.", out)

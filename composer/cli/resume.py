@@ -18,8 +18,8 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer import events
 from composer.archive.reader import Take
-from composer.archive.resume import Resumed, last_take, last_wish, left_off
-from composer.archive.schema import Music
+from composer.archive.resume import Resumed, last_take, last_target, resume_point
+from composer.archive.schema import MusicOptions
 from composer.backends.base import BACKENDS
 from composer.backends.identity import Identity
 from composer.cli.run_options import chosen_score
@@ -30,20 +30,22 @@ from composer.status import printable
 log = logging.getLogger(__name__)
 
 
-def asked_music(prompt: Prompt | None, score: str | None, state: str | None, role: str | None, src_audio: Path | None) -> Music:
+def asked_music(
+  prompt: Prompt | None, score: str | None, state: str | None, role: str | None, src_audio: Path | None
+) -> MusicOptions:
   """The options as an archive stores them, with paths that hold in any working folder."""
   if score and os.path.isfile(score):  # noqa: PTH113 (pathlib raises for an overlong name)
     score = _absolute(Path(score))
-  return Music(prompt=prompt, score=score, state=state, role=role, src_audio=_absolute(src_audio) if src_audio else None)
+  return MusicOptions(prompt=prompt, score=score, state=state, role=role, src_audio=_absolute(src_audio) if src_audio else None)
 
 
-def with_digest(music: Music, score: Score) -> Music:
+def with_digest(music: MusicOptions, score: Score) -> MusicOptions:
   """Add the score's digest, so that a later start can tell whether it has been edited."""
   content = msgspec.json.encode([target for target, _ in score.states.values()] or score.opening.prompt)
   return msgspec.structs.replace(music, score_sha256=hashlib.sha256(content).hexdigest() if music.score else None)
 
 
-def take_to_resume(folder: Path | None, music: Music, resume: bool) -> Take | None:
+def take_to_resume(folder: Path | None, music: MusicOptions, resume: bool) -> Take | None:
   """The archive's last take with music, if there is one. `resume` is the flag, which insists on an archive."""
   if resume and folder is None:
     raise BadInput("--resume goes on from an archive. Name it, as in: ace-tiny play --resume --archive DIR")
@@ -69,20 +71,20 @@ def stored_model(take: Take, composer: str, choice: ModelChoice) -> tuple[str, M
   return composer, msgspec.structs.replace(choice, **stored)
 
 
-def resumption(take: Take, music: Music, identity: Identity | None) -> tuple[Music, Score, Resumed]:
+def resumption(take: Take, music: MusicOptions, identity: Identity | None) -> tuple[MusicOptions, Score, Resumed]:
   """The options to store, the score to play, and the state to go on from.
 
   What the command line repeats or leaves out is as the listener last steered it. Anything new is obeyed.
   """
-  resumed, prompt = left_off(take)
-  before = take.opened.music or Music()
+  resumed, prompt = resume_point(take)
+  before = take.opened.music or MusicOptions()
   if not (music.prompt or music.score):
     music = _filled_in(music, before)
   score = chosen_score(music.prompt or (None if music.score else prompt), identity, music.score, music.state, music.role)
   music = with_digest(music, score)
 
   if _is_the_same(take, music, score):
-    target = _within(score, last_wish(take, prompt))
+    target = _within(score, last_target(take, prompt))
     if music.score and music.score_sha256 != before.score_sha256:
       target = score.states[target.state][0] if target.state else score.opening
       target = replace(target, role=score.opening.role) if music.role else target
@@ -100,7 +102,7 @@ def resumption(take: Take, music: Music, identity: Identity | None) -> tuple[Mus
   return msgspec.structs.replace(music, src_audio=before.src_audio), score, resumed
 
 
-def _filled_in(music: Music, before: Music) -> Music:
+def _filled_in(music: MusicOptions, before: MusicOptions) -> MusicOptions:
   """The stored options, with any new state or role."""
   if before.score and os.path.isabs(before.score) and not os.path.isfile(before.score):  # noqa: PTH113, PTH117
     log.warning("The score %s is gone, so the music goes on without its states. Name it with --score.", printable(before.score))
@@ -108,7 +110,7 @@ def _filled_in(music: Music, before: Music) -> Music:
   return msgspec.structs.replace(before, state=music.state or before.state, role=music.role or before.role)
 
 
-def _is_the_same(take: Take, music: Music, score: Score) -> bool:
+def _is_the_same(take: Take, music: MusicOptions, score: Score) -> bool:
   """Whether the take played this music. One that does not say what was asked for is known by its opening."""
   if not (music.prompt or music.score):
     return True

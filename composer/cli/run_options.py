@@ -22,9 +22,8 @@ from composer.daemon.clocks import ASSUMED_RTF
 from composer.daemon.supervisor import RemoteWorker
 from composer.music.roles import ROLES
 from composer.music.score import MusicTarget, Score, read_score
-from composer.protocol.addresses import checked, read_key
 from composer.protocol.control import Ask
-from composer.protocol.sockets import Server
+from composer.protocol.sockets import Server, parse_address, read_key
 from composer.renderer.outputs import STEMS
 from composer.renderer.speaker import describe_speaker
 from composer.renderer.spec import PIPE, Destination
@@ -102,7 +101,7 @@ class WorkerOptions:
       return BackendSpec(BACKENDS[self.composer], self.choice)
     if self.choice.adapter:
       raise BadInput("--worker uses that worker's own model. Give --adapter to `ace-tiny worker`.")
-    address = checked(self.worker_address, encrypted=self.curve_key is not None)
+    address = parse_address(self.worker_address, encrypted=self.curve_key is not None)
     return RemoteWorker(address, read_key(self.curve_key) if self.curve_key else None)
 
 
@@ -112,7 +111,7 @@ def worker_options(command: Command) -> Command:
   return with_options(command, assume_rtf_option, composer_option, worker, curve_key_option)
 
 
-def fetch(worker: BackendSpec | RemoteWorker) -> str | None:
+def fetch_weights(worker: BackendSpec | RemoteWorker) -> str | None:
   """Download the worker's weights if need be, and return their fingerprint. A remote worker has yet to say which it has."""
   return worker.fetch() if isinstance(worker, BackendSpec) else None
 
@@ -137,5 +136,5 @@ def chosen_control(address: str | None) -> str | None:
   """Bind the control address for a moment, so that one that cannot be bound is refused before a long download."""
   if not address:
     return None
-  with Server(checked(address), Ask) as server:
+  with Server(parse_address(address), Ask) as server:
     return server.address

@@ -12,10 +12,10 @@ from ace_tiny.cli.options import Finite, json_option, print_json
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import BPM_RANGE
 from composer.cli.options import control_option, drive_option
-from composer.client import PATIENCE_S, Client, call
+from composer.client import DEFAULT_TIMEOUT_S, Client, call
 from composer.drive.sources.live import open_live
-from composer.protocol.addresses import control_address
-from composer.protocol.control import DUCK_RANGE_S, GAIN_RANGE_DB, LOWPASS_RANGE_HZ, Sense, Steer, Steered, Timed
+from composer.protocol.control import DUCK_RANGE_S, GAIN_RANGE_DB, LOWPASS_RANGE_HZ, Sense, Steer, Steered, SteerTiming
+from composer.protocol.sockets import control_address
 from composer.status import printable, status_line
 
 
@@ -31,7 +31,7 @@ from composer.status import printable, status_line
 @click.option("--duck", "duck_s", type=Finite(*DUCK_RANGE_S), metavar="SECONDS", help="Drop by 15 dB for this long.")
 @click.option("--pause/--resume", "paused", default=None)
 @click.option(
-  "--at", type=click.Choice(get_args(Timed), case_sensitive=False), help="Wait for the next beat or bar.  [default: now]"
+  "--at", type=click.Choice(get_args(SteerTiming), case_sensitive=False), help="Wait for the next beat or bar.  [default: now]"
 )
 @drive_option
 @control_option
@@ -62,7 +62,7 @@ def steer(drive: str | None, control: str | None, as_json: bool, **changes: Any)
 @json_option
 def status(control: str | None, as_json: bool) -> None:
   """Show what is playing, and how the composer is keeping up."""
-  reply = Client(control, timeout_s=PATIENCE_S).status()
+  reply = Client(control, timeout_s=DEFAULT_TIMEOUT_S).status()
   if as_json:
     print_json(msgspec.to_builtins(msgspec.structs.asdict(reply)))
     return
@@ -80,7 +80,7 @@ def status(control: str | None, as_json: bool) -> None:
 @json_option
 def stop(now: bool, control: str | None, as_json: bool) -> None:
   """End the music: with an outro if there is time to compose one, or else with a fade."""
-  reply = Client(control, timeout_s=PATIENCE_S).stop(outro=not now)
+  reply = Client(control, timeout_s=DEFAULT_TIMEOUT_S).stop(outro=not now)
   if as_json:
     print_json(msgspec.structs.asdict(reply))
   else:

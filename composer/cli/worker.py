@@ -11,8 +11,7 @@ from ace_tiny.cli.options import model_options
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.options import composer_option, curve_key_option
-from composer.protocol.addresses import checked, read_key
-from composer.protocol.sockets import Server
+from composer.protocol.sockets import Server, parse_address, read_key
 from composer.protocol.worker import Hello, ToWorker
 from composer.worker.deadlines import Deadlines
 from composer.worker.service import WorkerService
@@ -27,7 +26,7 @@ WARM_UP_PROMPT = Prompt("warm synthwave, night drive, verse, steady groove, medi
 @model_options()
 def worker(bind: str, composer: str, curve_key: Path | None, choice: ModelChoice) -> None:
   """Keep the model warm, for `play --worker ADDR`."""
-  address = checked(bind, encrypted=curve_key is not None)
+  address = parse_address(bind, encrypted=curve_key is not None)
   backend = BackendSpec(BACKENDS[composer], choice)
   signal.signal(signal.SIGTERM, signal.default_int_handler)
   with Server(address, ToWorker, read_key(curve_key, make=True) if curve_key else None) as server:

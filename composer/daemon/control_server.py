@@ -29,11 +29,11 @@ class ControlThread:
 
   def reply(self, reply: Reply) -> None:
     self._replies.put(reply)
-    self._wakeup.ring()
+    self._wakeup.set()
 
   def close(self) -> None:
     self._closing = True
-    self._wakeup.ring()
+    self._wakeup.set()
     self._thread.join()
     self._wakeup.close()
     self.arrival.close()
@@ -45,7 +45,7 @@ class ControlThread:
       sockets = [self._server.socket] if len(waiting) < BATCH_MESSAGES else []
       woken = wait([self._wakeup.descriptor, *sockets], 1.0)
       if self._wakeup.descriptor in woken:
-        self._wakeup.hush()
+        self._wakeup.clear()
       closing = self._closing  # Read before the replies are sent, so that the last ones go out.
       while not self._replies.empty():
         self._server.send(waiting.popleft(), self._replies.get())
@@ -55,4 +55,4 @@ class ControlThread:
         else:
           waiting.append(peer)
           self._commands.append(command)
-          self.arrival.ring()
+          self.arrival.set()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.daemon.scheduler import Scheduler
-from composer.drive.events import RESTS, DriveEvent
-from composer.drive.feeds import Feed
-from composer.music.drive_roles import DriveRoles
+from composer.drive.event_feeds import Feed
+from composer.drive.schema import RESTS, DriveEvent
 from composer.music.gesture_sounds import cadence, render
 from composer.music.gestures import LONGEST_ALERT_S, Gesture, GesturePlanner
+from composer.music.roles import DriveRoles
 from composer.protocol.renderer import NOTICE_S, Cue, Duck, Rest, Wake
 
 TAIL_S = 4.0  # the fade of a trip that has no cadence
@@ -42,7 +42,7 @@ class DriveScorer:
     now_s = scheduler.played_s
     for event in self.feed.due(now_s):
       scheduler.log.add(events.Sensed(event, now_s))
-      self._roles.take(event)
+      self._roles.update(event)
       self._answer(event, now_s)
     self._play(self._gestures.sustain(now_s, scheduler.beats), now_s)
 

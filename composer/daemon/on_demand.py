@@ -11,7 +11,7 @@ import numpy as np
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer import events
-from composer.backends.base import Backend, prepared
+from composer.backends.base import Backend, prepare_backend
 from composer.daemon.run_config import RunConfig
 from composer.daemon.scheduler import Scheduler
 from composer.music.score import MusicTarget, Score
@@ -35,7 +35,7 @@ def sections(backend: Backend, prompts: Iterable[Prompt], seed: int) -> Iterator
     mixer.take(message)
 
   scheduler = Scheduler(config, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
-  scheduler.on_ready(prepared(backend, config.hello(paced=False), lambda _: None))
+  scheduler.on_ready(prepare_backend(backend, config.hello(paced=False), lambda _: None))
   for prompt in itertools.chain([first], prompts):
     scheduler.targets.append(MusicTarget(prompt))
     _compose_section(scheduler, backend, mixer)

@@ -8,9 +8,8 @@ from ace_tiny.errors import Failure
 from ace_tiny.system.child_process import ChildProcess
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
-from composer.protocol.addresses import IPC
 from composer.protocol.renderer import Controls, Duck, FromRenderer, Position, ToRenderer
-from composer.protocol.sockets import Peer, wait
+from composer.protocol.sockets import IPC, Peer, wait
 from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination, RendererSpec
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ace_tiny.audio.files import read_audio, read_tail
-from ace_tiny.audio.timbre_excerpt import timbre_excerpt
+from ace_tiny.audio.transforms import timbre_excerpt
 from ace_tiny.errors import BadInput
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.archive.resume import Resumed

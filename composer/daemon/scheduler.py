@@ -352,7 +352,7 @@ class Scheduler:
     self.targets.splice(pending.at_frame, pending.target)
     self.requests.on_spliced(pending.plan, self._timeline.end_frame)
     self._ending.on_spliced(pending, final=checked.final, end_frame=self._timeline.end_frame)
-    self._prompts.fix_as_heard(checked.grid, checked.key)
+    self._prompts.fix_from_analysis(checked.grid, checked.key)
 
     spliced = events.Spliced(
       serial=offer.splice.revision,

@@ -13,7 +13,7 @@ import msgspec
 
 from ace_tiny.errors import BadInput, Failure, Setting, as_flag
 from ace_tiny.system.clock import awake_s
-from ace_tiny.system.heap import give_back_sections
+from ace_tiny.system.heap import limit_heap_growth
 from composer import events
 from composer.archive.writer import EventWriter
 from composer.backends.base import BackendSpec
@@ -25,13 +25,12 @@ from composer.daemon.run_config import RunConfig
 from composer.daemon.scheduler import Scheduler
 from composer.daemon.steering import Steering
 from composer.daemon.supervisor import RemoteWorker, WorkerSupervisor
-from composer.drive.feeds import Feed, LiveFeed
+from composer.drive.event_feeds import Feed, LiveFeed
 from composer.music.gesture_sounds import VOICES, synthesise
 from composer.phases import Phase, Trigger
-from composer.protocol.addresses import IPC, control_address, runtime_folder
 from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Status, Steer
 from composer.protocol.renderer import Position
-from composer.protocol.sockets import AddressInUse, Server, wait
+from composer.protocol.sockets import IPC, AddressInUse, Server, control_address, runtime_folder, wait
 from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination
 from composer.status import StatusTracker
@@ -106,7 +105,7 @@ class Session:
 
   def run(self, on_tick: Callable[[Status], None] = lambda _: None) -> Status:
     """Play to the end. A failure before the first sound is raised; after it, the sound is kept and the status tells."""
-    give_back_sections()
+    limit_heap_growth()
     with contextlib.ExitStack() as stack:
       self._open(stack)
       try:
@@ -154,7 +153,7 @@ class Session:
     if self._supervisor.link and not state.fading:
       sources.append(self._supervisor.link.socket)
     if self._control.arrival.descriptor in wait(sources, TICK_S):
-      self._control.arrival.hush()
+      self._control.arrival.clear()
 
     self._renderer.receive(fading=state.fading)
     try:

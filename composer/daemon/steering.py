@@ -12,7 +12,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.daemon.scheduler import Scheduler
-from composer.drive.feeds import Feed, LiveFeed
+from composer.drive.event_feeds import Feed, LiveFeed
 from composer.music.score import MusicTarget, ScoreSettings
 from composer.protocol.control import Coming, Sense, Steer, Steered, Stop, Stopping
 from composer.protocol.renderer import NOTICE_S, Controls, Cue, Duck
@@ -40,7 +40,7 @@ class Steering:
       case Sense(reading):
         if not (self.paced and isinstance(self.feed, LiveFeed)):
           raise BadInput("Only a paced `play` takes a live drive. Play with --realtime, or to a speaker.")
-        self.feed.take(reading)
+        self.feed.put(reading)
         return Steered(None)
 
   def steer(self, steer: Steer, latency_s: float) -> Steered:

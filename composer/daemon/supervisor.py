@@ -14,8 +14,7 @@ from ace_tiny.system.child_process import ProcessSupervisor
 from ace_tiny.system.clock import awake_s
 from composer import events
 from composer.backends.base import BackendSpec
-from composer.protocol.addresses import CurveKey
-from composer.protocol.sockets import Peer
+from composer.protocol.sockets import CurveKey, Peer
 from composer.protocol.wire import Refused
 from composer.protocol.worker import Bye, Compose, FromWorker, Heartbeat, Hello, Ping, Ready, Section, same_model
 from composer.worker.deadlines import Deadlines
@@ -53,7 +52,7 @@ class WorkerSupervisor:
     self._endpoint = worker if isinstance(worker, RemoteWorker) else RemoteWorker(own_address)
     self._identity = os.urandom(8).hex().encode()
     self._process = ProcessSupervisor(
-      "composer.worker", first_back_off_s=deadlines.first_back_off_s, max_back_off_s=deadlines.most_back_off_s
+      "composer.worker", first_back_off_s=deadlines.first_back_off_s, max_back_off_s=deadlines.max_back_off_s
     )
     self.link: Peer | None = None
     self._request: Compose | None = None

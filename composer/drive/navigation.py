@@ -2,7 +2,7 @@
 
 import math
 
-from composer.drive.schema import DriveEvent, Kind, Reading, Side
+from composer.drive.schema import DriveEvent, EventKind, Reading, Side
 
 APPROACH_S = 90.0  # A worker near real time needs most of it to get an outro heard.
 AHEAD_S, CALL_S = 60.0, 8.0  # before a maneuver
@@ -80,7 +80,7 @@ class NavigationDetector:
 
     self._maneuver_m = metres
     in_s = metres / speed_mps
-    kind: Kind = "maneuver" if in_s <= CALL_S else "maneuver_ahead"
+    kind: EventKind = "maneuver" if in_s <= CALL_S else "maneuver_ahead"
     if 0 < in_s <= AHEAD_S and not (self._announced and self._announced.kind in (kind, "maneuver")):
       self._announced = DriveEvent(t, kind, side, in_s=round(in_s, 1))
       self._events.append(self._announced)

@@ -1,6 +1,6 @@
 """The two records of a drive: the `Reading` that every source produces, and the `DriveEvent` that is detected in readings.
 
-docs/drives.md describes their fields.
+docs/reference/drive-logs.md and drives.md describe their fields.
 """
 
 from typing import Annotated, Literal
@@ -17,7 +17,7 @@ Number = Annotated[float, Meta(ge=-1e12, le=1e12)]  # Bounds keep out NaN too.
 YawRate = Annotated[float, Meta(ge=-MAX_YAW_RATE_RPS, le=MAX_YAW_RATE_RPS)]  # left is positive
 Forecast = Annotated[tuple[tuple[Annotated[float, Meta(ge=0, le=60)], YawRate], ...], Meta(max_length=256)]
 
-Kind = Literal[
+EventKind = Literal[
   "speed",
   "stop",
   "go",
@@ -39,7 +39,7 @@ Kind = Literal[
   "departure",
   "end",
 ]
-RESTS: tuple[Kind, ...] = ("arrival", "pause")  # Each lasts until a departure.
+RESTS: tuple[EventKind, ...] = ("arrival", "pause")  # Each lasts until a departure.
 
 
 class Reading(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -68,7 +68,7 @@ class DriveEvent(msgspec.Struct, frozen=True, omit_defaults=True):
   """Something that the car did or is about to do. It holds no location, so it is safe to keep and to share."""
 
   t: float  # when it became known, which is never before the reading that showed it
-  kind: Kind
+  kind: EventKind
   direction: Side | None = None
   speed_mps: float | None = None
   in_s: float | None = None  # until a forecast apex, a maneuver or the destination
@@ -78,7 +78,7 @@ def side_of(leftward: float) -> Side:
   return "left" if leftward > 0 else "right"
 
 
-def change_of_side(t: float, start: Kind, end: Kind, before: Side | None, after: Side | None) -> list[DriveEvent]:
+def change_of_side(t: float, start: EventKind, end: EventKind, before: Side | None, after: Side | None) -> list[DriveEvent]:
   """The events for a signal or a lane change that goes from one side, or from none, to another."""
   changes = ((end, before), (start, after))
   return [DriveEvent(t, kind, side) for kind, side in changes if side and before != after]

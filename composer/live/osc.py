@@ -13,7 +13,7 @@ from pythonosc import osc_message, osc_message_builder
 
 from ace_tiny.errors import BadInput, Failure
 from composer.client import AsyncClient
-from composer.protocol.control import Steer, Steered, Stop, Stopping, Timed
+from composer.protocol.control import Steer, Steered, SteerTiming, Stop, Stopping
 from composer.status import printable
 
 BUNDLE, BUNDLE_HEADER_BYTES = b"#bundle\0", 16
@@ -52,7 +52,7 @@ def command(message: osc_message.OscMessage) -> Steer | Stop | None:
   """Returns the command that a message stands for, or None for the release of a button."""
   word, _, name = message.address.strip("/").partition("/")
   word, values = word.lower(), message.params
-  timing = {"at": values.pop()} if len(values) == 2 and values[1] in get_args(Timed) else {}
+  timing = {"at": values.pop()} if len(values) == 2 and values[1] in get_args(SteerTiming) else {}
 
   if word == "stop" or (name and word in BUTTONS):
     if values and not values[0]:

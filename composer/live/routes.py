@@ -12,8 +12,7 @@ from aiohttp import web
 from ace_tiny.errors import BadInput
 from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import ListenAddress
-from ace_tiny.web.guard import guarded_app
-from ace_tiny.web.page import add_page
+from ace_tiny.web.app import add_page, guarded_app
 from composer.client import AsyncClient
 from composer.live.broadcast import AudioStreams, Broadcast
 from composer.live.page_state import PageState
@@ -145,7 +144,7 @@ async def _parse_command(request: web.Request, kind: type[PostedCommand]) -> Pos
   try:
     return msgspec.json.decode((await request.read()).decode("utf-8-sig").strip() or "{}", type=kind)
   except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-    raise BadInput(f"The command is not valid: {str(error)[:300]}. Send a JSON object, as in docs/live.md.") from error
+    raise BadInput(f"The command is not valid: {str(error)[:300]}. Send a JSON object, as in docs/reference/live.md.") from error
 
 
 def _json(value: object) -> str:

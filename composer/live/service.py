@@ -14,7 +14,7 @@ import msgspec
 
 from ace_tiny.errors import BadInput
 from ace_tiny.web.address import LOOPBACK, ListenAddress
-from ace_tiny.web.guard import start
+from ace_tiny.web.app import start
 from composer import events
 from composer.client import AsyncClient
 from composer.daemon.session import SessionSetup
@@ -56,7 +56,7 @@ class LiveServer:
     self._thread.join()
     self._loop.close()
 
-  def fed_by(self, setup: SessionSetup) -> SessionSetup:
+  def attach(self, setup: SessionSetup) -> SessionSetup:
     """Returns `setup` with the hooks that feed this server: the audio tap, the events, the status and the control address."""
 
     def on_control(address: str) -> None:

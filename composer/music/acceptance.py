@@ -91,7 +91,7 @@ class SectionAcceptor:
     self._drift = self._drift_for(offer.pending.target)
     self._last_target = offer.pending.target
     self._last_gain_db = offer.splice.gain_db
-    reason = None if offer.checked.final else self._drift.hear(offer.checked.powers, offer.pending.role)
+    reason = None if offer.checked.final else self._drift.update(offer.checked.powers, offer.pending.role)
     self.reanchor = reason is not None
     return reason
 

@@ -20,7 +20,7 @@ class DriftDetector:
     self._anchors: dict[str, BandPowers] = {}
     self.last: BandPowers | None = None
 
-  def hear(self, section: BandPowers, role: str) -> str | None:
+  def update(self, section: BandPowers, role: str) -> str | None:
     """Takes the next section, and returns the reason to re-anchor after it, if there is one."""
     anchor = self._anchors.setdefault(role, section)
     last, self.last = self.last, section

@@ -9,7 +9,7 @@ import msgspec
 from ace_tiny.analysis.grid import BeatGrid
 from ace_tiny.analysis.key import Key
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt
-from composer.music.roles import OUTRO, TAGS, folded, with_role
+from composer.music.roles import OUTRO, TAGS, normalize_name, with_role
 
 LINE_S = 4.0  # two bars at 120 BPM
 BREAK_LINES = 2  # the length of a tag with no lines under it, and of the pause before each time through
@@ -37,7 +37,7 @@ class LyricSchedule:
     parts: list[tuple[str | None, list[str]]] = [(None, [])]
     for row in filter(None, map(str.strip, text.splitlines())):
       if tag := TAG.match(row):
-        parts.append((None if folded(tag[1]).startswith(ENDINGS) else tag[0], []))
+        parts.append((None if normalize_name(tag[1]).startswith(ENDINGS) else tag[0], []))
       if words := row[tag.end() if tag else 0 :].strip():
         parts[-1][1].append(words)
 
@@ -61,7 +61,7 @@ class LyricSchedule:
   def role_at(self, t_s: float) -> str | None:
     """The role that the lyrics' own tag names there, as [Verse 2] does."""
     tag = self._line(math.floor(t_s / LINE_S)).tag if self.advances else None
-    return next((role for role in TAGS if tag and folded(tag[1:]).startswith(role)), None)
+    return next((role for role in TAGS if tag and normalize_name(tag[1:]).startswith(role)), None)
 
   def _line(self, number: int) -> LyricLine:
     return self._lines[max(number, 0) % len(self._lines)]
@@ -81,7 +81,7 @@ class SectionPrompts:
     """The first tempo and the first key that are known hold for the whole piece, wherever the listener names no other."""
     self._bpm, self._keyscale = self._bpm or bpm, self._keyscale or keyscale
 
-  def fix_as_heard(self, grid: BeatGrid, key: Key) -> None:
+  def fix_from_analysis(self, grid: BeatGrid, key: Key) -> None:
     """Keeps the tempo and the key that were detected in the music, where the detection is confident."""
     bpm = round(grid.bpm) if grid.sure and grid.bpm else 0
     self.fix(bpm if BPM_RANGE[0] <= bpm <= BPM_RANGE[1] else None, key.name if key.sure else None)

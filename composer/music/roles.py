@@ -57,15 +57,15 @@ def arranged_role(sections_before: int) -> str:
   return ARRANGEMENT[(sections_before - 1) % len(ARRANGEMENT)] if sections_before else INTRO
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
   """Normalises a name, so that it matches as people type it: Pre-Chorus is prechorus."""
   return "".join(character for character in name.casefold() if character not in " -_")
 
 
-def known_name(kind: str, name: str, names: Mapping[str, object] | list[str]) -> str:
+def match_name(kind: str, name: str, names: Mapping[str, object] | list[str]) -> str:
   """Returns the one of `names` that `name` matches, or raises BadInput. `kind` says what they are names of."""
   for known in names:
-    if folded(known) == folded(name):
+    if normalize_name(known) == normalize_name(name):
       return known
   cure = f"Use one of: {', '.join(names)}." if names else "Start `play` with a --score that names it."
   raise BadInput(f"There is no {kind} {name[:80]!r}. {cure}")
@@ -89,7 +89,7 @@ class DriveRoles:
       return CLOSING
     return BEFORE_A_MANEUVER if self._maneuver else None if self._pace is None else PACES[self._pace][1]
 
-  def take(self, event: DriveEvent) -> None:
+  def update(self, event: DriveEvent) -> None:
     match event.kind:
       case "speed":
         self._update_pace(event.t, event.speed_mps or 0.0)

@@ -13,7 +13,7 @@ from ace_tiny.prompt import Prompt, require_key
 from ace_tiny.system.text_files import decode_text
 from ace_tiny.units import Floats
 from composer.music.gesture_sounds import VOICES, synthesise
-from composer.music.roles import AUTO, ROLES, folded, known_name
+from composer.music.roles import AUTO, ROLES, match_name, normalize_name
 
 SHIPPED = Path(__file__).with_name("scores")
 VERSION = 1
@@ -78,17 +78,17 @@ class Score:
   stingers: dict[str, Floats] = field(default_factory=dict)
 
   def role(self, name: str) -> str:
-    return known_name("role", name, [AUTO, *self.roles])
+    return match_name("role", name, [AUTO, *self.roles])
 
   def state(self, name: str) -> tuple[MusicTarget, str | None]:
-    return self.states[known_name("state", name, self.states)]
+    return self.states[match_name("state", name, self.states)]
 
   @property
   def event_names(self) -> list[str]:
     return list(self.stingers | VOICES)
 
   def stinger(self, name: str) -> Floats:
-    name = known_name("stinger", name, self.event_names)
+    name = match_name("stinger", name, self.event_names)
     return self.stingers[name] if name in self.stingers else synthesise(VOICES[name])
 
 
@@ -104,16 +104,16 @@ def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score
       if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise BadInput(f"It is over {MAX_BYTES >> 20} MB. Name a score file.")
     if not (text := decode_text(content)).strip():
-      raise BadInput("It is empty. The fields are in docs/steering.md.")
+      raise BadInput("It is empty. The fields are in docs/how-to/steer.md.")
     if DEEP_KEY.search(text):
-      raise BadInput(f"It has a dotted name of more than {MAX_KEY_PARTS} parts. The fields are in docs/steering.md.")
+      raise BadInput(f"It has a dotted name of more than {MAX_KEY_PARTS} parts. The fields are in docs/how-to/steer.md.")
     return _resolve(msgspec.toml.decode(text, type=ScoreFile, strict=False), path.parent, prompt, roles)
   except OSError as error:
     raise BadInput(f"Cannot read the score {name}: {error.strerror}. Name a file, or {', '.join(shipped_scores())}.") from error
   except UnicodeError as error:
     raise BadInput(f"The score {path} is not text. Check that it is the right file, and save it as UTF-8.") from error
   except (msgspec.DecodeError, ValueError, RecursionError) as error:
-    raise BadInput(f"The score {path} is not valid: {error}. The fields are in docs/steering.md.") from error
+    raise BadInput(f"The score {path} is not valid: {error}. The fields are in docs/how-to/steer.md.") from error
   except BadInput as error:
     raise BadInput(f"In the score {path}: {error}") from error
 
@@ -125,21 +125,23 @@ def _resolve(file: ScoreFile, folder: Path, prompt: Prompt | None, roles: dict[s
   if len(file.stingers) > MAX_STINGERS:
     raise BadInput(f"It has {len(file.stingers)} stingers. Keep at most {MAX_STINGERS}.")
   for kind, names in (("roles", [AUTO, *file.roles]), ("stingers", file.stingers), ("states", file.states)):
-    if len({folded(name) for name in names}) < len(names):
+    if len({normalize_name(name) for name in names}) < len(names):
       raise BadInput(f"Two of the {kind} {', '.join(names)} differ only in case or spacing. Rename one.")
 
-  roles = roles | {folded(name): words for name, words in file.roles.items()}
+  roles = roles | {normalize_name(name): words for name, words in file.roles.items()}
   stingers = {
-    name: synthesise(VOICES[folded(sound)]) if folded(sound) in VOICES else read_audio(folder / sound, max_s=MAX_STINGER_S)
+    name: synthesise(VOICES[normalize_name(sound)])
+    if normalize_name(sound) in VOICES
+    else read_audio(folder / sound, max_s=MAX_STINGER_S)
     for name, sound in file.stingers.items()
   }
 
   states = {}
   for name, state in file.states.items():
     shared = ScoreSettings(caption=state.caption or file.caption, bpm=file.bpm, key=file.key).over(prompt)
-    target = MusicTarget(state.over(shared), known_name("role", state.role, [AUTO, *roles]), name)
-    states[name] = target, state.stinger and known_name("stinger", state.stinger, list(stingers | VOICES))
+    target = MusicTarget(state.over(shared), match_name("role", state.role, [AUTO, *roles]), name)
+    states[name] = target, state.stinger and match_name("stinger", state.stinger, list(stingers | VOICES))
 
   start = file.start or next(iter(states), None)
-  opening = states[known_name("state", start, states)][0] if start else MusicTarget(file.over(prompt))
+  opening = states[match_name("state", start, states)][0] if start else MusicTarget(file.over(prompt))
   return Score(opening, roles, states, stingers)

@@ -16,7 +16,7 @@ GAIN_RANGE_DB = (-60.0, 12.0)
 LOWPASS_RANGE_HZ = (100.0, OPEN_HZ)
 DUCK_RANGE_S = (0.0, 3600.0)
 
-Timed = Literal["now", "beat", "bar"]
+SteerTiming = Literal["now", "beat", "bar"]
 
 
 class Steer(Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -32,7 +32,7 @@ class Steer(Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
   lowpass_hz: Annotated[float, msgspec.Meta(ge=LOWPASS_RANGE_HZ[0], le=LOWPASS_RANGE_HZ[1])] | None = None
   duck_s: Annotated[float, msgspec.Meta(ge=DUCK_RANGE_S[0], le=DUCK_RANGE_S[1])] | None = None
   paused: bool | None = None
-  at: Timed | None = None
+  at: SteerTiming | None = None
 
 
 class Sense(Message, frozen=True, forbid_unknown_fields=True):
@@ -74,7 +74,7 @@ class Coming(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Status(Message, frozen=True, kw_only=True):
-  """The state of a run, and the reply to `Ask`. docs/playing.md describes the fields."""
+  """The state of a run, and the reply to `Ask`. docs/reference/status.md describes the fields."""
 
   passed: bool = True
   failed: tuple[str, ...] = ()
@@ -130,7 +130,7 @@ Reply = Steered | Stopping | Status | Refused
 Answer = TypeVar("Answer", Status, Steered, Stopping)
 
 
-def answer_among(replies: Iterable[Reply], kind: type[Answer]) -> Answer | None:
+def find_reply(replies: Iterable[Reply], kind: type[Answer]) -> Answer | None:
   """Returns the first reply of this kind, if there is one. A refusal raises BadInput."""
   for reply in replies:
     if isinstance(reply, Refused):

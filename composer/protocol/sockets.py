@@ -67,10 +67,10 @@ def runtime_folder() -> Path:
 
 def control_address(given: str | None = None) -> str:
   """The address of the daemon's control socket: the given one, or the default."""
-  return checked(given) if given else f"{IPC}{runtime_folder() / 'control'}"
+  return parse_address(given) if given else f"{IPC}{runtime_folder() / 'control'}"
 
 
-def checked(address: str, *, encrypted: bool = False) -> str:
+def parse_address(address: str, *, encrypted: bool = False) -> str:
   """Validates an address, and returns it as ZeroMQ spells it. A bare path is taken as ipc://."""
   if address.startswith(TCP):
     host, _, port = address.removeprefix(TCP).rpartition(":")
@@ -222,12 +222,12 @@ class Wakeup:
     self.descriptor, self._write_descriptor = os.pipe()
     os.set_blocking(self._write_descriptor, False)
 
-  def ring(self) -> None:
+  def set(self) -> None:
     """Makes `descriptor` readable."""
     with contextlib.suppress(BlockingIOError):
       os.write(self._write_descriptor, b".")
 
-  def hush(self) -> None:
+  def clear(self) -> None:
     """Empties the pipe, which must be readable."""
     os.read(self.descriptor, 4096)
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ace_tiny.audio.files import AudioWriter, round_to_24_bits
+from ace_tiny.audio.files import AudioWriter, RecordingWriter, round_to_24_bits
 from ace_tiny.audio.levels import Limiter
-from ace_tiny.audio.recording import RecordingWriter
 from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, Floats
 from composer.archive.writer import AudioRecorder

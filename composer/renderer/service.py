@@ -14,9 +14,8 @@ from ace_tiny.audio.levels import Limiter
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.child_process import LIFELINE
 from ace_tiny.units import SAMPLE_RATE, Floats
-from composer.protocol.addresses import socket_file
 from composer.protocol.renderer import Advance, Position, Release, Sound, ToRenderer
-from composer.protocol.sockets import Peer, Server, Wakeup, wait
+from composer.protocol.sockets import Peer, Server, Wakeup, socket_file, wait
 from composer.protocol.wire import Refused
 from composer.renderer.mixer import Mixer, mixdown
 from composer.renderer.outputs import Outputs
@@ -68,7 +67,7 @@ class RendererService:
       ended = self._ended  # read first, so that the last position is complete
       ready = wait([server.socket, self._wakeup.descriptor, *([] if orphaned else [LIFELINE])], REPORT_EVERY_S)
       if self._wakeup.descriptor in ready:
-        self._wakeup.hush()
+        self._wakeup.clear()
 
       with self._changed:
         for daemon, message in server.receive():  # noqa: B007 (it answers whoever spoke last)
@@ -113,7 +112,7 @@ class RendererService:
       raise
     finally:
       self._ended = True
-      self._wakeup.ring()
+      self._wakeup.set()
 
   def _render(self, stack: contextlib.ExitStack) -> None:
     destination = self._spec.destination
@@ -138,7 +137,7 @@ class RendererService:
       while self._is_due() and len(blocks) < (1 if paced else UNPACED_BLOCKS):
         blocks.append(self._mixer.stems())
     if not paced:
-      self._wakeup.ring()
+      self._wakeup.set()
     return blocks
 
   def _is_due(self) -> bool:

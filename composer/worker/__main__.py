@@ -1,6 +1,6 @@
 """Runs the worker as a daemon's child process, which does not outlive the daemon."""
 
-from ace_tiny.system.child_process import end_with_parent, exit_on_sigterm, kill_with_parent, own_spec
+from ace_tiny.system.child_process import end_with_parent, exit_on_sigterm, kill_with_parent, read_spec
 from composer.backends.base import Backend
 from composer.protocol.sockets import Server
 from composer.protocol.worker import ToWorker
@@ -16,7 +16,7 @@ def load(spec: WorkerSpec) -> Backend:
 def main() -> None:
   exit_on_sigterm()
   end_with_parent()
-  spec = own_spec(WorkerSpec)
+  spec = read_spec(WorkerSpec)
   with Server(spec.address, ToWorker) as server:
     WorkerService(server, lambda: load(spec), spec.deadlines).run()
 

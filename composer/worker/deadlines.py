@@ -16,10 +16,10 @@ class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
   silence_s: float = 20.0  # with no answer at all: it is frozen, or its link is down
   loading_s: float = 900.0  # reading weights, or compiling one shape
   preparing_s: float = 300.0  # one pass of an encoder, and any step before a whole section has been timed
-  least_step_s: float = 15.0
+  min_step_s: float = 15.0
   step_factor: float = 8.0  # times the longest step so far
   first_back_off_s: float = 0.25  # before a lost worker is replaced. It doubles with each failure in a row.
-  most_back_off_s: float = 30.0
+  max_back_off_s: float = 30.0
 
 
 class StageTimer:
@@ -56,7 +56,7 @@ class StageTimer:
     stage, since_s = running
     allowed_s = self._deadlines.loading_s if stage == "loading" else self._deadlines.preparing_s
     if stage == "composing" and self._longest_step_s:
-      allowed_s = max(self._deadlines.least_step_s, self._deadlines.step_factor * self._longest_step_s)
+      allowed_s = max(self._deadlines.min_step_s, self._deadlines.step_factor * self._longest_step_s)
     return f"no progress for {allowed_s:.0f} s while {stage}" if self._clock() - since_s > allowed_s else None
 
   def _record_lap(self) -> None:

@@ -20,7 +20,7 @@ from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import WarningCollector, collect_warnings
 from ace_tiny.units import CHANNELS
-from composer.backends.base import Backend, BackendSpec, Stage, prepared
+from composer.backends.base import Backend, BackendSpec, Stage, prepare_backend
 from composer.protocol.sockets import Server, Wakeup, wait
 from composer.protocol.wire import Message, Refused
 from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section
@@ -90,7 +90,7 @@ class WorkerService:
             answered = job
       finally:
         self._closing = True
-        self._wakeup.ring()
+        self._wakeup.set()
         listener.join()
 
   def _answer(self, job: WorkerJob) -> None:
@@ -103,7 +103,7 @@ class WorkerService:
       self._timer.stop(whole=False)
       reply = Refused(error.worded(as_flag), isinstance(error, BadInput))
     self._replies.put((job, reply))
-    self._wakeup.ring()
+    self._wakeup.set()
 
   def _compute(self, job: WorkerJob) -> Message:
     def progress(stage: Stage) -> None:
@@ -115,7 +115,7 @@ class WorkerService:
     backend = self._backend = self._backend or self._load()
     _validate(job.request, backend.geometry)
     if isinstance(job.request, Hello):
-      ready = prepared(backend, job.request, progress)
+      ready = prepare_backend(backend, job.request, progress)
       return msgspec.structs.replace(ready, prepare_s=self._timer.stop(whole=False).prepare_s)
 
     state, pcm = backend.compose(job.request, progress)
@@ -128,7 +128,7 @@ class WorkerService:
   def _listen(self, warnings: WarningCollector) -> None:
     while not self._closing:
       if self._wakeup.descriptor in wait([self._server.socket, self._wakeup.descriptor], 0.25):
-        self._wakeup.hush()
+        self._wakeup.clear()
       while not self._replies.empty():
         job, reply = self._replies.get()
         if job is self._current and job.peer:

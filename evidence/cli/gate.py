@@ -54,7 +54,7 @@ def gate(
     raise BadInput("--save-cases keeps the cases that an oracle computes. Add --against diffusers.")
   if against:
     require_pytorch()
-    select(oracle.RECIPES, only)  # A mistyped pattern is refused before any download.
+    select(oracle.CASE_MAKERS, only)  # A mistyped pattern is refused before any download.
     checkpoint = locate(choice)
     chosen = select(oracle.case_names(checkpoint), only)
     folder = save_cases or cache_folder("cases") / checkpoint.fingerprint

@@ -15,15 +15,23 @@ from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.prompt import BPM_RANGE, Prompt
 from composer import events
 from composer.archive.reader import DamagedArchive, RunHistory, Take, joined_status, sounding_takes
-from composer.archive.writer import ArchiveWriter, require_room
+from composer.archive.writer import ArchiveWriter, require_available
 from composer.backends.identity import read_identity
 from composer.cli.events import DRIVE, reading_options
 from composer.cli.options import archive_option, control_option, stems_option
-from composer.cli.run_options import OutputOptions, WorkerOptions, chosen_control, chosen_score, fetch, grouped, worker_options
+from composer.cli.run_options import (
+  OutputOptions,
+  WorkerOptions,
+  chosen_control,
+  chosen_score,
+  fetch_weights,
+  grouped,
+  worker_options,
+)
 from composer.cli.terminal import narrate
 from composer.daemon.run_config import RunConfig
 from composer.daemon.session import SessionSetup
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from composer.music.score import ScoreSettings
 from composer.renderer.mixer import BLOCK_SAMPLES
 from composer.renderer.outputs import Outputs
@@ -96,7 +104,7 @@ def replay(
   prompt = ScoreSettings(caption=caption, bpm=bpm, key=key).over(Prompt(CAPTION))
   config = RunConfig(score=chosen_score(prompt, identity, score_name), seed=seed, identity=identity)
   output.require_writable()
-  require_room(output.archive)
+  require_available(output.archive)
   drive_log = DriveLog(drive, columns, schema)
   setup = SessionSetup(
     destination=output.destination(),
@@ -105,7 +113,7 @@ def replay(
     assumed_rtf=worker.assume_rtf,
     listeners=(narrate,),
   )
-  fetch(setup.worker)
+  fetch_weights(setup.worker)
 
   paced = setup.destination.paced
   writer = ArchiveWriter(output.archive, worker.composer, worker.choice, resumed=False, paced=paced) if output.archive else None

@@ -8,7 +8,7 @@ import click
 
 from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
-from composer.archive.writer import ArchiveWriter, require_room
+from composer.archive.writer import ArchiveWriter, require_available
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.options import archive_option, composer_option
 from composer.cli.run_options import assume_rtf_option
@@ -61,7 +61,7 @@ def soak(
   )
 
   if archive:
-    require_room(archive)
+    require_available(archive)
     plan.backend.fetch()  # so that a model that cannot be had leaves no empty archive
   writer = ArchiveWriter(archive, composer, choice, resumed=False, paced=plan.realtime) if archive else None
   with contextlib.closing(writer) if writer else contextlib.nullcontext():

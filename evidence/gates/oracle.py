@@ -65,7 +65,7 @@ class Oracle:
 
 
 # The encoders come first: they are gone again before the DiT is loaded.
-RECIPES: dict[str, Callable[[Oracle], Tensors]] = {
+CASE_MAKERS: dict[str, Callable[[Oracle], Tensors]] = {
   "condition_instrumental": lambda oracle: oracle.condition(INSTRUMENTAL),
   "condition_lyrics": lambda oracle: oracle.condition(SUNG),
   "dit_375": lambda oracle: oracle.dit(375, 0, 1.0, 1.0),
@@ -80,7 +80,7 @@ RECIPES: dict[str, Callable[[Oracle], Tensors]] = {
 
 def case_names(checkpoint: Checkpoint) -> list[str]:
   """diffusers leaves out the token that XL puts before its timbre frames, so it cannot judge that condition."""
-  return [name for name in RECIPES if not (checkpoint.dit.config.is_xl and name.startswith("condition"))]
+  return [name for name in CASE_MAKERS if not (checkpoint.dit.config.is_xl and name.startswith("condition"))]
 
 
 def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> None:
@@ -91,5 +91,5 @@ def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> No
     oracle = Oracle(checkpoint, reference)
     for name in names:
       log.info("diffusers is computing %s", name)
-      save_case(folder, name, RECIPES[name](oracle), checkpoint.fingerprint)
+      save_case(folder, name, CASE_MAKERS[name](oracle), checkpoint.fingerprint)
   log.info("the cases are saved; on a machine without PyTorch, run them with --cases %s", folder)

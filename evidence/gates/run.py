@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import find_network, open_folder
-from ace_tiny.checkpoint.naming import DIT
+from ace_tiny.checkpoint.published import DIT
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import BadInput
 from evidence.gates import checks

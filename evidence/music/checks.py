@@ -7,9 +7,9 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from ace_tiny.analysis.beats import beat_places, steadiness
-from ace_tiny.analysis.grid import SURE
+from ace_tiny.analysis.grid import MIN_CONFIDENCE
 from ace_tiny.analysis.key import CHROMA_RATE
-from ace_tiny.analysis.onsets import TICK_RATE
+from ace_tiny.analysis.spectra import TICK_RATE
 from ace_tiny.analysis.tempo import Autocorrelation, beat_ticks
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive.reader import RunHistory
@@ -186,7 +186,9 @@ def _bpm(features: Features, start_s: float, stop_s: float) -> float | None:
   if not rises.std() > 1e-6:
     return None
   period = beat_ticks(Autocorrelation(rises), None)
-  return round(60 * TICK_RATE / period, 2) if steadiness(rises, beat_places(rises, period, None), period) >= SURE else None
+  return (
+    round(60 * TICK_RATE / period, 2) if steadiness(rises, beat_places(rises, period, None), period) >= MIN_CONFIDENCE else None
+  )
 
 
 def _mean_bands(features: Features, start_s: float, stop_s: float) -> Doubles:

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ace_tiny.analysis.key import CHROMA_RATE, chroma
-from ace_tiny.analysis.onsets import TICK_RATE, onsets
+from ace_tiny.analysis.spectra import TICK_RATE, onsets
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer import events
 from composer.archive.reader import RunHistory

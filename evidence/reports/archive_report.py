@@ -11,7 +11,7 @@ from ace_tiny.checkpoint.choice import MINIATURE, SEEDED
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.archive.reader import DamagedArchive, RunHistory, Take
-from composer.drive.events import Kind
+from composer.drive.schema import EventKind
 from composer.protocol.control import Status
 from composer.status import shortcomings
 from evidence.music.features import surviving_splices
@@ -29,7 +29,7 @@ SHAPES = {"stop": "■", "pause": "□", "arrival": "◆", "departure": "◇", "
 DIRECTION_STYLES = {"left": "cool", "right": "accent", None: "faint"}
 ROLE_STYLES = {"verse": "cool", "prechorus": "good", "chorus": "accent", "bridge": "warn"}
 # The lane of each event that is drawn. The others only say when one of these is over.
-LANES: dict[Kind, str] = {
+LANES: dict[EventKind, str] = {
   "curve": "Curves",
   "signal": "Signals",
   "lane_change": "Lane changes",

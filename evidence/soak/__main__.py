@@ -1,4 +1,4 @@
-"""`python -m evidence.soak NAME` runs one of the experiments that are for developers. docs/soak.md describes them."""
+"""`python -m evidence.soak NAME` runs one of the experiments that are for developers. docs/results.md describes them."""
 
 import sys
 from collections.abc import Callable

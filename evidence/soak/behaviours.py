@@ -39,7 +39,7 @@ HOUR_S = 3600.0
 
 
 @dataclass
-class Misbehaving(Backend):
+class MisbehavingBackend(Backend):
   """Plays a note on every beat. A row of its state is a frame's level, its place in the beat, and its tempo."""
 
   behaviours: tuple[Behaviour, ...] = ()
@@ -123,8 +123,8 @@ def fetch(spec: BackendSpec) -> None:
   load(spec)
 
 
-def load(spec: BackendSpec) -> Misbehaving:
-  return msgspec.convert(spec.options, Misbehaving)
+def load(spec: BackendSpec) -> MisbehavingBackend:
+  return msgspec.convert(spec.options, MisbehavingBackend)
 
 
 def soaked(behaviours: tuple[Behaviour, ...], seconds: float, guarded: bool = True) -> dict[str, Any]:

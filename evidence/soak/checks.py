@@ -1,4 +1,4 @@
-"""The checks that judge a soak's record, and its report. docs/soak.md says what passes each.
+"""The checks that judge a soak's record, and its report. docs/reference/soak.md says what passes each.
 
 A new check goes in CHECKS, and needs a run in failing_runs.py that fails it.
 """
@@ -17,7 +17,7 @@ from composer.archive.reader import RunHistory
 from composer.daemon.scheduler import NEW_PREDICTION_S
 from composer.music.acceptance import LOOP_S
 from composer.music.loudness import HOP_S, HOP_SAMPLES, TARGET_LUFS, lufs
-from composer.status import MOST_LOOP_SHARE
+from composer.status import MAX_LOOP_SHARE
 from evidence.music import checks as music
 from evidence.soak.plan import SECTION_S
 from evidence.soak.run import SoakRecord
@@ -107,7 +107,7 @@ def underruns(record: SoakRecord) -> Verdict:
 def loops(record: SoakRecord) -> Verdict:
   """A loop is no gap, but it is no new music either. A short run can have more faults than any buffer covers."""
   status = record.status
-  limit_s = min(MOST_LOOP_SHARE * status.seconds + _fault_cost_s(record), MAX_LOOP_SHARE_WITH_FAULTS * status.seconds)
+  limit_s = min(MAX_LOOP_SHARE * status.seconds + _fault_cost_s(record), MAX_LOOP_SHARE_WITH_FAULTS * status.seconds)
   return at_most(limit_s, status.loop_s, "seconds of fallback loops", loops=status.fallback_loops)
 
 

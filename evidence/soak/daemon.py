@@ -8,7 +8,7 @@ import msgspec
 
 from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
-from ace_tiny.system.child_process import own_spec
+from ace_tiny.system.child_process import read_spec
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive import schema
@@ -34,7 +34,7 @@ class DaemonSpec(msgspec.Struct, frozen=True):
 
 
 def main() -> None:
-  spec = own_spec(DaemonSpec)
+  spec = read_spec(DaemonSpec)
   plan = msgspec.json.decode(spec.plan, type=SoakPlan)
   config = RunConfig(
     score=Score(MusicTarget(Prompt(CAPTION))),

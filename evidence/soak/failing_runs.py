@@ -21,7 +21,7 @@ from evidence.soak.checks import CHECKS, report
 from evidence.soak.plan import SoakPlan
 from evidence.soak.run import Damage, SoakRecord, run
 
-QUICK = Deadlines(least_step_s=1.0, first_back_off_s=0.01)
+QUICK = Deadlines(min_step_s=1.0, first_back_off_s=0.01)
 
 Harm = Callable[[SoakRecord], SoakRecord]  # from the healthy run's record
 
@@ -101,7 +101,7 @@ BACKEND_FAULTS = (
     "a back end that hangs for longer than the soak waits",
     ("finished", "faults"),
     "struck",
-    rerun(faults={3: ["hang"], 4: ["nan"]}, deadlines=Deadlines(least_step_s=3600), patience_s=2),
+    rerun(faults={3: ["hang"], 4: ["nan"]}, deadlines=Deadlines(min_step_s=3600), patience_s=2),
   ),
   FailingRun("a back end that leaks", ("memory", "device", "handles", "threads", "orphans"), "long", rerun_backend(leaks=True)),
 )

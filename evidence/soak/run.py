@@ -18,7 +18,7 @@ from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer.archive import schema
 from composer.archive.reader import RunHistory
-from composer.protocol.addresses import IPC, runtime_folder
+from composer.protocol.sockets import IPC, runtime_folder
 from evidence.music.features import FeatureExtractor, Features
 from evidence.soak.daemon import DaemonSpec
 from evidence.soak.monitors import AudioMeter, ProcessMonitor, ProcessSample

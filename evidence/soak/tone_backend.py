@@ -25,7 +25,7 @@ def pitch_hz(caption: str) -> int:
 
 
 @dataclass
-class Scripted(Backend):
+class ToneBackend(Backend):
   """Plays a tone whose level changes from note to note. A row of its state is a frame's pitch, level and starting phase."""
 
   rtf: float = 0.0  # how slowly it pretends to work
@@ -84,5 +84,5 @@ def fetch(spec: BackendSpec) -> str:
   return repr(load(spec))
 
 
-def load(spec: BackendSpec) -> Scripted:
-  return Scripted(**spec.options)
+def load(spec: BackendSpec) -> ToneBackend:
+  return ToneBackend(**spec.options)

@@ -12,14 +12,14 @@ import psutil
 from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
 from composer import Client, events
-from composer.backends.base import BackendSpec, prepared
+from composer.backends.base import BackendSpec, prepare_backend
 from composer.daemon.clocks import VirtualClock
 from composer.daemon.drive_scoring import DriveScorer
 from composer.daemon.run_config import RunConfig
 from composer.daemon.scheduler import Scheduler
 from composer.daemon.session import Session, SessionSetup
 from composer.daemon.steering import Steering
-from composer.drive.feeds import RecordedFeed
+from composer.drive.event_feeds import RecordedFeed
 from composer.music.score import MusicTarget, Score
 from composer.protocol.renderer import Advance, Release
 from composer.protocol.worker import Section, Timing
@@ -31,14 +31,16 @@ from evidence.soak.faulty_backend import with_faults
 from evidence.soak.tone_backend import pitch_hz
 
 RATE = 48_000
-SCRIPTED = BackendSpec("evidence.soak.tone_backend")
+TONE_BACKEND = BackendSpec("evidence.soak.tone_backend")
 CALM, WILD = "calm", "wild"
 assert abs(pitch_hz(CALM) - pitch_hz(WILD)) > 20
 PATIENCE_S = 90  # Only a failing test waits this long.
-WITH_SCRIPTED = f"from composer.backends import base; base.BACKENDS['ace'] = {SCRIPTED.module!r}; import ace_tiny.__main__"
+WITH_TONE_BACKEND = (
+  f"from composer.backends import base; base.BACKENDS['ace'] = {TONE_BACKEND.module!r}; import ace_tiny.__main__"
+)
 
 
-def brief(seconds=None, *, prompt=None, role="plain", score=None, seed=7, **rest):
+def run_config(seconds=None, *, prompt=None, role="plain", score=None, seed=7, **rest):
   score = score or Score(MusicTarget(prompt or Prompt(CALM), role))
   return RunConfig(score=score, seed=seed, total_samples=seconds and round(seconds * RATE), **rest)
 
@@ -46,10 +48,10 @@ def brief(seconds=None, *, prompt=None, role="plain", score=None, seed=7, **rest
 def faulty(faults, folder):
   """The tone back end, with these faults for each request's serial number."""
   folder.mkdir(exist_ok=True)
-  return with_faults(SCRIPTED, faults, folder)
+  return with_faults(TONE_BACKEND, faults, folder)
 
 
-class Recorder(list):
+class EventRecorder(list):
   """A listener that keeps the events."""
 
   def __call__(self, event, section):
@@ -59,21 +61,21 @@ class Recorder(list):
     return [event for event in self if isinstance(event, kind)]
 
 
-class Bench:
+class Simulation:
   """Simulates a run in this process, with no sockets: the scheduler, a back end and the mixer on the virtual clock."""
 
   def __init__(self, config, backend=None, rtf=0.77, feed=None):
-    self.backend = backend or SCRIPTED.load()
+    self.backend = backend or TONE_BACKEND.load()
     self.mixer = Mixer(config.total_samples)
     self.clock = VirtualClock(rtf)
-    self.events = Recorder()
+    self.events = EventRecorder()
     self.sections = []  # each with its `Spliced` event
     self.requests = []
     self.blocks = []
     self._tracker = StatusTracker()
     self._until_sample = 0
     self._pending = None
-    self._delivered = [prepared(self.backend, config.hello(paced=False), lambda stage: None)]
+    self._delivered = [prepare_backend(self.backend, config.hello(paced=False), lambda stage: None)]
 
     log = events.EventLog(self.clock.now_s, [self.events, self._tracker, self._keep])
     feed = feed or RecordedFeed([])
@@ -130,7 +132,7 @@ class Bench:
       self._until_sample = np.inf
 
 
-def session(config, worker=SCRIPTED, *, out=None, realtime=False, deadlines=None, **setup):
+def session(config, worker=TONE_BACKEND, *, out=None, realtime=False, deadlines=None, **setup):
   """The real three processes."""
   destination = Destination(out=out and str(out), realtime=realtime)
   deadlines = deadlines or Deadlines(first_back_off_s=0.01)
@@ -150,7 +152,7 @@ def running(session):
 @contextlib.contextmanager
 def command(*arguments, **options):
   """`ace-tiny`, with the tone back end in the model's place."""
-  line = [sys.executable, "-c", WITH_SCRIPTED, *map(str, arguments)]
+  line = [sys.executable, "-c", WITH_TONE_BACKEND, *map(str, arguments)]
   with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True, **options) as process:
     try:
       yield process

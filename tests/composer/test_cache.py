@@ -7,13 +7,13 @@ import pytest
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.system.cache import FileCache
 from composer.backends.base import BackendSpec
-from composer.cli.run_options import fetch
+from composer.cli.run_options import fetch_weights
 from composer.daemon.supervisor import RemoteWorker
 from tests.material import MINIATURE
 
 
 def test_the_least_recently_used_file_goes_first(cache):
-  shelf = FileCache("things", most_files=2)
+  shelf = FileCache("things", max_files=2)
   recipes = [("thing", np.full(3, number, np.float32)) for number in range(3)]
   for recipe in recipes[:2]:
     shelf.keep(recipe, b"x")
@@ -45,12 +45,12 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(cache, caplog):
 
 
 def test_no_opening_is_kept_for_a_remote_worker(tmp_path):
-  assert fetch(RemoteWorker(f"ipc://{tmp_path}/worker", None)) is None
+  assert fetch_weights(RemoteWorker(f"ipc://{tmp_path}/worker", None)) is None
 
 
 def test_openings_are_kept_by_the_weights_wherever_they_lie(cache, tmp_path):
   def maker(folder):
-    return fetch(BackendSpec(choice=ModelChoice(str(folder))))
+    return fetch_weights(BackendSpec(choice=ModelChoice(str(folder))))
 
   copy = shutil.copytree(MINIATURE, tmp_path / "copy")
   assert maker(copy) == maker(MINIATURE)

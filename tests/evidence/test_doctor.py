@@ -13,7 +13,7 @@ def test_a_working_machine_passes_with_or_without_a_speaker(command):
 
 
 def test_a_memory_shortfall_is_told_before_the_weights_are_made(command, monkeypatch):
-  monkeypatch.setattr("evidence.doctor.is_here", lambda choice: False)
+  monkeypatch.setattr("evidence.doctor.is_on_disk", lambda choice: False)
   monkeypatch.setattr("evidence.doctor.shutil.disk_usage", lambda folder: type("Disk", (), {"free": 10**11}))
   monkeypatch.setattr(memory, "free_bytes", lambda: 2 * 10**9)
   result = command("doctor", "--model", "seeded")

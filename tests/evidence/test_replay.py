@@ -10,20 +10,20 @@ from composer import events
 from composer.archive.reader import RunHistory
 from composer.backends import base
 from composer.daemon import drive_scoring
-from composer.drive.events import DriveEvent
-from composer.drive.feeds import RecordedFeed
+from composer.drive.event_feeds import RecordedFeed
+from composer.drive.schema import DriveEvent
 from composer.protocol.renderer import Position
 from evidence import replay
 from tests.composer.conftest import runtime  # noqa: F401
 from tests.composer.drive.roads import road, table
-from tests.composer.rig import SCRIPTED
+from tests.composer.rig import TONE_BACKEND
 
 LEGS = [(3, 12, 0), (5, 12, 90), (9, 12, 0), (5, 12, -90), (4, 12, 0)]
 
 
 @pytest.fixture(autouse=True)
 def scripted(monkeypatch):
-  monkeypatch.setitem(base.BACKENDS, "ace", SCRIPTED.module)
+  monkeypatch.setitem(base.BACKENDS, "ace", TONE_BACKEND.module)
   monkeypatch.setattr(signal, "signal", lambda *_: None)
 
 

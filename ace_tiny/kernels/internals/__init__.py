@@ -28,7 +28,7 @@ from ace_tiny.kernels.internals.gpu import (
   tensor_core_layout,
   vector,
 )
-from ace_tiny.kernels.internals.graphs import KernelLaunch, RecordedGraph, launches_of, may_capture, owns_buffer, watching
+from ace_tiny.kernels.internals.graphs import KernelLaunch, RecordedGraph, launches_of, may_capture, owns_buffer, watch_launches
 from ace_tiny.kernels.internals.patches import configure
 
 __all__ = [
@@ -67,5 +67,5 @@ __all__ = [
   "target",
   "tensor_core_layout",
   "vector",
-  "watching",
+  "watch_launches",
 ]

@@ -68,7 +68,7 @@ def _describe(call: UOp) -> KernelLaunch:
 
 
 @contextlib.contextmanager
-def watching(execute: bool = True) -> Iterator[list[list[KernelLaunch]]]:
+def watch_launches(execute: bool = True) -> Iterator[list[list[KernelLaunch]]]:
   """Collect each submission to the device, as the kernels in it: a graph is one submission of many."""
   submissions: list[list[KernelLaunch]] = []
   executor = realize.pm_exec

@@ -7,8 +7,8 @@ from tinygrad import Tensor
 
 from ace_tiny.checkpoint.config import VaeConfig
 from ace_tiny.kernels.convolution import Conv1d, Downsample, Upsample
-from ace_tiny.kernels.matrix import Snake
-from ace_tiny.kernels.rounding import Array
+from ace_tiny.kernels.plain import Snake
+from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import FRAME_SAMPLES
 

@@ -18,7 +18,7 @@ from composer.drive.columns.checks import ColumnCandidate
 from composer.drive.columns.headers import CHUNK_ROWS, COORDINATE, QUANTITIES, ColumnData, Values
 from composer.drive.columns.timestamps import infer_times
 from composer.drive.curves import SPARSEST_S
-from composer.drive.feeds import watch
+from composer.drive.event_feeds import detect_events
 from composer.drive.schema import MAX_SPEED_MPS, MAX_YAW_RATE_RPS, DriveEvent, Reading
 
 SAME_EVENT_S = 2.0
@@ -261,7 +261,7 @@ class _ColumnSelector:
 
   def _events(self, name: str, values: Values) -> list[DriveEvent]:
     """The events of the drive if a field had these values."""
-    drive = watch(ReadingTable(self._t, self._fields | {name: values}))
+    drive = detect_events(ReadingTable(self._t, self._fields | {name: values}))
     return [event for event in drive.events if event.kind != "speed"]
 
 

@@ -58,7 +58,7 @@ class JsonlDecoder:
     for name in fields.keys() - FIELDS - self._unknown:
       if len(self._unknown) < 10:
         self._unknown.add(name)
-        log.warning("Ignoring the field %r, which is not one of those in docs/drive-logs.md.", name[:40])
+        log.warning("Ignoring the field %r, which is not one of those in docs/reference/drive-logs.md.", name[:40])
     return {name: value for name, value in fields.items() if name in FIELDS}
 
   def _from_gpsd(self, report: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def read_jsonl(path: Path) -> Iterator[Reading]:
       except BadInput as error:
         if first_t is None or line.endswith("\n") or file.read(1):
           raise BadInput(
-            f"Line {number} is not a reading: {error}. Write one object a line, as docs/drive-logs.md shows."
+            f"Line {number} is not a reading: {error}. Write one object a line, as docs/reference/drive-logs.md shows."
           ) from error
         log.warning("%s is cut off in line %d. Read the lines before that.", path, number)
         break

@@ -18,8 +18,7 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.engine.denoiser import TOKENS_STEP, Denoiser
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory
-from ace_tiny.kernels.cpu.kernels import CpuKernels
-from ace_tiny.kernels.cpu.peak import peak_flops
+from ace_tiny.kernels.cpu.kernels import CpuKernels, peak_flops
 from ace_tiny.models.layers import Positions
 from ace_tiny.models.weights import Weights
 from ace_tiny.prompt import Prompt
@@ -71,7 +70,7 @@ class ContinuationRunner:
       self._engine.warm((workload.OPENING_FRAMES, FRAMES), CONDITION_ROWS)  # As a worker does before it is ready.
     else:
       run = self._work(row)
-      with self._ops.rehearsal():
+      with self._ops.warmup():
         run()
 
   def run(self, row: str) -> TimedRun:
@@ -99,7 +98,7 @@ class ContinuationRunner:
     window_bytes = self._decode_peak_bytes(WINDOW_FRAMES)
     growth_bytes = self._decode_peak_bytes(frames) - window_bytes
     before_bytes = memory.resident_bytes()
-    with self._ops.rehearsal():
+    with self._ops.warmup():
       run()
 
     times: list[float] = []
@@ -137,7 +136,7 @@ class ContinuationRunner:
 
   def _decode_peak_bytes(self, frames: int) -> int:
     """The most that the device holds between blocks."""
-    with self._ops.rehearsal():
+    with self._ops.warmup():
       return max(memory.resident_bytes() for _ in self._engine.decode(seeded_inputs.latents(frames)))
 
   def profile(self, row: str) -> list[dict[str, Any]]:

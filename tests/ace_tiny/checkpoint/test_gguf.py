@@ -21,7 +21,7 @@ from ace_tiny.cli.main import run
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import memory
 from ace_tiny.planner.planner import Planner
-from ace_tiny.progress import watched
+from ace_tiny.progress import cancellable
 from tests.ace_tiny.kernels.reference import random_blocks
 from tests.material import CASES, MINIATURE, case, rel_rmse
 
@@ -78,7 +78,7 @@ def last_logits(part, prompt):
   gc.collect()  # Or an earlier network could be freed between the two readings.
   memory.release_spare()
   before = memory.resident_bytes()
-  network = Planner(part, ModelChoice(precision="fp32")).network(watched(None, None))
+  network = Planner(part, ModelChoice(precision="fp32")).network(cancellable(None, None))
   memory.release_spare()
   resident = memory.resident_bytes() - before
   network.start([len(prompt)])

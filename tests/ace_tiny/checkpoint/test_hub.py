@@ -11,7 +11,7 @@ from huggingface_hub import constants, file_download
 
 from ace_tiny.checkpoint import hub as downloads
 from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
-from ace_tiny.checkpoint.locate import is_here, locate, locate_planner, open_folder
+from ace_tiny.checkpoint.locate import is_on_disk, locate, locate_planner, open_folder
 from ace_tiny.checkpoint.published import TRAINED_REVISION, VARIANT_REVISIONS, XL_TURBO
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput, Failure, as_flag
@@ -101,7 +101,7 @@ def is_the_miniature(checkpoint, dit="turbo"):
 
 
 def test_only_the_needed_files_are_fetched_and_only_once(hub):
-  assert not is_here(ModelChoice())
+  assert not is_on_disk(ModelChoice())
   assert is_the_miniature(locate(ModelChoice()))
   assert fetched(hub) == {
     *(f"acestep-v15-turbo/{name}" for name in ("config.json", "model.safetensors", "silence_latent.pt")),
@@ -109,7 +109,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     *(f"Qwen3-Embedding-0.6B/{name}" for name in ("config.json", "model.safetensors", "tokenizer.json")),
   }
   hub.requests.clear()
-  assert is_here(ModelChoice()) and is_the_miniature(locate(ModelChoice(TRAINED.lower())))
+  assert is_on_disk(ModelChoice()) and is_the_miniature(locate(ModelChoice(TRAINED.lower())))
   assert hub.requests == []
 
 
@@ -141,7 +141,7 @@ def test_a_broken_download_resumes_in_the_next_run(hub):
   hub.fault = "cut"
   with pytest.raises(Failure, match="again to resume"):
     locate(ModelChoice())
-  assert not is_here(ModelChoice())
+  assert not is_on_disk(ModelChoice())
   hub.fault, hub.requests = None, []
   assert is_the_miniature(locate(ModelChoice()))
   [start] = [start for method, _, name, start in hub.requests if (method, name) == ("GET", WEIGHTS)]
@@ -222,7 +222,7 @@ def test_a_cut_file_with_no_mark_is_fetched_again(hub, name, unmark):
   root = locate(ModelChoice()).dit.folder.parent
   for mark in list(root.rglob(".*.digest")):
     unmark(mark)
-  assert is_here(ModelChoice())
+  assert is_on_disk(ModelChoice())
   (root / name).write_bytes((whole := (root / name).read_bytes())[:-100])
   hub.requests.clear()
   locate(ModelChoice())

@@ -13,7 +13,7 @@ from tests.material import rel_rmse
 
 def test_a_new_caption_runs_only_kernels_that_are_already_compiled(engine):
   def kernels(caption):
-    with internals.watching() as submissions:
+    with internals.watch_launches() as submissions:
       latents = engine.compose(engine.condition(Prompt(caption), "repaint", 20), 500, 1, source=engine.checkpoint.silence[:300])
       next(engine.decode(latents, 276))
     return {kernel.source for submission in submissions for kernel in submission}

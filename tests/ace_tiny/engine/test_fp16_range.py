@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.engine.engine import Engine
-from ace_tiny.kernels.matrix import HALF_MAX
+from ace_tiny.kernels.plain import HALF_MAX
 from tests.material import MINIATURE, case, rel_rmse
 
 FACTORS = {

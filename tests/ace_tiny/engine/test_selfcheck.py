@@ -16,7 +16,7 @@ from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes
 from ace_tiny.engine import selfcheck
 from ace_tiny.engine.engine import Engine
-from ace_tiny.kernels.ggml_blocks import FORMATS
+from ace_tiny.kernels.quantization import FORMATS
 from tests.material import case
 
 CHOICE = ModelChoice("miniature", precision="fp32")

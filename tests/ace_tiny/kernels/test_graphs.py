@@ -54,8 +54,8 @@ def test_a_slice_is_refused(ops):
 def test_a_warmup_leaves_a_graph_that_works(ops):
   calls = []
   double = ops.capture(lambda x: calls.append(1) or x * 2)
-  with ops.rehearsal():
+  with ops.warmup():
     double(ops.floats(np.array([1, 2])))
-  with internals.watching() as submissions:
+  with internals.watch_launches() as submissions:
     assert double(ops.floats(np.array([3, 4]))).tolist() == [6, 8]
   assert len(calls) == len(submissions) == 1

@@ -4,7 +4,7 @@ from msgspec.structs import asdict, replace
 
 from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.planner.planner import Planner
-from ace_tiny.progress import watched
+from ace_tiny.progress import cancellable
 from tests.ace_tiny.planner import oracle
 from tests.material import case, rel_rmse
 
@@ -87,7 +87,7 @@ def test_cancelling_stops_at_once_and_leaves_the_planner_fit(planner, stage):
   request, seen = replace(KNOWN, bpm=0), []
   before = planner.plan(request)
   with pytest.raises(Cancelled):
-    planner.plan(request, watched(lambda *at: seen.append(at[:2]), lambda: seen[-1] == (stage, 2)))
+    planner.plan(request, cancellable(lambda *at: seen.append(at[:2]), lambda: seen[-1] == (stage, 2)))
   assert seen[-1] == (stage, 2) and planner.plan(request) == before
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ace_tiny import BadInput
-from ace_tiny.training.dataset import find
+from ace_tiny.training.dataset import find_clips
 
 TAGS = {"caption": "Calm, slow piano", "bpm": 90, "keyscale": "F# minor"}
 
@@ -14,7 +14,7 @@ TAGS = {"caption": "Calm, slow piano", "bpm": 90, "keyscale": "F# minor"}
 def tags_with(folder, files):
   for name, text in {"Café.WAV": "", **files}.items():
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-  return {clip.name: clip.tags for clip in find(folder).clips}
+  return {clip.name: clip.tags for clip in find_clips(folder).clips}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_song_txt_is_read_once(tmp_path, monkeypatch, text):
   (tmp_path / "song.txt").write_text(text)
   opened, open_path = [], Path.open
   monkeypatch.setattr(Path, "open", lambda path, *args, **kwargs: opened.append(path.name) or open_path(path, *args, **kwargs))
-  find(tmp_path)
+  find_clips(tmp_path)
   assert opened == ["song.txt"]
 
 
@@ -98,12 +98,12 @@ def test_song_txt_is_read_once(tmp_path, monkeypatch, text):
 def test_the_official_data_set_gives_the_caption_that_its_trainer_uses(tmp_path, settings, sample, caption):
   sample = {"audio_path": "D:\\music\\Café.WAV", "caption": "dusty", "genre": "hip hop", "keyscale": "unknown"} | sample
   tags_with(tmp_path, {"set.json": json.dumps({"metadata": {"custom_tag": "zxq"} | settings, "samples": [sample]})})
-  assert find(tmp_path).clips[0].prompt({}, None).caption == caption
+  assert find_clips(tmp_path).clips[0].prompt({}, None).caption == caption
 
 
 def test_a_trigger_word_joins_a_caption_from_anywhere(tmp_path):
   tags_with(tmp_path, {"set.csv": "file,custom_tag\nCafé,zxq"})
-  [clip] = find(tmp_path).clips
+  [clip] = find_clips(tmp_path).clips
   assert (clip.prompt({"caption": "heard"}, None).caption, clip.prompt({}, "typed").caption) == ("zxq, heard", "zxq, typed")
 
 
@@ -130,7 +130,7 @@ def test_a_doubtful_table_is_refused(tmp_path, table, cause):
 
 def test_what_is_given_wins_over_what_is_guessed(tmp_path):
   tags_with(tmp_path, {"Café.txt": "piano", "Café.lyrics.txt": "la la", "night_drive-2.flac": "", "._night.flac": ""})
-  given, bare = find(tmp_path).clips
+  given, bare = find_clips(tmp_path).clips
   prompt = given.prompt({"caption": "guessed", "lyrics": "guessed", "bpm": 70}, "for all")
   assert (prompt.caption, prompt.lyrics, prompt.bpm) == ("piano", "la la", 70)
   assert [bare.prompt(*sources).caption for sources in (({}, None), ({"caption": "guessed"}, None))] == [

@@ -8,8 +8,7 @@ from aiohttp import web
 
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.web.address import ListenAddress
-from ace_tiny.web.guard import guarded_app
-from ace_tiny.web.page import add_page
+from ace_tiny.web.app import add_page, guarded_app
 from tests.web import connected
 
 TOKEN = "sixteen-letters-or-more"

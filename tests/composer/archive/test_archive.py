@@ -23,8 +23,8 @@ from ace_tiny.prompt import Prompt
 from composer import Client, events
 from composer.archive import writer
 from composer.archive.reader import DamagedArchive, read_takes, sounding_takes
-from composer.archive.resume import last_take, left_off
-from composer.archive.schema import Music, Segment, append
+from composer.archive.resume import last_take, resume_point
+from composer.archive.schema import MusicOptions, Segment, append
 from composer.archive.writer import ArchiveWriter
 from composer.cli.resume import resumption
 from composer.protocol.control import Steer
@@ -119,7 +119,7 @@ def test_the_files_need_no_reader_of_ours(played):
 def test_the_first_version_opens(replay):
   code, report, _ = replay(SAMPLE)
   assert (code, report["takes"], report["whole"], report["pcm_sha256"]) == (0, 2, True, SAMPLE_SHA256)
-  resumed, prompt = left_off(sounding_takes(SAMPLE)[-1])
+  resumed, prompt = resume_point(sounding_takes(SAMPLE)[-1])
   assert (resumed.rows.shape, prompt.caption, prompt.bpm) == ((300, 3), "calm", 90)
 
 
@@ -167,7 +167,7 @@ def test_a_log_that_makes_no_sense_is_refused(tmp_path, old, new):
   archive = shutil.copytree(SAMPLE, tmp_path / "sample")
   (archive / "log.jsonl").write_text((SAMPLE / "log.jsonl").read_text().replace(old, new))
   with pytest.raises((BadInput, DamagedArchive), match="Restore"):
-    left_off(sounding_takes(archive)[-1])
+    resume_point(sounding_takes(archive)[-1])
 
 
 def test_what_is_no_archive_of_this_version_is_refused(archive, replay, tmp_path):
@@ -218,7 +218,7 @@ def test_one_command_line_serves_every_start_and_resumes_the_state(replay, tmp_p
 
 
 def resumed_opening(take, **named):
-  _, score, _ = resumption(take, Music(**named), None)
+  _, score, _ = resumption(take, MusicOptions(**named), None)
   return score.opening.prompt.caption, score.opening.role, score.opening.state, list(score.states)
 
 
@@ -230,12 +230,12 @@ def test_a_restart_keeps_what_was_steered_unless_the_command_line_names_somethin
     )
     return replace(take, opened=msgspec.structs.replace(take.opened, music=music), events=[*take.events, steered])
 
-  take = take_of(Music(prompt=Prompt(CALM)), caption="wild", role="verse")
+  take = take_of(MusicOptions(prompt=Prompt(CALM)), caption="wild", role="verse")
   assert resumed_opening(take) == resumed_opening(take, prompt=Prompt(CALM)) == ("wild", "verse", None, [])
   assert resumed_opening(take, role="bridge") == ("wild", "bridge", None, [])
   assert resumed_opening(take, prompt=Prompt("new")) == ("new", "auto", None, [])
   (score := tmp_path / "s.toml").write_text('[states.one]\ncaption = "first"\n[states.two]\ncaption = "reworded"')
-  take = take_of(Music(score=str(score)), caption="second", state="two")
+  take = take_of(MusicOptions(score=str(score)), caption="second", state="two")
   assert resumed_opening(take) == resumed_opening(take, score=str(score)) == ("reworded", "auto", "two", ["one", "two"])
   assert resumed_opening(take, state="one")[2] == "one"
   score.unlink()
@@ -252,7 +252,7 @@ def test_resume_stays_clear_of_the_outro(archive):
   (take,) = read_takes(archive)
   assert [section.role for section in take.of(events.Spliced)] == ["intro", "verse", "outro"]
   verse = load_file(archive / "latents/001-000002.safetensors")["latents"]
-  assert np.array_equal(left_off(take)[0].rows, verse[-324:-24])
+  assert np.array_equal(resume_point(take)[0].rows, verse[-324:-24])
 
 
 def test_damaged_latents_give_a_fresh_opening_and_nothing_stored_is_lost(archive, played, replay, tmp_path):
@@ -278,7 +278,7 @@ def test_a_restart_on_a_full_disk_plays_without_the_archive(archive):
 @pytest.mark.parametrize("table", ["", "[states.other]\ncaption = 'other'\n[states.one]\n"])
 def test_a_restart_obeys_an_edited_score_and_else_keeps_what_was_steered(table, tmp_path):
   def opening():
-    prompt = resumption(read_takes(tmp_path / "a")[0], Music(score=str(score)), None)[1].opening.prompt
+    prompt = resumption(read_takes(tmp_path / "a")[0], MusicOptions(score=str(score)), None)[1].opening.prompt
     return prompt.caption, prompt.bpm, prompt.keyscale
 
   (score := tmp_path / "s.toml").write_text(f"{table}caption = 'old'\nbpm = 80\nkey = 'C major'")

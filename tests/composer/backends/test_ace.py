@@ -14,14 +14,14 @@ from ace_tiny.checkpoint.published import MINIATURE_FOLDER
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer.backends.ace import AceBackend, Conditions
+from composer.backends.ace import AceBackend, CachedConditions
 from composer.backends.base import GEOMETRY, unguarded
 from composer.backends.identity import Identity, read_identity
 from composer.music.roles import ROLES
 from composer.protocol.control import Steer
 from composer.protocol.worker import Compose, Hello
-from tests.composer.identity.test_file import SAMPLE
-from tests.composer.rig import Bench, brief
+from tests.composer.backends.test_identity import SAMPLE
+from tests.composer.rig import Simulation, run_config
 from tests.material import CASES, case, rel_rmse
 
 REQUEST = json.loads((CASES / "requests.json").read_text(encoding="utf-8"))["e2e_continuation"]["request"]
@@ -53,7 +53,7 @@ def ace(engine, tmp_path_factory):
 
 @pytest.mark.parametrize("made", ["now", "by version 1"])
 def test_a_prepared_identity_reproduces_the_official_continuation(engine, ace, cache, monkeypatch, made):
-  conditions = Conditions(engine, unguarded(GEOMETRY))  # The official run had a window of 1000 frames.
+  conditions = CachedConditions(engine, unguarded(GEOMETRY))  # The official run had a window of 1000 frames.
   identity = conditions.identity(PROMPT, {"plain": ""}, None, quiet) if made == "now" else read_identity(SAMPLE)
   want, timbre = case("e2e_continuation"), ace.prepare(Hello(prompt=identity.prompt, identity=identity.to_bytes()), quiet)
   forbid_encoding(engine, monkeypatch)  # so that only the file can be the source
@@ -69,15 +69,15 @@ def test_a_prepared_identity_reproduces_the_official_continuation(engine, ace, c
 
 def test_an_identity_holds_every_row_that_an_instrumental_needs(engine, ace, cache, monkeypatch):
   prompt = Prompt("calm", bpm=90, keyscale="D major")
-  identity = Conditions(engine, GEOMETRY).identity(prompt, ROLES, None, quiet)
+  identity = CachedConditions(engine, GEOMETRY).identity(prompt, ROLES, None, quiet)
   forbid_encoding(engine, monkeypatch)
-  bench = Bench(brief(40, prompt=prompt, role="auto", identity=identity), ace).run()
+  bench = Simulation(run_config(40, prompt=prompt, role="auto", identity=identity), ace).run()
   assert [request.prompt.lyrics for request in bench.requests] == ["[Instrumental]\n[Intro]", "[Instrumental]\n[Outro]"]
 
 
 def test_an_identity_of_version_1_plays_in_the_windows_of_today(ace):
   identity = read_identity(SAMPLE)
-  bench = Bench(brief(40, prompt=identity.prompt, identity=identity), ace).run()
+  bench = Simulation(run_config(40, prompt=identity.prompt, identity=identity), ace).run()
   assert len(bench.pcm) == 40 * 48_000 and {request.window_frames for request in bench.requests} <= {700, 950, 1200}
 
 
@@ -95,24 +95,24 @@ def test_an_identity_for_other_weights_is_refused(ace):
 
 def test_rows_are_encoded_once_or_again_if_garbled_and_a_reference_changes_only_the_timbre(engine, cache):
   stages, roles = [], {"verse": ROLES["verse"]}
-  first = Conditions(engine, GEOMETRY).identity(PROMPT, roles, None, stages.append)
-  again = Conditions(engine, GEOMETRY).identity(PROMPT, roles, None, pytest.fail)
+  first = CachedConditions(engine, GEOMETRY).identity(PROMPT, roles, None, stages.append)
+  again = CachedConditions(engine, GEOMETRY).identity(PROMPT, roles, None, pytest.fail)
   assert stages and all(np.array_equal(first.rows[name], again.rows[name]) for name in first.rows)
   for path in cache.rglob("conditions/*"):
     path.write_bytes(path.read_bytes()[:-64] + b"\xff" * 64)  # which as floats are not finite
-  mended = Conditions(engine, GEOMETRY).identity(PROMPT, roles, None, quiet)
+  mended = CachedConditions(engine, GEOMETRY).identity(PROMPT, roles, None, quiet)
   assert all(np.array_equal(first.rows[name], mended.rows[name]) for name in first.rows)
   reference = 0.1 * np.random.default_rng(0).standard_normal((48_000, 2), np.float32)
   with pytest.MonkeyPatch.context() as patch:  # The VAE's encoder has its own gate, and is slow.
     patch.setattr(engine.codec, "encode", lambda pcm, progress: case("e2e_reference")["reference"][0])
-    other = Identity.from_bytes(Conditions(engine, GEOMETRY).identity(PROMPT, roles, reference, quiet).to_bytes())
+    other = Identity.from_bytes(CachedConditions(engine, GEOMETRY).identity(PROMPT, roles, reference, quiet).to_bytes())
   assert [name for name in first.rows if not np.array_equal(first.rows[name], other.rows[name])] == ["timbre"]
 
 
 @pytest.fixture(scope="module")
 def bench(ace):
   """An opening, an append, three cuts ahead (one with a loose prefix) and an outro."""
-  bench = Bench(brief(seconds=SECONDS, prompt=PROMPT, role="auto"), ace, rtf=0.05)
+  bench = Simulation(run_config(seconds=SECONDS, prompt=PROMPT, role="auto"), ace, rtf=0.05)
   for at_s, change in [(5, Steer(role="chorus")), (7, Steer(role="bridge")), (9, Steer(caption="slow piano", role="auto"))]:
     bench.run(at_s).steering.steer(change, latency_s=0.0)
   assert len(bench.run().sections) >= 6 and not bench.status.rejected_sections + bench.status.reanchors

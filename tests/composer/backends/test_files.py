@@ -11,7 +11,7 @@ from composer.backends import files
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.protocol.control import Steer
 from tests.ace_tiny.audio.test_decoder import by_ffmpeg, sweep
-from tests.composer.rig import RATE, Bench, brief, click, command, levels_db
+from tests.composer.rig import RATE, Simulation, click, command, levels_db, run_config
 
 
 def tone(path, hz, seconds, *, rate=RATE, level=0.2, envelope=([0], [1])):
@@ -42,7 +42,7 @@ def test_tracks_play_in_order_and_round_again_at_one_loudness(tmp_path, caplog):
   tone(tmp_path / "B.flac", 500, 15, level=0.9)
   (tmp_path / "c.mp3").write_text("not music")
   tone(tmp_path / ".hidden/d.wav", 700, 5)
-  bench = Bench(brief(75, seed=0), spec(tmp_path).load()).run()
+  bench = Simulation(run_config(75, seed=0), spec(tmp_path).load()).run()
   assert pitches_hz(bench.pcm) == ([300] * 20 + [500] * 15) * 2 + [300] * 5
   assert click(bench.pcm[RATE:]) < 0.01
   assert np.ptp(levels_db(bench.pcm, 1.0)[1:-2]) < 2
@@ -52,14 +52,14 @@ def test_tracks_play_in_order_and_round_again_at_one_loudness(tmp_path, caplog):
 def test_sections_join_into_the_recording_itself(tmp_path):
   noise = np.random.default_rng(0).normal(0, 0.1, (100 * RATE, 2)).astype(np.float32)
   soundfile.write(tmp_path / "noise.wav", noise, RATE, "FLOAT")
-  pcm = Bench(brief(70), spec(tmp_path).load()).run().spliced("pcm")
+  pcm = Simulation(run_config(70), spec(tmp_path).load()).run().spliced("pcm")
   np.testing.assert_allclose(pcm, noise[: len(pcm)] * (pcm[0, 0] / noise[0, 0]), atol=1e-6)
 
 
 def test_silence_and_fade_outs_do_not_stop_it(tmp_path):
   tone(tmp_path / "a.flac", 300, 70, envelope=([3, 3.1, 10, 10.1, 40, 40.1, 50, 60], [0, 1, 1, 0, 0, 1, 1, 0]))
   tone(tmp_path / "b.flac", 300, 5, level=0)
-  bench = Bench(brief(90), spec(tmp_path).load()).run()
+  bench = Simulation(run_config(90), spec(tmp_path).load()).run()
   assert (bench.status.rejected_sections, bench.status.fallback_loops) == (0, 0)
   assert levels_db(bench.pcm, 1.0)[:-1].min() > -50
 
@@ -67,7 +67,7 @@ def test_silence_and_fade_outs_do_not_stop_it(tmp_path):
 def test_a_caption_that_names_a_subfolder_plays_it(tmp_path):
   tone(tmp_path / "Calm/a.flac", 300, 40)
   tone(tmp_path / "boss_fight/a.flac", 500, 40)
-  bench = Bench(brief(30, prompt=Prompt("calm, with no boss fight")), spec(tmp_path).load(), rtf=0.02).run(10)
+  bench = Simulation(run_config(30, prompt=Prompt("calm, with no boss fight")), spec(tmp_path).load(), rtf=0.02).run(10)
   bench.steering.steer(Steer(caption="Boss Fight!"), 0.0)
   heard = pitches_hz(bench.run().pcm)
   assert (heard[:10], heard[14:], click(bench.pcm[RATE:]) < 0.01) == ([300] * 10, [500] * 16, True)

@@ -9,7 +9,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.protocol.worker import Compose
-from tests.composer.rig import RATE, Bench, brief
+from tests.composer.rig import RATE, Simulation, run_config
 from tests.material import rel_rmse
 
 FRAME = 1920
@@ -82,7 +82,7 @@ def test_a_continuation_is_the_pipelines_own_after_the_kept_sound(checkpoint, ba
 
 
 def test_it_plays_through_the_daemon_with_no_seam_in_the_timeline(backend):
-  bench = Bench(brief(65), backend).run()
+  bench = Simulation(run_config(65), backend).run()
   assert (bench.status.seconds, bench.status.sections, bench.status.rejected_sections) == (65, 3, 0)
   assert np.array_equal(bench.spliced("pcm").ravel(), bench.spliced("state").ravel())
   assert backend.provenance()["backend"] == "sa3"

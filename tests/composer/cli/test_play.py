@@ -16,7 +16,7 @@ import soundfile
 
 from ace_tiny.cli.main import run
 from composer import Client
-from tests.composer.identity.test_file import SAMPLE
+from tests.composer.backends.test_identity import SAMPLE
 from tests.composer.rig import CALM, PATIENCE_S, RATE, command, first_heard_s, heard, is_gone, levels_db, until
 from tests.material import ROOT
 
@@ -91,7 +91,7 @@ import os, time
 steady = time.monotonic
 time.monotonic = lambda: steady() + 1000 * os.path.exists(os.path.join(os.path.dirname(__file__), "woken"))
 from evidence.soak import tone_backend
-tone_backend.load = lambda spec: tone_backend.Scripted(rtf=0.07)
+tone_backend.load = lambda spec: tone_backend.ToneBackend(rtf=0.07)
 """
 
 
@@ -133,8 +133,8 @@ def test_a_run_of_loops_fails_but_one_that_was_stopped_is_not_started_again(cach
 
 def test_what_a_remote_worker_cuts_from_a_prompt_is_told_by_play(cache, runtime, tmp_path):
   code = (
-    "from ace_tiny.checkpoint.tokenizer import log\nfrom evidence.soak.tone_backend import Scripted\n"
-    "Scripted.prepare = lambda self, hello, progress: log.warning('Shortened %s.', hello.prompt.caption)"
+    "from ace_tiny.checkpoint.tokenizer import log\nfrom evidence.soak.tone_backend import ToneBackend\n"
+    "ToneBackend.prepare = lambda self, hello, progress: log.warning('Shortened %s.', hello.prompt.caption)"
   )
   with (
     command("worker", "--bind", f"{runtime}/w", env=with_sitecustomize(tmp_path, code)),

@@ -7,12 +7,12 @@ import soundfile
 from ace_tiny.audio.files import read_audio
 from composer import events
 from composer.backends.files import FilesBackend
-from composer.drive.events import DriveEvent
-from composer.drive.feeds import RecordedFeed, watch, without_rests
+from composer.drive.event_feeds import RecordedFeed, detect_events, without_rests
+from composer.drive.schema import DriveEvent
 from composer.protocol.control import Steer
 from tests import band
 from tests.composer.drive.roads import readings
-from tests.composer.rig import RATE, WILD, Bench, brief, levels_db
+from tests.composer.rig import RATE, WILD, Simulation, levels_db, run_config
 
 BPM = 113
 
@@ -27,7 +27,7 @@ def song(tmp_path_factory):
 def scored(script, backend=None, rtf=0.77, until_s=np.inf, role="auto"):
   """The PCM has four columns: the music's, and then the gestures'."""
   feed = RecordedFeed(without_rests(line if isinstance(line, DriveEvent) else DriveEvent(*line) for line in script))
-  sim = Bench(brief(role=role), backend, rtf, feed)
+  sim = Simulation(run_config(role=role), backend, rtf, feed)
   sim.mixer.block = lambda: np.hstack([stems := sim.mixer.stems(), np.zeros((len(stems), 4 - stems.shape[1]), np.float32)])
   return sim.run(until_s)
 
@@ -117,7 +117,7 @@ def test_changing_everything_after_a_time_leaves_the_sound_before_it(at_s):
   drive = readings(left_blinker=lambda t: 2 < t < 33)
   wild = readings([(5, 30, -200), (55, 30, 300)], right_blinker=lambda t: True, alert=lambda t: t % 1 < 0.6)
   forked = [reading for reading in drive if reading.t <= at_s] + [reading for reading in wild if reading.t > at_s]
-  one, other = (scored(watch(each).events, rtf=0.2, until_s=at_s + 2).pcm for each in (drive, forked))
+  one, other = (scored(detect_events(each).events, rtf=0.2, until_s=at_s + 2).pcm for each in (drive, forked))
   mark = round(at_s * RATE)
   assert one[:mark, 2:].any() and np.array_equal(one[:mark], other[:mark])
   assert not np.array_equal(one[mark : mark + RATE], other[mark : mark + RATE])

@@ -6,19 +6,19 @@ import pytest
 from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
 from composer.daemon.on_demand import sections
-from evidence.soak.tone_backend import Scripted
-from tests.composer.rig import CALM, RATE, WILD, Bench, brief, click, faulty, first_heard_s, levels_db
+from evidence.soak.tone_backend import ToneBackend
+from tests.composer.rig import CALM, RATE, WILD, Simulation, click, faulty, first_heard_s, levels_db, run_config
 
 
 def test_it_makes_the_samples_that_play_makes():
-  streamed = np.concatenate(list(itertools.islice(sections(Scripted(), itertools.repeat(Prompt(CALM)), seed=7), 4)))
+  streamed = np.concatenate(list(itertools.islice(sections(ToneBackend(), itertools.repeat(Prompt(CALM)), seed=7), 4)))
   assert len(streamed) > 100 * RATE
-  assert np.array_equal(streamed, Bench(brief(role="auto")).run(120).pcm[: len(streamed)])
+  assert np.array_equal(streamed, Simulation(run_config(role="auto")).run(120).pcm[: len(streamed)])
 
 
 def test_each_prompt_is_taken_when_its_section_is_asked_for_and_cuts_into_no_other():
   prompts = iter([Prompt(CALM), Prompt(WILD), Prompt(CALM)])
-  first, second = itertools.islice(sections(Scripted(), prompts, seed=1), 2)
+  first, second = itertools.islice(sections(ToneBackend(), prompts, seed=1), 2)
   assert next(prompts).caption == CALM
   assert first_heard_s(np.concatenate([first, second]), f"{WILD}, verse, steady groove, medium energy") == pytest.approx(
     30, abs=0.1
@@ -31,6 +31,6 @@ def test_silence_is_cut_off_or_tried_again_and_the_stream_ends_in_a_fade(tmp_pat
 
 
 def test_no_prompt_gives_no_sound_and_a_model_that_stays_silent_is_a_failure():
-  assert not list(sections(Scripted(), [], seed=0))
+  assert not list(sections(ToneBackend(), [], seed=0))
   with pytest.raises(Failure, match="unfit"):
-    next(sections(Scripted(level=0), [Prompt(CALM)], seed=0))
+    next(sections(ToneBackend(level=0), [Prompt(CALM)], seed=0))

@@ -15,9 +15,8 @@ from ace_tiny.system.child_process import ChildProcess
 from composer import Client, events
 from composer.daemon.supervisor import RemoteWorker
 from composer.music import section_checks
-from composer.protocol.addresses import control_address
 from composer.protocol.control import Command
-from composer.protocol.sockets import Server
+from composer.protocol.sockets import Server, control_address
 from composer.status import StatusTracker
 from composer.worker.deadlines import Deadlines
 from composer.worker.service import WorkerSpec
@@ -25,19 +24,19 @@ from tests.composer.rig import (
   PATIENCE_S,
   RATE,
   WILD,
-  Recorder,
-  brief,
+  EventRecorder,
   click,
   faulty,
   first_heard_s,
   heard,
   levels_db,
+  run_config,
   running,
   session,
   until,
 )
 
-QUICK = Deadlines(silence_s=6, loading_s=3, least_step_s=2, first_back_off_s=0.01)
+QUICK = Deadlines(silence_s=6, loading_s=3, min_step_s=2, first_back_off_s=0.01)
 
 
 def children():
@@ -45,10 +44,10 @@ def children():
 
 
 def test_crashes_hangs_and_freezes_change_nothing_that_is_heard(tmp_path):
-  clean = session(brief(100), out=tmp_path / "clean.flac").run()
-  log = Recorder()
+  clean = session(run_config(100), out=tmp_path / "clean.flac").run()
+  log = EventRecorder()
   worker = faulty({0: ["hang"], 2: ["hang"], 3: ["crash"], 4: ["freeze"]}, tmp_path / "marks")
-  status = session(brief(100), worker, deadlines=QUICK, listeners=(log,)).run()
+  status = session(run_config(100), worker, deadlines=QUICK, listeners=(log,)).run()
   assert len(list((tmp_path / "marks").iterdir())) == 4 <= status.worker_restarts
   assert [event.graphs for event in log.of(events.WorkerStarted)][:3] == [True, True, False]
   assert (status.passed, status.seconds, status.sections) == (True, 100, clean.sections)
@@ -61,21 +60,21 @@ def test_crashes_hangs_and_freezes_change_nothing_that_is_heard(tmp_path):
 def test_a_worker_that_never_starts_is_given_up_on_and_the_old_file_stays(tmp_path):
   (tmp_path / "out.wav").write_text("old")
   with pytest.raises(Failure, match="5 times in a row"):
-    session(brief(10), faulty({0: ["crash"] * 9}, tmp_path / "marks"), out=tmp_path / "out.wav").run()
+    session(run_config(10), faulty({0: ["crash"] * 9}, tmp_path / "marks"), out=tmp_path / "out.wav").run()
   assert sorted(path.name for path in tmp_path.iterdir()) == ["marks", "out.wav"]
   assert (tmp_path / "out.wav").read_text() == "old" and not children()
 
 
 def test_a_run_that_fails_midway_keeps_what_it_played(tmp_path):
   worker = faulty({serial: ["silence"] for serial in range(3, 20)}, tmp_path / "marks")
-  status = session(brief(900), worker, out=tmp_path / "out.flac", assumed_rtf=0.1).run()
+  status = session(run_config(900), worker, out=tmp_path / "out.flac", assumed_rtf=0.1).run()
   assert not status.passed and "unfit" in status.error
   assert soundfile.info(tmp_path / "out.flac").frames == round(status.seconds * RATE) > 20 * RATE
 
 
 def test_paced_music_goes_on_through_a_frozen_worker_and_bad_messages_and_obeys_a_client(tmp_path):
   client = Client()
-  with running(session(brief(), out=tmp_path / "out.flac", realtime=True, deadlines=QUICK)) as last:
+  with running(session(run_config(), out=tmp_path / "out.flac", realtime=True, deadlines=QUICK)) as last:
     frozen = heard(0.5).worker_pid
     os.kill(frozen, signal.SIGSTOP)
     with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
@@ -107,16 +106,18 @@ def test_a_remote_worker_may_drop_and_come_back_and_serves_one_daemon(runtime, t
   spec = WorkerSpec(f"ipc://{runtime}/remote", faulty({3: ["crash"]}, tmp_path), Deadlines())
   workers = [ChildProcess("composer.worker", spec)]
   try:
-    with running(session(brief(100), RemoteWorker(spec.address))) as last:
+    with running(session(run_config(100), RemoteWorker(spec.address))) as last:
       until(lambda: Client().status().sections)
       until(lambda: workers[0].exit_code)
       workers.append(ChildProcess("composer.worker", spec))
       status = last.result(PATIENCE_S)
-    assert status.worker_restarts >= 1 and status.pcm_sha256 == session(brief(100), RemoteWorker(spec.address)).run().pcm_sha256
-    with running(session(brief(), RemoteWorker(spec.address), realtime=True)):
+    assert (
+      status.worker_restarts >= 1 and status.pcm_sha256 == session(run_config(100), RemoteWorker(spec.address)).run().pcm_sha256
+    )
+    with running(session(run_config(), RemoteWorker(spec.address), realtime=True)):
       heard(0.1)
       with pytest.raises(Failure, match="serving another"):
-        session(brief(1), RemoteWorker(spec.address)).run()
+        session(run_config(1), RemoteWorker(spec.address)).run()
   finally:
     for worker in workers:
       worker.end(0)
@@ -124,7 +125,7 @@ def test_a_remote_worker_may_drop_and_come_back_and_serves_one_daemon(runtime, t
 
 def test_an_absent_remote_worker_is_named(runtime):
   with pytest.raises(Failure, match="No worker answers at ipc"):
-    session(brief(1), RemoteWorker(f"ipc://{runtime}/absent"), deadlines=Deadlines(silence_s=0.5)).run()
+    session(run_config(1), RemoteWorker(f"ipc://{runtime}/absent"), deadlines=Deadlines(silence_s=0.5)).run()
 
 
 def test_a_client_with_no_daemon_says_so():
@@ -145,7 +146,7 @@ def test_status_is_answered_while_the_daemon_is_busy_with_a_section(monkeypatch)
 
   analysed, busy, answered = section_checks.analysed, threading.Event(), threading.Event()
   monkeypatch.setattr(section_checks, "analysed", slowly)
-  with running(session(brief(1))):
+  with running(session(run_config(1))):
     try:
       assert busy.wait(PATIENCE_S) and Client(timeout_s=PATIENCE_S / 2).status().seed == 7
     finally:

@@ -9,8 +9,8 @@ from composer.music import section_checks
 from composer.music.roles import ROLES
 from composer.music.score import read_score
 from composer.protocol.control import Steer, Stop
-from evidence.soak.tone_backend import Scripted
-from tests.composer.rig import RATE, WILD, Bench, brief, click, faulty, first_heard_s, levels_db
+from evidence.soak.tone_backend import ToneBackend
+from tests.composer.rig import RATE, WILD, Simulation, click, faulty, first_heard_s, levels_db, run_config
 
 
 def steer(sim, **changes):
@@ -19,7 +19,7 @@ def steer(sim, **changes):
 
 @pytest.mark.parametrize("rtf", [0.02, 0.2])
 def test_a_new_caption_cuts_ahead_and_is_heard_when_promised(rtf):
-  sim = Bench(brief(), rtf=rtf).run(10)
+  sim = Simulation(run_config(), rtf=rtf).run(10)
   asked_s, promised_s = sim.mixer.played / RATE, steer(sim, caption=WILD)
   delay_s = first_heard_s(sim.run(60).pcm, WILD) - asked_s
   assert delay_s == pytest.approx(promised_s, abs=0.1)
@@ -28,7 +28,7 @@ def test_a_new_caption_cuts_ahead_and_is_heard_when_promised(rtf):
 
 
 def test_a_slow_worker_takes_the_change_at_its_next_append():
-  sim = Bench(brief(), rtf=0.9).run(30)
+  sim = Simulation(run_config(), rtf=0.9).run(30)
   serial = sim.scheduler.requests.pending.request.serial
   asked_s, promised_s = sim.mixer.played / RATE, steer(sim, caption=WILD)
   assert first_heard_s(sim.run(100).pcm, WILD) - asked_s == pytest.approx(promised_s, abs=0.1)
@@ -36,7 +36,7 @@ def test_a_slow_worker_takes_the_change_at_its_next_append():
 
 
 def test_a_role_keeps_the_whole_prefix_and_a_caption_does_not():
-  sim = Bench(brief(), rtf=0.05).run(15)
+  sim = Simulation(run_config(), rtf=0.05).run(15)
   steer(sim, role="Pre-Chorus")
   assert (len(sim.requests[-1].prefix), sim.requests[-1].prompt.caption) == (300, f"calm, {ROLES['prechorus']}")
   steer(sim, bpm=140, key="E minor")
@@ -48,7 +48,7 @@ def test_a_role_keeps_the_whole_prefix_and_a_caption_does_not():
 
 
 def test_a_burst_collapses_to_its_last_command():
-  sim = Bench(brief(), rtf=0.05).run(5)
+  sim = Simulation(run_config(), rtf=0.05).run(5)
   for caption in ("one", "two", "three", WILD):
     steer(sim, caption=caption)
   assert {event.caption for event, _ in sim.run(20).sections} == {"calm", WILD}
@@ -56,7 +56,7 @@ def test_a_burst_collapses_to_its_last_command():
 
 @pytest.mark.parametrize("rtf", [0.2, 0.3])
 def test_a_correction_during_a_refill_replaces_the_command_and_is_heard_when_promised(rtf):
-  sim, second = Bench(brief(), rtf=rtf), 1
+  sim, second = Simulation(run_config(), rtf=rtf), 1
   while not sim.run(second).scheduler.requests.pending:
     second += 1
   steer(sim, caption="oops")
@@ -66,7 +66,7 @@ def test_a_correction_during_a_refill_replaces_the_command_and_is_heard_when_pro
 
 
 def test_a_change_that_waits_for_the_first_cut_of_a_run_is_heard_when_promised():
-  sim = Bench(brief(), rtf=0.3)
+  sim = Simulation(run_config(), rtf=0.3)
   steer(sim.run(29), caption="one")
   steer(sim.run(30), caption="two")
   promised_s = steer(sim.run(33), caption=WILD)
@@ -75,7 +75,7 @@ def test_a_change_that_waits_for_the_first_cut_of_a_run_is_heard_when_promised()
 
 @pytest.mark.parametrize("rtf", [0.1, 0.4, 0.8])
 def test_ceaseless_steering_never_drains_the_buffer(rtf):
-  sim = Bench(brief(), rtf=rtf)
+  sim = Simulation(run_config(), rtf=rtf)
   for second in range(1, 120, 2):
     steer(sim.run(second), caption=f"take {second}")
   assert not sim.status.fallback_loops and sim.status.caption.startswith("take")
@@ -83,7 +83,7 @@ def test_ceaseless_steering_never_drains_the_buffer(rtf):
 
 def test_tempo_steering_that_is_faster_than_composing_is_heard_and_leaves_a_buffer():
   """The shortest cut is 12 s, and takes 1.08 s."""
-  sim = Bench(brief(), rtf=0.09)
+  sim = Simulation(run_config(), rtf=0.09)
   for second in range(1, 46):
     steer(sim.run(second), bpm=90 + second)
   heard = {sim.requests[event.serial - 1].prompt.bpm for event, _ in sim.sections}
@@ -91,7 +91,7 @@ def test_tempo_steering_that_is_faster_than_composing_is_heard_and_leaves_a_buff
 
 
 def test_a_change_that_waits_for_a_burst_to_land_is_heard_when_promised():
-  sim = Bench(brief(), rtf=0.1)
+  sim = Simulation(run_config(), rtf=0.1)
   for second in (6, *range(12, 22)):  # The first shows how long a cut takes.
     steer(sim.run(second), bpm=90 + second)
     if sim.requests[-1].prompt.bpm != 90 + second:
@@ -105,7 +105,7 @@ def test_what_is_coming_is_all_that_has_yet_to_land():
   def coming():
     return (change := sim.steering.coming(0.0)) and (change.text, change.state, change.role)
 
-  sim = Bench(brief(score=read_score("adventure", None, ROLES)), rtf=0.05).run(3)
+  sim = Simulation(run_config(score=read_score("adventure", None, ROLES)), rtf=0.05).run(3)
   assert coming() is None
   steer(sim, state="battle")
   assert coming() == ("battle", "battle", None)
@@ -115,7 +115,7 @@ def test_what_is_coming_is_all_that_has_yet_to_land():
 
 
 def test_a_worker_that_reloads_gets_no_promise_and_its_cut_is_aimed_again():
-  sim = Bench(brief(), rtf=0.05).run(5)
+  sim = Simulation(run_config(), rtf=0.05).run(5)
   sim.scheduler.on_lost()
   assert steer(sim, caption=WILD) is None and sim.steering.coming(0.0).text == WILD
   sim.clock.rtf = 100
@@ -128,7 +128,7 @@ def test_a_worker_that_reloads_gets_no_promise_and_its_cut_is_aimed_again():
 
 
 def test_a_splice_that_comes_late_is_refused_and_the_old_music_goes_on():
-  sim = Bench(brief(), rtf=0.05).run(5)
+  sim = Simulation(run_config(), rtf=0.05).run(5)
   steer(sim, caption=WILD)
   sim.clock.rtf = 0.3
   sim.run(45)
@@ -137,20 +137,20 @@ def test_a_splice_that_comes_late_is_refused_and_the_old_music_goes_on():
 
 
 def test_a_cut_that_falls_silent_early_does_not_replace_the_buffer():
-  class Halting(Scripted):
+  class Halting(ToneBackend):
     def compose(self, request, progress):
       state, pcm = super().compose(request, progress)
       pcm[6 * RATE :] *= request.serial != 3
       return state, pcm
 
-  sim = Bench(brief(), Halting(), rtf=0.25).run(10)
+  sim = Simulation(run_config(), Halting(), rtf=0.25).run(10)
   steer(sim, role="chorus")
   assert (sim.run(40).status.rejected_sections, sim.status.fallback_loops, sim.status.role) == (1, 0, "chorus")
 
 
 def test_a_state_sets_the_music_and_plays_its_stinger_once():
   def played(*states):
-    sim = Bench(brief(score=read_score("adventure", None, ROLES)), rtf=0.05).run(3)
+    sim = Simulation(run_config(score=read_score("adventure", None, ROLES)), rtf=0.05).run(3)
     sim.asked_s = sim.mixer.played / RATE
     for state in states:
       steer(sim, state=state)
@@ -165,16 +165,16 @@ def test_a_state_sets_the_music_and_plays_its_stinger_once():
 
 @pytest.mark.parametrize("bad", [{"role": "solo"}, {"state": "battle"}, {"event": "boom"}, {"caption": " "}, {"key": "banana"}])
 def test_a_refused_command_changes_nothing(bad):
-  sim = Bench(brief(), rtf=0.05).run(1)
+  sim = Simulation(run_config(), rtf=0.05).run(1)
   with pytest.raises(BadInput):
     steer(sim, gain_db=-20, bpm=90, **bad)
-  assert np.array_equal(sim.run(5).pcm, Bench(brief(), rtf=0.05).run(5).pcm[: len(sim.pcm)])
+  assert np.array_equal(sim.run(5).pcm, Simulation(run_config(), rtf=0.05).run(5).pcm[: len(sim.pcm)])
   assert sim.scheduler.targets.wanted.prompt.bpm is None
 
 
 @pytest.mark.parametrize(("rtf", "outro"), [(0.1, True), (2, False)])
 def test_stop_composes_an_outro_if_there_is_time_and_else_fades(rtf, outro):
-  sim = Bench(brief(), rtf=rtf).run(15)
+  sim = Simulation(run_config(), rtf=rtf).run(15)
   asked_s, reply = sim.mixer.played / RATE, sim.steering.answer(Stop(), 0.0)
   assert reply.outro == outro == (sim.run().status.role == "outro")
   assert len(sim.pcm) / RATE - asked_s == pytest.approx(reply.ends_in_s, abs=0.05)
@@ -183,7 +183,7 @@ def test_stop_composes_an_outro_if_there_is_time_and_else_fades(rtf, outro):
 
 @pytest.mark.parametrize("trouble", ["silent", "late"])
 def test_an_outro_that_fails_gives_way_to_a_fade(tmp_path, trouble):
-  sim = Bench(brief(), faulty({3: ["silence"]} if trouble == "silent" else {}, tmp_path).load(), rtf=0.1).run(15)
+  sim = Simulation(run_config(), faulty({3: ["silence"]} if trouble == "silent" else {}, tmp_path).load(), rtf=0.1).run(15)
   assert sim.steering.answer(Stop(), 0.0).outro
   sim.clock.rtf = 5 if trouble == "late" else 0.1
   assert [event.outro for event in sim.run().events.of(events.Ending)] == [True, False]
@@ -199,7 +199,7 @@ def test_a_cut_allows_for_the_time_that_the_daemon_takes_over_a_section(monkeypa
     sim.clock._played_s = sim.mixer.played / RATE
     return analysed(*arguments)
 
-  analysed, sim = section_checks.analysed, Bench(brief(), rtf=0.005)
+  analysed, sim = section_checks.analysed, Simulation(run_config(), rtf=0.005)
   monkeypatch.setattr(section_checks, "analysed", slowly)
   sim.run(3)
   steer(sim, caption=WILD)

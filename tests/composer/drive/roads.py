@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from composer.drive.feeds import watch
+from composer.drive.event_feeds import detect_events
 from composer.drive.schema import Reading
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 
 RADIUS_M = 6_371_000
 # Seconds, the speed at their end in m/s, and degrees turned to the left.
@@ -58,7 +58,7 @@ def table(path, columns, separator=",", top="", spell=str):
 
 
 def detected(source, *kinds, **options):
-  recording = watch(source) if isinstance(source, list) else DriveLog(source, **options).recording
+  recording = detect_events(source) if isinstance(source, list) else DriveLog(source, **options).recording
   return [event for event in recording.events if event.kind in (kinds or ("curve", "stop", "go", "arrival"))]
 
 

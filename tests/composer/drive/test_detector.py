@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from composer.drive.feeds import watch, without_rests
+from composer.drive.event_feeds import detect_events, without_rests
 from composer.drive.schema import Reading
 from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, detected, readings, road
 
@@ -130,7 +130,7 @@ def test_a_route_that_is_dropped_at_its_end_is_an_arrival_and_elsewhere_a_change
 def test_hours_parked_are_cut_from_the_music_clock(logged):
   trip = readings([(5, 12, 0), (20, 12, 0), (5, 0, 0), (3, 0, 0)], speed=0)
   parked = [Reading(t=t, speed_mps=0.0) for t in range(35, 20_000, 5) if logged]
-  recording = watch([*trip, *parked, *(msgspec.structs.replace(each, t=each.t + 20_000) for each in trip)])
+  recording = detect_events([*trip, *parked, *(msgspec.structs.replace(each, t=each.t + 20_000) for each in trip)])
   cut = [event for event in without_rests(recording.events) if event.kind in ("arrival", "departure", "end")]
   assert [event.kind for event in cut] == ["arrival", "departure", "arrival", "end"]
   assert cut[1].t - cut[0].t == pytest.approx(10) and cut[-1].t == pytest.approx(75 + 237 * logged, abs=3)
@@ -161,7 +161,7 @@ def test_events_are_in_order_and_never_depend_on_later_readings(past, one, other
     ]
 
   now = timed(past)[-1].t
-  each = [list(without_rests(watch(timed(past + future)).events)) for future in (one, other)]
+  each = [list(without_rests(detect_events(timed(past + future)).events)) for future in (one, other)]
   assert all(np.diff([event.t for event in events]).min() > -1e-9 and math.isfinite(events[-1].t) for events in each)
-  before = [[event for event in watch(timed(past + future)).events if event.t < now] for future in (one, other)]
+  before = [[event for event in detect_events(timed(past + future)).events if event.t < now] for future in (one, other)]
   assert before[0] == before[1]

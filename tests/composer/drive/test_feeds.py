@@ -7,10 +7,10 @@ import soundfile
 
 from ace_tiny.errors import BadInput
 from composer import Client
-from composer.drive.feeds import LiveFeed
+from composer.drive.event_feeds import LiveFeed
 from composer.drive.schema import Reading
 from tests.composer.drive.roads import assert_events, readings
-from tests.composer.rig import PATIENCE_S, brief, command, heard, running, session, until
+from tests.composer.rig import PATIENCE_S, command, heard, run_config, running, session, until
 
 
 def test_a_live_drive_gives_the_recordings_events_whatever_its_own_clock_says():
@@ -18,7 +18,7 @@ def test_a_live_drive_gives_the_recordings_events_whatever_its_own_clock_says():
   feed = LiveFeed(clock=lambda: 5000 + now_s)
   for reading in readings():
     now_s, reading.t = reading.t, -reading.t
-    feed.take(reading)
+    feed.put(reading)
     detected += feed.due(now_s)
   assert_events([event for event in detected if event.kind in ("curve", "stop", "go")])
 
@@ -49,7 +49,7 @@ def test_play_follows_a_pipe_and_the_control_socket_and_ends_with_the_pipe(tmp_p
 
 
 def test_an_unpaced_run_takes_no_live_drive():
-  with running(session(brief())):
+  with running(session(run_config())):
     heard(0.1)
     with pytest.raises(BadInput, match="paced"):
       Client().drive(speed_mps=3)

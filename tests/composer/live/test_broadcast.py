@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 
 from ace_tiny.web.address import ListenAddress
-from ace_tiny.web.guard import guarded_app
+from ace_tiny.web.app import guarded_app
 from composer.live import broadcast
 from composer.live.broadcast import AudioStreams
 from evidence.soak.loopback import stall

@@ -30,7 +30,11 @@ def test_real_music_is_measured_rightly_and_passes_the_checks(music):
   assert measure(music).loudness_lufs == pytest.approx(pyloudnorm.Meter(RATE).integrated_loudness(music), abs=0.3)
   assert sounding_samples(measure(music[: 28 * RATE])) == 28 * RATE
   drift = DriftDetector()
-  assert [drift.hear(measure(music[start * RATE :][: 16 * RATE]), "verse") for start in (8, 24, 24)] == [None, None, "repetition"]
+  assert [drift.update(measure(music[start * RATE :][: 16 * RATE]), "verse") for start in (8, 24, 24)] == [
+    None,
+    None,
+    "repetition",
+  ]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,7 @@ def test_a_section_is_kept_up_to_its_silence_or_fade(times_s, gains, may_fade, k
 
 def test_a_change_of_brightness_is_drift_and_steady_sound_is_no_repetition():
   drift, dull = DriftDetector(), 0.2 * np.sin(2 * np.pi * 500 * TIME_S) * [1, 1]
-  assert [drift.hear(measure(pcm), "verse") for pcm in (NOISE, NOISE[::-1], dull)] == [None, None, "brightness"]
+  assert [drift.update(measure(pcm), "verse") for pcm in (NOISE, NOISE[::-1], dull)] == [None, None, "brightness"]
 
 
 def test_each_role_is_judged_against_itself():
@@ -61,7 +65,7 @@ def test_each_role_is_judged_against_itself():
     DriftDetector(),
     [("intro", 0.2), ("verse", 1), ("bridge", 0.3), ("verse", 1.1), ("bridge", 0.3), ("verse", 0.3)],
   )
-  assert [drift.hear(measure(NOISE[: 5 * RATE] * gain), role) for role, gain in played] == [None] * 5 + ["loudness"]
+  assert [drift.update(measure(NOISE[: 5 * RATE] * gain), role) for role, gain in played] == [None] * 5 + ["loudness"]
 
 
 def test_a_chorus_stays_louder_than_a_verse_and_drift_within_a_role_is_undone():
@@ -69,5 +73,5 @@ def test_a_chorus_stays_louder_than_a_verse_and_drift_within_a_role_is_undone():
   for role, gain_db in [("verse", 0), ("chorus", 2), ("verse", -5), ("chorus", 6)]:
     section = measure(pcm := NOISE * 10 ** (gain_db / 20))
     levels.append(pyloudnorm.Meter(RATE).integrated_loudness(pcm) + drift.gain_db(section, role))
-    drift.hear(section, role)
+    drift.update(section, role)
   assert levels == pytest.approx([-14, -13, -15, -13], abs=0.3)

@@ -7,7 +7,7 @@ import zmq
 
 from ace_tiny.errors import BadInput, Failure
 from composer.protocol.control import MAX_COMMAND_BYTES
-from composer.protocol.sockets import AddressInUse, Peer, Server, checked, read_key, runtime_folder, wait
+from composer.protocol.sockets import AddressInUse, Peer, Server, parse_address, read_key, runtime_folder, wait
 from composer.protocol.worker import FromWorker, Ping, ToWorker
 from tests.composer.rig import until
 
@@ -22,7 +22,7 @@ from tests.composer.rig import until
   ],
 )
 def test_addresses_are_read_as_people_write_them(given, address):
-  assert checked(given) == address
+  assert parse_address(given) == address
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_addresses_are_read_as_people_write_them(given, address):
 )
 def test_a_bad_address_is_refused(given, cause):
   with pytest.raises(BadInput, match=cause):
-    checked(given)
+    parse_address(given)
 
 
 def test_a_runtime_folder_that_others_can_open_is_refused():

@@ -8,8 +8,7 @@ import pytest
 import soundfile
 
 from ace_tiny.audio.encoder import AudioEncoder
-from ace_tiny.audio.files import round_to_24_bits
-from ace_tiny.audio.recording import RecordingWriter
+from ace_tiny.audio.files import RecordingWriter, round_to_24_bits
 from ace_tiny.errors import Failure
 from ace_tiny.system.child_process import ChildProcess
 from composer.music.gesture_sounds import VOICES, synthesise

@@ -7,7 +7,7 @@ from composer.protocol.sockets import Peer
 from composer.protocol.worker import Compose, FromWorker, Heartbeat, Hello, Ping, Ready
 from composer.worker.deadlines import Deadlines, StageTimer
 from composer.worker.service import WorkerSpec
-from tests.composer.rig import SCRIPTED, until
+from tests.composer.rig import TONE_BACKEND, until
 
 
 def test_the_deadline_follows_the_speed_of_the_machine():
@@ -28,7 +28,7 @@ def test_the_deadline_follows_the_speed_of_the_machine():
 
 
 def test_a_worker_refuses_bad_requests_and_answers_only_the_last_of_a_burst(runtime):
-  spec = WorkerSpec(f"ipc://{runtime}/w", BackendSpec(SCRIPTED.module, options={"rtf": 0.03}), Deadlines())
+  spec = WorkerSpec(f"ipc://{runtime}/w", BackendSpec(TONE_BACKEND.module, options={"rtf": 0.03}), Deadlines())
   worker = ChildProcess("composer.worker", spec)
 
   def answer(*messages):

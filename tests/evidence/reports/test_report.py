@@ -17,7 +17,7 @@ from composer import events
 from composer.archive import schema
 from composer.archive.schema import TakePaths
 from composer.archive.writer import AudioRecorder
-from composer.drive.events import DriveEvent
+from composer.drive.schema import DriveEvent
 from composer.protocol.renderer import Position
 from composer.protocol.worker import Timing
 from evidence.cli.report import read_runs

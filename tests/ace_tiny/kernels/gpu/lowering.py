@@ -39,7 +39,7 @@ def miniature_step(ops):
   denoiser = Denoiser(Weights(dit, ops, "decoder."), dit.config)
   noise, context, condition = [np.zeros(shape, np.float32) for shape in [(250, 64), (250, 128), (40, dit.config.hidden_size)]]
   ends = []
-  with internals.watching() as submissions:
+  with internals.watch_launches() as submissions:
     denoiser.sample(DitInput(context, condition), noise, Sampling(steps=2), on_step=lambda *_: ends.append(len(submissions)))
   step = [[launch.name for launch in launches if launch.tensor_cores] for launches in submissions[slice(*ends)]]
   return {"submissions": step, "layers": dit.config.num_hidden_layers}

@@ -63,7 +63,7 @@ def test_a_kernel_that_reads_a_view_of_an_input_stays_out_of_the_graph():
   with Context(DEV="NULL"):
     ops = Kernels("fp32")
     run = ops.capture(lambda x: ((x[4:].contiguous() + 1).contiguous().sum(0, keepdim=True).contiguous() * 2).realize())
-    with internals.watching() as submissions:
+    with internals.watch_launches() as submissions:
       run(ops.floats(np.zeros(8)))
   assert list(map(len, submissions)) == [1, 2]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ace_tiny.errors import BadInput
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, detected, road, table
 
 T, V, RATE, HEADING, LATITUDE, LONGITUDE = road(hz=2, east=1)

@@ -6,7 +6,7 @@ import pytest
 
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from tests.composer.drive.roads import assert_events, detected, road, table
 
 T, V, RATE, HEADING, LATITUDE, LONGITUDE = (column.round(7) for column in road(hz=2))

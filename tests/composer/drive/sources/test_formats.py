@@ -14,7 +14,7 @@ from ace_tiny.errors import BadInput
 from composer.drive import bridge
 from composer.drive.schema import Reading
 from composer.drive.sources import live
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from tests.composer.drive.roads import assert_events, detected, road
 from tests.composer.drive.trip import TRIP, TRIP_EVENTS, trip_gpx
 

@@ -3,7 +3,7 @@ import pytest
 
 from ace_tiny.errors import BadInput
 from composer.drive.sources import csv_table
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from tests.composer.drive.roads import ERRAND_EVENTS, assert_events, detected, road
 
 T, V, _, _, LATITUDE, LONGITUDE = road(hz=1)

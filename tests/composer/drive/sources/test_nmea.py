@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ace_tiny.errors import BadInput
-from composer.drive.sources.formats import DriveLog
+from composer.drive.sources.log_files import DriveLog
 from tests.composer.drive.roads import assert_events, detected, road
 
 T, V, _, HEADING, LATITUDE, LONGITUDE = road(hz=1)

@@ -48,7 +48,7 @@ class RecordedDrive:
     return round(self.events[-1].t - end.t, 3)
 
 
-def watch(readings: Iterable[Reading]) -> RecordedDrive:
+def detect_events(readings: Iterable[Reading]) -> RecordedDrive:
   """Detects the events of a whole log.
 
   A long gap is the logger switched off. That shows, as the log's end does, only when the next reading fails to come.
@@ -117,7 +117,7 @@ class LiveFeed:
     if readings is not None:
       threading.Thread(target=self._enqueue, args=(readings,), daemon=True).start()
 
-  def take(self, reading: Reading) -> None:
+  def put(self, reading: Reading) -> None:
     """Takes a reading that a client has sent."""
     self._detect(msgspec.structs.replace(reading, t=self._clock()))
 
@@ -129,7 +129,7 @@ class LiveFeed:
       else:
         self._pending += [*self._detector.close(self._now_t), DriveEvent(self._now_t, "end")]
         self._ended = True
-    self.take(Reading())
+    self.put(Reading())
     events, self._pending = self._pending, []
     return [msgspec.structs.replace(event, t=now_s) for event in events]
 

@@ -17,7 +17,7 @@ OGG_ORDER = {3: [0, 2, 1], 5: [0, 2, 1, 3, 4], 6: [0, 2, 1, 4, 5, 3], 7: [0, 2, 
 EXCERPT_PART_S = 10
 
 
-def conformed(blocks: Iterable[Floats], from_rate: int, to_rate: int, channels: int) -> Iterator[Floats]:
+def resampled(blocks: Iterable[Floats], from_rate: int, to_rate: int, channels: int) -> Iterator[Floats]:
   """Yields the stream at another sample rate and channel count."""
   mixed = (block if block.shape[1] == channels else block @ _mix_matrix(block.shape[1], channels) for block in blocks)
   if from_rate == to_rate:

@@ -8,7 +8,7 @@ from typing import Literal
 from ace_tiny.errors import BadInput
 from composer.drive.columns.headers import parse_column_option
 from composer.drive.columns.inference import infer_readings
-from composer.drive.feeds import watch
+from composer.drive.event_feeds import detect_events
 from composer.drive.schema import Reading
 from composer.drive.sources import nmea, openpilot
 from composer.drive.sources.csv_table import has_header, read_table
@@ -29,9 +29,9 @@ class DriveLog:
   def __init__(self, path: Path, columns: Sequence[str] = (), schema: Path | None = None):
     try:
       self.readings = _reader_for(path, columns, schema)
-      self.recording = watch(self.readings())
+      self.recording = detect_events(self.readings())
       if not self.recording.duration_s:
-        raise BadInput("It holds fewer than two readings with times. Check the format against docs/drive-logs.md.")
+        raise BadInput("It holds fewer than two readings with times. Check the format against docs/reference/drive-logs.md.")
     except OSError as error:
       raise BadInput(f"Cannot read {path}: {error.strerror or error}. Check the name and its permissions.") from error
     except BadInput as error:

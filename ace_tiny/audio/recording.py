@@ -1,3 +1,0 @@
-from ace_tiny.audio.files import (
-  RecordingWriter as RecordingWriter,
-)

@@ -1,1 +1,0 @@
-from ace_tiny.checkpoint.safetensors_writer import copy_with_dit as copy_with_dit

@@ -1,1 +1,0 @@
-from ace_tiny.kernels.cpu.runtime import clang as clang

@@ -1,3 +1,0 @@
-"""Now in guard.py."""
-
-from ace_tiny.web.guard import add_page as add_page

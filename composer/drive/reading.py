@@ -1,2 +1,0 @@
-from composer.drive.schema import Reading as Reading
-from composer.drive.schema import Side as Side

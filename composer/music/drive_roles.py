@@ -1,3 +1,0 @@
-from composer.music.roles import (
-  DriveRoles as DriveRoles,
-)

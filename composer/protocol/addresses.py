@@ -1,9 +1,0 @@
-from composer.protocol.sockets import IPC as IPC
-from composer.protocol.sockets import TCP as TCP
-from composer.protocol.sockets import CurveKey as CurveKey
-from composer.protocol.sockets import checked as checked
-from composer.protocol.sockets import control_address as control_address
-from composer.protocol.sockets import is_served as is_served
-from composer.protocol.sockets import read_key as read_key
-from composer.protocol.sockets import runtime_folder as runtime_folder
-from composer.protocol.sockets import socket_file as socket_file
