@@ -1,1 +1,1 @@
-"""Whether a run sounds like one piece of music. docs/reference/soak.md describes the checks, and the songs that calibrate them."""
+"""Whether a run sounds like one piece of music. docs/reference/soak.md describes the checks and their calibration."""
