@@ -35,7 +35,7 @@ class UnwritableArchive(BadInput):
   """The archive's folder cannot be written, as on a full disk."""
 
 
-class _TakeWriter:
+class _TakeWriter(WriterThread):
   """Stores one part of a take on a writer thread. Its shared lock on the folder keeps any other `play` out."""
 
   def __init__(self, paths: schema.TakePaths, contents: str, *, max_jobs: int, paced: bool):
@@ -43,15 +43,10 @@ class _TakeWriter:
     self._lock = os.open(paths.folder, os.O_RDONLY)
     fcntl.flock(self._lock, fcntl.LOCK_SH)
     warn = functools.partial(log.warning, "The archive %s stores no more %s, and the music goes on. %s", paths.folder, contents)
-    self._thread = WriterThread(max_jobs=max_jobs, paced=paced, on_stop=warn)
-
-  @property
-  def error(self) -> str | None:
-    """Why it stores no more."""
-    return self._thread.error
+    super().__init__(max_jobs=max_jobs, paced=paced, on_stop=warn)
 
   def close(self) -> None:
-    self._thread.close()
+    super().close()
     os.close(self._lock)
 
 
@@ -80,7 +75,7 @@ class AudioRecorder(_TakeWriter):
     super().close()
 
   def _submit_segment(self) -> None:
-    self._thread.submit(functools.partial(self._store_segment, self._blocks))
+    self.submit(functools.partial(self._store_segment, self._blocks))
     self._blocks = []
     self._missing_samples = SEGMENT_SAMPLES
 
@@ -106,11 +101,11 @@ class EventWriter(_TakeWriter):
 
   def __call__(self, event: events.Event, section: Section | None) -> None:
     if section:
-      self._thread.submit(functools.partial(_store_latents, self.paths.latents(section.serial), section.state))
-    self._thread.submit(functools.partial(schema.append, self.paths.log, event))
+      self.submit(functools.partial(_store_latents, self.paths.latents(section.serial), section.state))
+    self.submit(functools.partial(schema.append, self.paths.log, event))
 
   def close(self) -> None:
-    self._thread.submit(functools.partial(sync_to_disk, self.paths.log))
+    self.submit(functools.partial(sync_to_disk, self.paths.log))
     super().close()
 
 

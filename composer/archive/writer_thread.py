@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 class WriterThread:
   """Runs jobs in order, from a bounded queue. After one fails it runs no more, so what is stored has no holes.
 
-  With `max_jobs` waiting, a paced caller stops the writer and goes on. Any other caller slows down to the disk's speed.
+  With `max_jobs` waiting, a paced caller goes on: those jobs are still run, and no more are taken. Any other caller slows
+  down to the disk's speed.
   `on_stop` is told why the writer has stopped, on whichever thread finds out.
   """
 
@@ -26,8 +27,13 @@ class WriterThread:
     self._thread = threading.Thread(target=self._run_jobs, name="writer", daemon=True)
     self._thread.start()
 
+  @property
+  def backlog(self) -> int:
+    """How many jobs are waiting."""
+    return self._jobs.qsize()
+
   def submit(self, job: Callable[[], object]) -> None:
-    if self._paced and not self.error and self._jobs.qsize() >= self._max_jobs:
+    if self._paced and not self.error and self.backlog >= self._max_jobs:
       self._stop("The disk does not keep up.")
     if not self.error:
       self._jobs.put(job)
@@ -38,18 +44,22 @@ class WriterThread:
     self._thread.join()
 
   def _run_jobs(self) -> None:
-    while job := self._jobs.get():
-      try:
-        if not self.error:
-          job()
-      except OSError as error:
-        self._stop(f"{error.strerror or error}. Check that the disk has room.")
-      except Failure as error:
-        self._stop(str(error))
-      except Exception as error:  # If the thread died, an unpaced caller would wait for ever.
-        log.exception("A write failed.")
-        self._stop(f"A write failed: {error!r}.")
+    try:
+      while job := self._jobs.get():
+        job()
+      return
+    except OSError as error:
+      self._stop(f"{error.strerror or error}. Check that the disk has room.")
+    except Failure as error:
+      self._stop(str(error))
+    except Exception as error:
+      log.exception("A write failed.")
+      self._stop(f"A write failed: {error!r}.")
+
+    while self._jobs.get():  # If the queue stayed full, an unpaced caller would wait for ever.
+      pass
 
   def _stop(self, reason: str) -> None:
-    self.error = reason
-    self._on_stop(reason)
+    if not self.error:
+      self.error = reason
+      self._on_stop(reason)

@@ -14,7 +14,7 @@ from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination, RendererSpec
 
 MAX_SILENCE_S = 30.0
-FADE_WITHIN_S = 15.0  # An output that takes no sound cannot fade.
+FADE_WITHIN_S = 15.0  # An output that takes no sound cannot fade. A disk that is catching up gets this long for each write.
 
 
 @dataclass
@@ -64,6 +64,8 @@ class RendererLink:
         raise Failure(f"The renderer refused a message. {message.message}")
       if not self.position.played:  # The renderer has read it, and a daemon that is killed could not remove it.
         self._warm_up_copy.unlink(missing_ok=True)
+      if message.backlog < self.position.backlog:
+        self._fading_since_s = None
       self.position = message
       self._heard_s = now_s
 

@@ -41,18 +41,18 @@ class BackgroundEncoder:
     self._file: AudioWriter | RecordingWriter = (
       stack.enter_context(AudioWriter(path, keep_earlier=True)) if atomic else stack.enter_context(RecordingWriter(path))
     )
-    self._thread = WriterThread(max_jobs=MAX_PACED_WRITES if paced else MAX_UNPACED_WRITES, paced=paced, on_stop=self._warn)
+    self.thread = WriterThread(max_jobs=MAX_PACED_WRITES if paced else MAX_UNPACED_WRITES, paced=paced, on_stop=self._warn)
     stack.callback(self._raise_if_atomic)  # The stack unwinds in reverse: the queue drains, this runs, and the file closes.
-    stack.callback(self._thread.close)
+    stack.callback(self.thread.close)
 
   @property
   def error(self) -> str | None:
     if isinstance(self._file, RecordingWriter) and self._file.error:
       return self._file.error
-    return self._thread.error and f"The recording {self._path} stopped, and keeps what was written. {self._thread.error}"
+    return self.thread.error and f"The recording {self._path} stopped, and keeps what was written. {self.thread.error}"
 
   def write(self, pcm: Floats) -> None:
-    self._thread.submit(functools.partial(self._file.write, pcm))
+    self.thread.submit(functools.partial(self._file.write, pcm))
     self._raise_if_atomic()
 
   def _warn(self, reason: str) -> None:
@@ -60,8 +60,8 @@ class BackgroundEncoder:
       log.warning("%s The music goes on.", self.error)
 
   def _raise_if_atomic(self) -> None:
-    if self._atomic and self._thread.error:
-      raise Failure(self._thread.error)
+    if self._atomic and self.thread.error:
+      raise Failure(self.thread.error)
 
 
 class Outputs:
@@ -110,6 +110,7 @@ class Outputs:
       marked_sha256=self._marked_sha256,
       error=" ".join(filter(None, errors)) or None,
       archive_error=self._archive.error if self._archive else None,
+      backlog=sum(encoder.thread.backlog for encoder in self._encoders) + (self._archive.backlog if self._archive else 0),
     )
 
   def write(self, pcm: Floats) -> None:

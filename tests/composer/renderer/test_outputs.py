@@ -73,18 +73,20 @@ def test_a_stalled_encoder_does_not_hold_up_a_paced_output_and_loses_nothing(tmp
   destination = Destination(out=str(tmp_path / "out.flac"), stems=str(tmp_path / "stems"), realtime=True)
   with writing(destination, stalled_encoder) as (sinks, written):
     written.result(PATIENCE_S)
-  assert not error_of(sinks)
+    assert sinks.report(Position()).backlog >= 3 * (len(BLOCKS) - 1)
+  assert not error_of(sinks) and not sinks.report(Position()).backlog
   assert np.array_equal(soundfile.read(tmp_path / "out.flac", dtype="float32")[0], np.concatenate(BLOCKS))
   assert [soundfile.info(tmp_path / "stems" / name).frames for name in STEMS] == [20 * 960] * 2
 
 
-def test_a_paced_recording_that_falls_too_far_behind_stops_and_says_so(tmp_path, stalled_encoder, monkeypatch, caplog):
+def test_a_paced_recording_that_falls_too_far_behind_keeps_its_backlog(tmp_path, stalled_encoder, monkeypatch, caplog):
   monkeypatch.setattr(outputs, "MAX_PACED_WRITES", 15)
   with writing(Destination(out=str(tmp_path / "out.wav"), realtime=True), stalled_encoder) as (sinks, written):
     written.result(PATIENCE_S)
     error = error_of(sinks)
   assert "out.wav stopped" in error and "does not keep up" in error and caplog.text.count("The music goes on") == 1
-  assert np.array_equal(soundfile.read(tmp_path / "out.wav", dtype="float32")[0], BLOCKS[0])
+  kept = soundfile.read(tmp_path / "out.wav", dtype="float32")[0]
+  assert len(kept) in (15 * 960, 16 * 960) and np.array_equal(kept, np.concatenate(BLOCKS)[: len(kept)])
 
 
 @pytest.mark.parametrize("name", ["out.flac", "out.wav", "out.mp3"])
