@@ -29,7 +29,7 @@ from composer.renderer.outputs import STEMS
 from composer.renderer.spec import Destination
 from evidence.music import checks as music
 from evidence.music.features import FeatureExtractor, Features
-from evidence.verdict import Verdict, at_most, not_run, with_verdicts
+from evidence.verdict import Verdict, at_most, not_run, underruns, with_verdicts
 
 LATEST_FORK_S = 90.0  # The second run has to compose this much again.
 HEARD_WITHIN_S = 1.0  # of its event, for a gesture
@@ -91,10 +91,6 @@ def _forked(readings: Iterable[Reading], at_s: float) -> Iterator[Reading]:
     yield Reading(
       t=at_s + 1e-4 + step / 10, speed_mps=45.0, yaw_rate_rps=-1.0, left_blinker=True, remaining_s=9.0, alert=step < 9
     )
-
-
-def underruns(run: RunHistory) -> Verdict:
-  return at_most(0, run.status.underruns, "times that the output had nothing to play")
 
 
 def loops(run: RunHistory) -> Verdict:

@@ -1,13 +1,14 @@
 """Records a measurement as a JSON file: one for each kind and machine, stamped with the commit, the hardware and the command."""
 
 import datetime
+import functools
 import json
 import logging
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ import click
 
 from ace_tiny import __version__
 from ace_tiny.checkpoint.choice import BUILT_IN, ModelChoice
-from ace_tiny.cli.options import OUTPUT_FOLDER
+from ace_tiny.cli.options import OUTPUT_FOLDER, print_json
+from ace_tiny.errors import Failure, as_flag
 from ace_tiny.system import machine
 from ace_tiny.system.files import replacing, writing
+from ace_tiny.system.logs import log_to_stderr
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,8 @@ REPOSITORY = Path(__file__).parent.parent
 
 # A path that leads out of the working folder, where a word begins. Its last part is kept.
 LOCAL_FOLDERS = re.compile(r"(?<![\w./<>)-])(?:\.\.)?(?:/[^/\s'\"]+)+/(?=[^/\s'\"])")
+
+Report = dict[str, Any]
 
 record_option = click.option(
   "--record",
@@ -46,14 +51,39 @@ def model_label(choice: ModelChoice, fingerprint: str) -> str:
   return choice.model if choice.model in BUILT_IN else fingerprint[:8]
 
 
-def record_result(folder: Path | None, kind: str, report: dict[str, Any], module: str | None = None) -> None:
+def measuring_command(module: str) -> Callable[[Callable[..., tuple[str, Report]]], click.Command]:
+  """Makes the `python -m` command of a measurement, from a function that returns the name of its result and its report.
+
+  The command prints the report, records it under --record, and exits with 1 unless the report has passed.
+  """
+
+  def decorate(measure: Callable[..., tuple[str, Report]]) -> click.Command:
+    @click.command()
+    @record_option
+    @functools.wraps(measure)
+    def command(record: Path | None, **options: Any) -> None:
+      log_to_stderr()
+      try:
+        kind, report = measure(**options)
+      except Failure as error:
+        raise click.ClickException(error.worded(as_flag)) from error
+      print_json(report)
+      record_result(record, kind, report, module=module)
+      sys.exit(0 if report["passed"] else 1)
+
+    return command
+
+  return decorate
+
+
+def record_result(folder: Path | None, kind: str, report: Report, module: str | None = None) -> None:
   """Records the report of the running command, if --record named a folder. `module` is for a `python -m` command."""
   if folder:
     program = ["python", "-m", module] if module else ["ace-tiny"]
     record(folder, kind, [*program, *sys.argv[1:]], report)
 
 
-def record(folder: Path, kind: str, command: Sequence[str], result: dict[str, Any]) -> Path:
+def record(folder: Path, kind: str, command: Sequence[str], result: Report) -> Path:
   """Writes a result file and returns its path. An earlier result is moved aside, unless git holds it."""
   hardware = machine.describe()
   document = {
@@ -73,7 +103,7 @@ def record(folder: Path, kind: str, command: Sequence[str], result: dict[str, An
   return path
 
 
-def _file_name(kind: str, hardware: dict[str, Any], result: dict[str, Any]) -> str:
+def _file_name(kind: str, hardware: dict[str, Any], result: Report) -> str:
   """The machine is named for its processor, and for the result's device if that is another or is held back."""
   device = str(result.get("provenance", result).get("device", "CPU"))
   processor = re.sub(r"\((R|TM)\)|\b(CPU|Processor)\b|@.*", "", hardware["processor"])

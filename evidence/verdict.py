@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from composer.archive.reader import RunHistory
 from composer.protocol.control import Status
 from composer.status import shortcomings
 
@@ -25,6 +26,10 @@ def at_most(limit: float, value: float, measure: str, **detail: Any) -> Verdict:
 
 def not_run(reason: str) -> Verdict:
   return Verdict("not run", reason)
+
+
+def underruns(run: RunHistory) -> Verdict:
+  return at_most(0, run.status.underruns, "times that the output had nothing to play")
 
 
 def with_verdicts(status: Status, verdicts: dict[str, Verdict]) -> dict[str, Any]:

@@ -1,30 +1,25 @@
-"""What every benchmark shares: timing, alternating between implementations, comparing their best runs, and reporting.
+"""What every benchmark shares: timing, alternating between implementations, and comparing their best runs.
 
 Reports and flags call the baseline `peer`.
 """
 
-import functools
 import math
-import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import click
-
-from ace_tiny.cli.options import print_json
-from ace_tiny.errors import BadInput, Failure, as_flag
-from ace_tiny.system.logs import log_to_stderr
+from ace_tiny.errors import BadInput
 from evidence.gates.limits import Stage, distance, limit
-from evidence.results import record_option, record_result
+from evidence.results import Report, measuring_command
+
+benchmark_command = measuring_command
+__all__ = ["Report", "benchmark_command"]
 
 TORCH_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "NV": "cuda", "AMD": "cuda", "METAL": "mps"}
 
 # For a baseline's process. By default glibc returns each large activation to the system, and then faults its pages in again.
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 31), "MALLOC_ARENA_MAX": "1"}
 
-Report = dict[str, Any]
 Row = dict[str, Any]  # of a report
 
 
@@ -85,28 +80,3 @@ def torch_device(device: str, remedy: str = "Set DEV=CPU.") -> str:
   if family not in TORCH_DEVICES:
     raise BadInput(f"PyTorch has nothing to set against the {family} device. {remedy}")
   return TORCH_DEVICES[family]
-
-
-def benchmark_command(package: str) -> Callable[[Callable[..., tuple[str, Report]]], click.Command]:
-  """Makes the `python -m` command of a benchmark, from a function that returns the name of its result and its report.
-
-  The command prints the report, records it under --record, and exits with 1 unless the report has passed.
-  """
-
-  def decorate(measure: Callable[..., tuple[str, Report]]) -> click.Command:
-    @click.command()
-    @record_option
-    @functools.wraps(measure)
-    def command(record: Path | None, **options: Any) -> None:
-      log_to_stderr()
-      try:
-        kind, report = measure(**options)
-      except Failure as error:
-        raise click.ClickException(error.worded(as_flag)) from error
-      record_result(record, kind, report, module=package)
-      print_json(report)
-      sys.exit(0 if report["passed"] else 1)
-
-    return command
-
-  return decorate

@@ -9,8 +9,10 @@ against_option = click.option(
 )
 
 
-def show_checks(checks: list[dict[str, Any]], to_stderr: bool = False) -> None:
-  """Prints one line for each check of a report: its status, its figure and its limit."""
-  for check in checks:
+def print_verdicts(report: dict[str, Any], summary: str, to_stderr: bool = False) -> None:
+  """Prints each check of a soak or a replay with its figure and its limit, and then the outcome, which `summary` completes."""
+  for check in report["checks"]:
     figures = "" if check["value"] is None else f"{check['value']:g} (at most {check['limit']:g}): "
     click.echo(f"{check['name']:<10} {check['status']:<8} {figures}{check['measure']}", err=to_stderr)
+  outcome = "Passed" if report["passed"] else "Failed"
+  click.echo(f"{outcome}: {report['seconds']:g} s in {report['sections']} sections, {summary}", err=to_stderr)

@@ -37,7 +37,7 @@ from composer.renderer.mixer import BLOCK_SAMPLES
 from composer.renderer.outputs import Outputs
 from composer.renderer.spec import PIPE, Destination
 from composer.status import printable
-from evidence.cli.options import show_checks
+from evidence.cli.options import print_verdicts
 from evidence.replay import Fork, ending, fork_s, play_and_measure, play_fork, report
 from evidence.results import model_label, record_option, record_result
 
@@ -118,7 +118,11 @@ def replay(
   paced = setup.destination.paced
   writer = ArchiveWriter(output.archive, worker.composer, worker.choice, resumed=False, paced=paced) if output.archive else None
   result = _replay_drive(drive_log, config, setup, writer, causality)
-  _show(result, output)
+  if output.as_json:
+    print_json(result)
+  else:
+    print_verdicts(result, f"with {result['gestures']} gestures.", to_stderr=output.out == PIPE)
+
   model = model_label(worker.choice, result["provenance"].get("weights", worker.composer))
   record_result(record, f"replay {drive.stem} {model}{' paced' if paced else ''}", result)
   if result["error"]:
@@ -152,18 +156,6 @@ def _why_no_fork(history: RunHistory, setup: SessionSetup) -> str | None:
   if history.of(events.Commanded):
     return "the run was steered"
   return "the run did not reach its end" if ending(history).status == "failed" else None
-
-
-def _show(result: dict[str, Any], output: OutputOptions) -> None:
-  if output.as_json:
-    print_json(result)
-    return
-  show_checks(result["checks"], output.out == PIPE)
-  click.echo(
-    f"{'Passed' if result['passed'] else 'Failed'}: {result['seconds']:g} s in {result['sections']} sections, "
-    f"with {result['gestures']} gestures.",
-    err=output.out == PIPE,
-  )
 
 
 def _require_only_stored() -> None:

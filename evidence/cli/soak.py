@@ -2,7 +2,6 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,7 +12,7 @@ from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.options import archive_option, composer_option
 from composer.cli.run_options import assume_rtf_option
 from composer.events import Judged
-from evidence.cli.options import show_checks
+from evidence.cli.options import print_verdicts
 from evidence.results import model_label, record_option, record_result
 from evidence.soak.checks import report
 from evidence.soak.plan import SoakPlan, seeded_faults, steady_faults
@@ -70,18 +69,16 @@ def soak(
   result = report(soaked)
   if writer:
     writer.judge(Judged(result["passed"], result["checks"], t_s=soaked.events[-1].t_s))
-  print_json(result) if as_json else _show(result)
+  if as_json:
+    print_json(result)
+  else:
+    print_verdicts(
+      result,
+      f"with {result['faults']} faults and {result['worker_restarts']} worker restarts. "
+      f"Loops filled {result['loop_s']:.0f} s, and the longest gap was {result['longest_gap_s']:g} s.",
+    )
 
   model = model_label(choice, result["provenance"].get("weights", composer))
   clock = "steered" if steer else "paced" if realtime else f"rtf {assume_rtf:g}"
   record_result(record, f"soak {model} {clock}{' faults' if plan.faults else ''}", result)
   click.get_current_context().exit(0 if result["passed"] else 1)
-
-
-def _show(result: dict[str, Any]) -> None:
-  show_checks(result["checks"])
-  click.echo(
-    f"{'Passed' if result['passed'] else 'Failed'}: {result['seconds']:g} s in {result['sections']} sections, "
-    f"with {result['faults']} faults and {result['worker_restarts']} worker restarts. "
-    f"Loops filled {result['loop_s']:.0f} s, and the longest gap was {result['longest_gap_s']:g} s."
-  )

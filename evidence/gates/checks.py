@@ -19,8 +19,10 @@ from ace_tiny.request import TaskType
 from ace_tiny.sampling.noise import philox_noise
 from ace_tiny.sampling.repaint import Repaint
 from ace_tiny.sampling.sampler import Sampling
+from ace_tiny.training.lora import Lora
+from ace_tiny.training.loss import LossFunction
+from ace_tiny.training.objective import Example
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, Floats
-from evidence.gates import training
 from evidence.gates.cases import REQUESTS, Case, CaseRequest
 from evidence.gates.limits import Array, Stage
 
@@ -159,6 +161,25 @@ def _planner(engine: Engine, case: Case) -> Iterator[Output]:
   yield Output("logits", "planner", np.stack(logits), case["logits"])
 
 
+def _training(engine: Engine, case: Case) -> Iterator[Output]:
+  """In FP32 each factor's gradient is judged alone. In 16 bits, all those of A are judged together, and all those of B."""
+  factors = {key: case[key] for key in case.shapes if key.endswith(".weight")}
+  lora = Lora(factors, rank=min(len(factor) for factor in factors.values()), alpha=int(case["alpha"]))
+  count = sum(key.startswith("clean_") for key in case.shapes)
+  examples = [
+    Example(case[f"clean_{i}"], case[f"noise_{i}"], float(case[f"t_{i}"]), case[f"condition_{i}"]) for i in range(count)
+  ]
+
+  shape = max(len(example.clean) for example in examples), max(len(example.condition) for example in examples)
+  loss_function = LossFunction(engine.checkpoint, engine.ops, lora, [shape])
+  yield Output("loss", "dit", np.array(loss_function.differentiate([examples])), case["loss"])
+
+  gradients = loss_function.adapters.to_host(loss_function.gradients)
+  for name in gradients if engine.ops.precision == "fp32" else ("lora_A", "lora_B"):
+    pairs = [(gradient.ravel(), case[f"{key}.grad"].ravel()) for key, gradient in gradients.items() if name in key]
+    yield Output(f"{name}.grad", "dit", *map(np.concatenate, zip(*pairs, strict=True)))
+
+
 # By how a case's name begins, from the model's first stage to its last.
 CHECKS: dict[str, Callable[[Engine, Case], Iterator[Output]]] = {
   "tokens": _tokens,
@@ -171,7 +192,7 @@ CHECKS: dict[str, Callable[[Engine, Case], Iterator[Output]]] = {
   "vae_decode": lambda engine, case: _audio(engine, case, case["latents"], "vae"),
   "e2e": _end_to_end,
   "lm": _planner,
-  "train": lambda engine, case: (Output(*output) for output in training.outputs(engine, case)),
+  "train": _training,
 }
 
 

@@ -1,24 +1,43 @@
-"""Reference cases for any checkpoint, computed by diffusers in FP32."""
+"""Reference cases for any checkpoint, computed by diffusers in FP32.
+
+`python -m evidence.gates.oracle FOLDER` makes the shipped training case again, with PEFT on the miniature.
+"""
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
+from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, Floats
-from evidence import seeded_inputs
-from evidence.gates.cases import read_cases, save_case
+from evidence.gates.cases import VERSION, read_cases, save_case
 from evidence.gates.limits import Array
-from evidence.seeded_inputs import INSTRUMENTAL, SUNG, WINDOW_FRAMES, context_after, normal
+from evidence.seeded_inputs import (
+  INSTRUMENTAL,
+  SUNG,
+  WINDOW_FRAMES,
+  context_after,
+  normal,
+  seeded_example,
+  seeded_latents,
+  seeded_lora,
+)
 from evidence.subprocess_proxy import Proxy, isolated
 
 log = logging.getLogger(__name__)
+
+LORA_RANK, LORA_ALPHA = 4, 6
+# Frames, rows of condition and t. One is longer than the sliding window reaches; the other ends in half a token, and is padded.
+TRAINING_BATCH = (300, 37, 0.7), (41, 20, 0.25)
 
 Tensors = dict[str, Array]
 
@@ -43,19 +62,19 @@ class Oracle:
     return normal(frames, frames), context_after(source, frames, self._checkpoint), self.condition(INSTRUMENTAL)["condition"]
 
   def dit(self, frames: int, kept: int, t: float, r: float) -> Tensors:
-    x, context, condition = self._inputs(frames, seeded_inputs.latents(kept))
+    x, context, condition = self._inputs(frames, seeded_latents(kept))
     given = {"x": x, "context": context, "condition": condition, "t": np.array(t, np.float32), "t_r": np.array(r, np.float32)}
     return given | {"velocity": self._reference.velocity(x, context, condition, t, r)}
 
   def sample(self, frames: int, kept: int) -> Tensors:
-    source = seeded_inputs.latents(kept)
+    source = seeded_latents(kept)
     noise, context, condition = self._inputs(frames, source)
     latents = self._reference.sample(noise, context, condition, source)
     repaint = {"source": source, "repaint_mask": context[:, -1]} if kept else {}
     return {"noise": noise, "context": context, "condition": condition, "latents": latents} | repaint
 
   def decode(self) -> Tensors:
-    latents = seeded_inputs.latents(WINDOW_FRAMES)
+    latents = seeded_latents(WINDOW_FRAMES)
     return {"latents": latents, "pcm": self._reference.decode(latents).T}
 
   def encode(self) -> Tensors:
@@ -93,3 +112,21 @@ def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> No
       log.info("diffusers is computing %s", name)
       save_case(folder, name, CASE_MAKERS[name](oracle), checkpoint.fingerprint)
   log.info("the cases are saved; on a machine without PyTorch, run them with --cases %s", folder)
+
+
+def training_case(checkpoint: Checkpoint) -> Tensors:
+  """A batch, a LoRA, and PEFT's loss and gradients for them. Each tensor has its batch axis."""
+  lora = seeded_lora(checkpoint, LORA_RANK, LORA_ALPHA)
+  examples = [seeded_example(checkpoint, *sizes) for sizes in TRAINING_BATCH]
+  with isolated("evidence.reference.peft_model:PeftModel", checkpoint, lora) as reference:
+    loss = reference.differentiate(examples)
+    gradients = {f"{key}.grad": value for key, value in reference.gradients().items()}
+  given = {f"{key}_{i}": getattr(each, key) for i, each in enumerate(examples) for key in ("clean", "noise", "t", "condition")}
+  tensors = given | lora.factors | {"alpha": LORA_ALPHA, "loss": loss} | gradients
+  return {key: np.asarray(value, np.float32)[None] for key, value in tensors.items()}
+
+
+if __name__ == "__main__":
+  miniature = locate(ModelChoice(MINIATURE))
+  metadata = {"version": str(VERSION), "weights": miniature.fingerprint}
+  save_file(training_case(miniature), Path(sys.argv[1], "train.safetensors"), metadata)

@@ -21,7 +21,7 @@ from composer.status import MAX_LOOP_SHARE
 from evidence.music import checks as music
 from evidence.soak.plan import SECTION_S
 from evidence.soak.run import SoakRecord
-from evidence.verdict import Verdict, at_most, not_run, with_verdicts
+from evidence.verdict import Verdict, at_most, not_run, underruns, with_verdicts
 
 SILENT_LUFS = -60.0
 MAX_GAP_S = 2.0
@@ -98,10 +98,6 @@ def _joins(record: SoakRecord) -> list[int]:
 
 
 # Supply: music came in time, and the buffer behaved as its formulas say.
-
-
-def underruns(record: SoakRecord) -> Verdict:
-  return at_most(0, record.status.underruns, "times that the output had nothing to play")
 
 
 def loops(record: SoakRecord) -> Verdict:

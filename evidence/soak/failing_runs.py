@@ -6,6 +6,7 @@ log or measurements, of the kind that the check exists to catch.
 
 import copy
 import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ace_tiny.units import FRAME_RATE
+from ace_tiny.units import FRAME_RATE, Floats
 from composer import events
 from composer.backends.base import BackendSpec
 from composer.worker.deadlines import Deadlines
@@ -70,6 +71,12 @@ def damage_positions(**fields: Any) -> Harm:
   return damage_log(events.Heard, lambda heard: {"position": msgspec.structs.replace(heard.position, **fields)})
 
 
+def _stall(pcm: Floats, second: int) -> Floats:
+  """Stop reading once, for longer than the pipe and the renderer's pacer can cover."""
+  time.sleep(5 if second == 1 else 0)
+  return pcm
+
+
 def _drop_predictions(record: SoakRecord) -> SoakRecord:
   unwarned = damage_log(events.Playing, lambda _: {"dry_in_s": None})(record)
   return damage_log(events.Predicted, lambda _: {"dry_at_s": None})(unwarned)
@@ -88,6 +95,7 @@ HEALTHY = {
   "slow": tone_plan(90, assumed_rtf=3),
   "struck": tone_plan(120, faults={3: ["crash"], 4: ["nan"]}),
   "long": tone_plan(490),
+  "paced": tone_plan(10, realtime=True),
   "steered": tone_plan(60, realtime=True, steer=True),
   "endings": SoakPlan(backend=BackendSpec("evidence.soak.behaviours", options={"behaviours": ["endings"]}), seconds=240),
 }
@@ -109,6 +117,7 @@ DAMAGED_RECORDS = (
   FailingRun("audio with a gap of 3 s", ("silence", "dips"), "short", damage_audio(lambda pcm, s: pcm * (not 20 <= s < 23))),
   FailingRun("audio with a second of NaN", ("finite",), "short", damage_audio(lambda pcm, s: pcm * (np.nan if s == 5 else 1))),
   FailingRun("audio that clips", ("peak",), "short", damage_audio(lambda pcm, s: np.clip(8 * pcm, -1, 1))),
+  FailingRun("a listener that stalls for 5 s", ("underruns",), "paced", damage_audio(_stall)),
   FailingRun("a log with an underrun", ("underruns",), "plain", damage_positions(underruns=1)),
   FailingRun("a log with loops, though the worker keeps up", ("buffer",), "plain", damage_positions(head=0)),
   FailingRun("a log that never predicts the dry buffer", ("dry", "warned"), "slow", _drop_predictions),

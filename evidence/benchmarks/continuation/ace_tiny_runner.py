@@ -23,11 +23,19 @@ from ace_tiny.models.layers import Positions
 from ace_tiny.models.weights import Weights
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import FRAME_RATE, Floats
-from evidence import seeded_inputs
-from evidence.benchmarks.continuation import workload
-from evidence.benchmarks.continuation.workload import CONDITION_ROWS, DECODED, FRAMES, TIME
+from evidence.benchmarks.continuation.workload import (
+  CONDITION_ROWS,
+  DECODED,
+  FRAMES,
+  OPENING_FRAMES,
+  SEED,
+  TIME,
+  ContinuationInputs,
+  block_config,
+  layers_flop,
+)
 from evidence.benchmarks.harness import TimedRun, timed
-from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES
+from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES, normal, seeded_latents
 
 # A line of DEBUG=2: the kernel's name, its time with the unit, and its rate.
 KERNEL_LINE = re.compile(r"^\*\*\* \S+ +\d+ (.+?) +arg .* tm +([\d.]+)(us|ms|s) ?/.*\( *(\d+) ([GT])FLOPS", re.MULTILINE)
@@ -40,8 +48,8 @@ class ContinuationRunner:
   def __init__(self, checkpoint: Checkpoint, choice: ModelChoice):
     self._engine = Engine(checkpoint, choice)
     self._ops = self._engine.ops
-    self._inputs = workload.ContinuationInputs(checkpoint)
-    self._block_config = workload.block_config(checkpoint.dit.config)
+    self._inputs = ContinuationInputs(checkpoint)
+    self._block_config = block_config(checkpoint.dit.config)
 
   def provenance(self) -> dict[str, str]:
     return self._engine.provenance()
@@ -67,7 +75,7 @@ class ContinuationRunner:
   def warm_up(self, row: str) -> None:
     """Loads, compiles and captures, so that none of it is timed."""
     if row == "continuation":
-      self._engine.warm((workload.OPENING_FRAMES, FRAMES), CONDITION_ROWS)  # As a worker does before it is ready.
+      self._engine.warm((OPENING_FRAMES, FRAMES), CONDITION_ROWS)  # As a worker does before it is ready.
     else:
       run = self._work(row)
       with self._ops.warmup():
@@ -81,7 +89,7 @@ class ContinuationRunner:
     if row == "vae":
       return lambda: self._decode(inputs.window, range(CONTEXT_FRAMES, WINDOW_FRAMES - CONTEXT_FRAMES))
     if row == "continuation":
-      return lambda: self._decode(self._engine.compose(inputs.condition, FRAMES, workload.SEED, source=inputs.source), DECODED)
+      return lambda: self._decode(self._engine.compose(inputs.condition, FRAMES, SEED, source=inputs.source), DECODED)
     denoiser = self._block if row == "block" else self._engine.denoiser
     return lambda: denoiser.velocity(inputs.noise, inputs.context, inputs.condition, TIME)
 
@@ -106,7 +114,7 @@ class ContinuationRunner:
       times.append(timed(run).seconds)
     return {
       "seconds": min(times),
-      "flop": workload.layers_flop(self._block_config, frames),
+      "flop": layers_flop(self._block_config, frames),
       "scratch_bytes": memory.resident_bytes() - before_bytes,
       "vae_growth_bytes": growth_bytes,
     }
@@ -120,7 +128,7 @@ class ContinuationRunner:
     time = dit.time(TIME, TIME)
     positions = Positions.of(ops, config, rows, tokens)
     condition_rows = ops.tensor(np.array([CONDITION_ROWS], np.int32))
-    hidden = ops.floats(seeded_inputs.normal(0, rows, config.hidden_size))
+    hidden = ops.floats(normal(0, rows, config.hidden_size))
 
     @ops.capture
     def layers(h: Tensor) -> Tensor:
@@ -137,7 +145,7 @@ class ContinuationRunner:
   def _decode_peak_bytes(self, frames: int) -> int:
     """The most that the device holds between blocks."""
     with self._ops.warmup():
-      return max(memory.resident_bytes() for _ in self._engine.decode(seeded_inputs.latents(frames)))
+      return max(memory.resident_bytes() for _ in self._engine.decode(seeded_latents(frames)))
 
   def profile(self, row: str) -> list[dict[str, Any]]:
     """Each kernel's time, launched on its own and waited for. The slowest come first."""

@@ -17,9 +17,8 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.system.files import cache_folder
 from ace_tiny.units import FRAME_RATE, frames_in
-from evidence.benchmarks import harness
 from evidence.benchmarks.continuation import workload
-from evidence.benchmarks.harness import TUNED_MALLOC, Row, TimedRun
+from evidence.benchmarks.harness import TUNED_MALLOC, Row, TimedRun, alternate, best_seconds, compare, tolerance, torch_device
 from evidence.subprocess_proxy import Proxy, isolated
 
 log = logging.getLogger(__name__)
@@ -32,9 +31,9 @@ ROWS = ("start", "continuation", "dit", "vae", "profile", "preparation", "block"
 # The rows that the baseline runs too, and how far the outputs may differ. A whole continuation has no limit.
 TOLERANCES = {
   "continuation": math.inf,
-  "dit": harness.tolerance("dit"),
-  "vae": harness.tolerance("vae"),
-  "block": harness.tolerance("dit"),
+  "dit": tolerance("dit"),
+  "vae": tolerance("vae"),
+  "block": tolerance("dit"),
 }
 CAPTIONS = "Warm analog synthwave, night drive", "Sparse piano and tape hiss, slow and tender"
 
@@ -128,10 +127,10 @@ class ContinuationBenchmark(contextlib.ExitStack):
         implementations.append(lambda: baseline.run(name, precision))
 
     peak = runner.peak_flops(name)
-    runs, *alternated = harness.alternate(implementations, self.repeats, self.budget_s)
+    runs, *alternated = alternate(implementations, self.repeats, self.budget_s)
     peak = peak and max(peak, runner.peak_flops(name))  # The probe is short, and a core may be away for all of one.
 
-    seconds = harness.best_seconds(runs)
+    seconds = best_seconds(runs)
     flop = workload.row_flop(self.checkpoint, name)
     row = self._row(name, seconds) | {
       "runs_s": [run.seconds for run in runs],
@@ -146,12 +145,12 @@ class ContinuationBenchmark(contextlib.ExitStack):
       if alternated:
         history += baseline_runs
       row |= {"peer_setting": setting, "alternated": bool(alternated), "peer_runs_s": [run.seconds for run in baseline_runs]}
-      row |= harness.compare(runs, baseline_runs, TOLERANCES[name])
+      row |= compare(runs, baseline_runs, TOLERANCES[name])
     return row
 
   def _started_baseline(self, runner: Proxy) -> Proxy:
     if not self.baseline:
-      device = harness.torch_device(self.provenance["device"], "Leave out --against.")
+      device = torch_device(self.provenance["device"], "Leave out --against.")
       log.info("trying diffusers' settings on one block")
       env = TUNED_MALLOC | (AVX2_ONLY if runner.instructions() == "AVX2" else {})
       self.baseline = self.enter_context(

@@ -15,8 +15,15 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.errors import Failure
 from ace_tiny.kernels.memory import peak_host_bytes
 from ace_tiny.units import FRAME_SAMPLES, Floats
-from evidence.benchmarks.continuation import workload
-from evidence.benchmarks.continuation.workload import CPU_SETTINGS, DECODED, GPU_SETTINGS, TIME
+from evidence.benchmarks.continuation.workload import (
+  CPU_SETTINGS,
+  DECODED,
+  FRAMES,
+  GPU_SETTINGS,
+  TIME,
+  ContinuationInputs,
+  block_config,
+)
 from evidence.benchmarks.harness import TimedRun, timed
 from evidence.reference.diffusers_model import DiffusersModel
 from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES
@@ -40,7 +47,7 @@ class TunedDiffusersModel(DiffusersModel):
     dit = super().dit
     for module in dit.layers.modules() if self._optimization == "packed" else ():
       if isinstance(module, torch.nn.Linear):
-        packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, workload.FRAMES // 2)
+        packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, FRAMES // 2)
         module.forward = functools.partial(_packed_linear, packed)
         module.weight = None
     return torch.compile(dit, mode="reduce-overhead", dynamic=False) if self._optimization == "compiled" else dit
@@ -66,10 +73,10 @@ class DiffusersBaseline:
     if device != "cpu" and getattr(torch.accelerator.current_accelerator(check_available=True), "type", None) != device:
       raise Failure(f"This PyTorch has no {device} device, so it is no fair baseline. Install a build for it, or set DEV=CPU.")
     torch.set_num_threads(threads)
-    self._inputs = workload.ContinuationInputs(checkpoint)
+    self._inputs = ContinuationInputs(checkpoint)
     self._model = functools.partial(TunedDiffusersModel, checkpoint, device)
     self._on_cpu = device == "cpu"
-    block_layers = workload.block_config(checkpoint.dit.config).num_hidden_layers
+    block_layers = block_config(checkpoint.dit.config).num_hidden_layers
 
     settings = [setting] if setting else CPU_SETTINGS if self._on_cpu else GPU_SETTINGS
     vae_settings = dict.fromkeys(name.removesuffix("-packed") for name in settings)

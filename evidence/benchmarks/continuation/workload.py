@@ -8,8 +8,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes
 from ace_tiny.sampling.noise import philox_noise
-from evidence import seeded_inputs
-from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES
+from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES, context_after, normal, seeded_latents
 
 # A continuation as the composer plays it.
 FRAMES = 1000
@@ -31,11 +30,11 @@ class ContinuationInputs:
   """The inputs that both implementations make from the same seeds."""
 
   def __init__(self, checkpoint: Checkpoint):
-    self.source = seeded_inputs.latents(KEPT_FRAMES)
-    self.window = seeded_inputs.latents(WINDOW_FRAMES)
+    self.source = seeded_latents(KEPT_FRAMES)
+    self.window = seeded_latents(WINDOW_FRAMES)
     self.noise = philox_noise(SEED, FRAMES)
-    self.context = seeded_inputs.context_after(self.source, FRAMES, checkpoint)
-    self.condition = seeded_inputs.normal(1, CONDITION_ROWS, checkpoint.dit.config.condition_width)
+    self.context = context_after(self.source, FRAMES, checkpoint)
+    self.condition = normal(1, CONDITION_ROWS, checkpoint.dit.config.condition_width)
 
 
 def _matrix_size(shapes: dict[str, tuple[int, ...]], *words: str) -> int:

@@ -5,11 +5,11 @@ import click
 from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.cli.options import model_options, planner_option
-from evidence.benchmarks import harness
-from evidence.benchmarks.harness import TUNED_MALLOC, Report, Row
+from evidence.benchmarks.harness import TUNED_MALLOC, Row, alternate, best_seconds, tolerance, torch_device
 from evidence.benchmarks.planner.workload import PROMPT_TOKENS
 from evidence.gates.limits import distance
 from evidence.reference import require_pytorch
+from evidence.results import Report, measuring_command
 from evidence.subprocess_proxy import Proxy, isolated
 
 RUNNER = "evidence.benchmarks.planner.ace_tiny_runner:PlannerRunner"
@@ -18,7 +18,7 @@ SEQUENCES = {"guided": 2, "unguided": 1}  # that each row of the report decodes 
 MIN_SPEEDUP = 1.5
 
 
-@harness.benchmark_command("evidence.benchmarks.planner")
+@measuring_command("evidence.benchmarks.planner")
 @model_options(SEEDED)
 @planner_option
 @click.option("--tokens", type=click.IntRange(1, 1000), default=24, help="Audio codes in each run.")
@@ -30,11 +30,11 @@ def main(choice: ModelChoice, planner: str, tokens: int, repeats: int, setting: 
   weights = locate_planner(choice, planner)
   with isolated(RUNNER, choice, planner) as runner:
     provenance = runner.describe()
-    device = harness.torch_device(provenance["device"])
+    device = torch_device(provenance["device"])
     with isolated(BASELINE, weights, device, provenance["threads"], setting, env=TUNED_MALLOC) as baseline:
       rows = [_measure(name, runner, baseline, tokens, repeats) for name in SEQUENCES]
       return f"decoding {weights.store.path.name}", {
-        "passed": all(row["speedup"] >= MIN_SPEEDUP and row["rel_rmse"] < harness.tolerance("dit") for row in rows),
+        "passed": all(row["speedup"] >= MIN_SPEEDUP and row["rel_rmse"] < tolerance("dit") for row in rows),
         "planner": weights.name,
         "prompt_tokens": PROMPT_TOKENS,
         "tokens": tokens,
@@ -51,8 +51,8 @@ def _measure(name: str, runner: Proxy, baseline: Proxy, tokens: int, repeats: in
     lambda: baseline.run(sequences, tokens, partial_head=False),
     lambda: baseline.run(sequences, tokens, partial_head=True),
   ]
-  runs, baseline_runs, partial_head_runs = harness.alternate(implementations, repeats)
-  seconds, baseline_s, partial_head_s = map(harness.best_seconds, (runs, baseline_runs, partial_head_runs))
+  runs, baseline_runs, partial_head_runs = alternate(implementations, repeats)
+  seconds, baseline_s, partial_head_s = map(best_seconds, (runs, baseline_runs, partial_head_runs))
   return {
     "name": name,
     "tokens_per_s": tokens / seconds,

@@ -7,7 +7,7 @@ from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.planner.planner import Planner
-from ace_tiny.progress import cancellable
+from ace_tiny.progress import no_progress
 from ace_tiny.units import Floats
 from evidence.benchmarks.harness import TimedRun
 from evidence.benchmarks.planner import workload
@@ -19,7 +19,7 @@ class PlannerRunner:
   def __init__(self, choice: ModelChoice, name: str):
     self._planner = Planner(locate_planner(choice, name), choice)
     self._ops = open_kernels(choice.precision, choice.kernels)
-    self._network = self._planner.network(cancellable(None, None))
+    self._network = self._planner.network(no_progress)
 
   def describe(self) -> dict[str, str | int]:
     return {

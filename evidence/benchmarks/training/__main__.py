@@ -16,10 +16,10 @@ from ace_tiny.cli.options import model_options
 from ace_tiny.training.objective import Example
 from ace_tiny.training.options import TrainingOptions
 from ace_tiny.units import frames_in
-from evidence.benchmarks.harness import TUNED_MALLOC, Report, Row, benchmark_command, best_seconds, tolerance, torch_device
-from evidence.gates.training import seeded_example, seeded_lora
+from evidence.benchmarks.harness import TUNED_MALLOC, Row, best_seconds, tolerance, torch_device
 from evidence.reference import require_pytorch
-from evidence.results import model_label
+from evidence.results import Report, measuring_command, model_label
+from evidence.seeded_inputs import seeded_example, seeded_lora
 from evidence.subprocess_proxy import Proxy, isolated
 
 log = logging.getLogger("evidence.benchmarks.training")
@@ -32,7 +32,7 @@ CONDITION_ROWS = 128  # an instrumental with a caption of a few lines
 BASELINE_SETTINGS = {"bf16": ("bfloat16", False), "bf16-recompute": ("bfloat16", True), "fp32": ("float32", False)}
 
 
-@benchmark_command("evidence.benchmarks.training")
+@measuring_command("evidence.benchmarks.training")
 @model_options(SEEDED)
 @click.option("--crop", "crop_s", type=click.IntRange(1, 600), default=40, help="Seconds in an example.")
 @click.option("--examples", "count", type=click.IntRange(1, 256), default=1, help="In a step.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from evidence.benchmarks.ggml.__main__ import main
+from evidence.benchmarks.ggml import main
 from tests.material import case
 
 SAMPLED, DECODED = case("sample_text2music"), case("vae_decode")

@@ -8,9 +8,9 @@ import pytest
 from ace_tiny.prompt import Prompt
 from composer import Steered, events
 from composer.backends.base import GEOMETRY
-from evidence.soak import checks, scripted_steering
+from evidence.soak import checks
 from evidence.soak.plan import SoakPlan
-from evidence.soak.run import SoakRecord
+from evidence.soak.run import CAPTION_AT_S, MUTE_AT_S, ScriptedSteering, SoakRecord
 from tests.composer.rig import RATE
 
 
@@ -23,14 +23,14 @@ class FakeClient:
 
 
 def record(monkeypatch, mute_after_s, caption_after_s):
-  monkeypatch.setattr(scripted_steering, "Client", FakeClient)
-  steering = scripted_steering.ScriptedSteering("", 30)
+  monkeypatch.setattr("evidence.soak.run.Client", FakeClient)
+  steering = ScriptedSteering("", 30)
   for second in range(1, 31):
     pcm = np.full((RATE, 2), 0.2, np.float32)
-    if second == scripted_steering.MUTE_AT_S + 1:
+    if second == MUTE_AT_S + 1:
       pcm[round(mute_after_s * RATE) :] /= 1000
     steering.add(pcm, second * RATE)
-  (caption,), start_frame = steering.captions, round((scripted_steering.CAPTION_AT_S + caption_after_s) * 25)
+  (caption,), start_frame = steering.captions, round((CAPTION_AT_S + caption_after_s) * 25)
   section = {"samples": 29 * RATE, "new_s": 29, "gain_db": 0, "trimmed": False, "final": False, "role": "verse", "state": None}
   request = {"prompt": Prompt(caption), "seed": 0, "prefix_frames": 75, "window_frames": 500, "final": False}
   log = [

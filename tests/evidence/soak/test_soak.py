@@ -15,9 +15,8 @@ from composer.backends.base import BackendSpec
 from evidence.soak.checks import report
 from evidence.soak.failing_runs import damage_log, damage_positions, tone_plan
 from evidence.soak.faulty_backend import WARM_UP, Fault
-from evidence.soak.monitors import AudioMeter
 from evidence.soak.plan import FATAL, seeded_faults, steady_faults
-from evidence.soak.run import run
+from evidence.soak.run import AudioMeter, run
 from tests.composer.rig import RATE, command
 
 FOR_MUSIC = ("tempo", "key", "beat", "spectrum", "new_sound")

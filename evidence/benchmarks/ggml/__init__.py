@@ -1,1 +1,0 @@
-"""Benchmarks a whole track against acestep.cpp, on the same GGUF files."""
