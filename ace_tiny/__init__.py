@@ -8,7 +8,7 @@ from ace_tiny.system.tinygrad_settings import rename_tinygrad_settings
 
 if TYPE_CHECKING:
   from ace_tiny.api import Model
-  from ace_tiny.pipeline.track import Track
+  from ace_tiny.pipeline.pipeline import Track
   from ace_tiny.progress import Cancelled
   from ace_tiny.request import Request
 
@@ -17,7 +17,7 @@ __all__ = ["BadInput", "Cancelled", "Failure", "Model", "Request", "Track", "__v
 
 rename_tinygrad_settings()
 
-_LAZY_MODULES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.track"}
+_LAZY_MODULES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.pipeline"}
 
 if not TYPE_CHECKING:  # A checker would take this to mean that any name exists.
 

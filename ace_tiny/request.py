@@ -14,8 +14,7 @@ from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, MPEG_1_KBPS
 from ace_tiny.errors import BadInput
 from ace_tiny.lyric_files import without_timing
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt, StemPrompt, require_key, require_text, require_time_signature
-from ace_tiny.sampling.guidance import DcwMode
-from ace_tiny.sampling.sampler import MAX_STEPS
+from ace_tiny.sampling.sampler import MAX_STEPS, DcwMode
 from ace_tiny.sampling.solvers import SolverName
 from ace_tiny.units import frames_in
 

@@ -1,1 +1,1 @@
-"""Reading and writing audio and latent files, resampling, and levels. `files` is the way in."""
+"""Reading and writing audio and latent files, resampling, and levels. Start with `files`."""

@@ -191,7 +191,7 @@ def audio_bytes(blocks: Iterable[Floats], format: AudioFormat) -> bytes:
   return buffer.getvalue()
 
 
-class RecordingWriter:
+class RecordingWriter(contextlib.AbstractContextManager["RecordingWriter"]):
   """Records live output to a file that survives a crash or a full disk.
 
   The file has its own name from the first sample, and is valid after each write, so a killed process leaves one. A write that
@@ -204,9 +204,6 @@ class RecordingWriter:
     self._encoder: AudioEncoder | None = None
     self._header, self._size, self._samples = b"", 0, 0  # after the last whole write
     self.error: str | None = None
-
-  def __enter__(self) -> Self:
-    return self
 
   def write(self, pcm: Floats) -> None:
     if self.error or not len(pcm):

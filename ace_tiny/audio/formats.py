@@ -32,7 +32,6 @@ class FileType(NamedTuple):
   """The fixed properties of one format."""
 
   suffix: str
-  mime: str
   container: str  # this and the next in libsndfile's words
   subtype: str
   max_channels: int
@@ -40,13 +39,13 @@ class FileType(NamedTuple):
 
 
 FILE_TYPES: dict[FormatName, FileType] = {  # The first with a suffix is what that suffix means.
-  "flac": FileType(".flac", "audio/flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
-  "wav24": FileType(".wav", "audio/wav", "RF64", "PCM_24", 1024, ANY_RATE),
-  "wav16": FileType(".wav", "audio/wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
-  "wav32": FileType(".wav", "audio/wav", "RF64", "FLOAT", 1024, ANY_RATE),
-  "ogg": FileType(".ogg", "audio/ogg", "OGG", "VORBIS", 255, range(8000, 192_001)),
-  "opus": FileType(".opus", "audio/ogg", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
-  "mp3": FileType(".mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
+  "flac": FileType(".flac", "FLAC", "PCM_24", 8, range(1000, 655_351)),
+  "wav24": FileType(".wav", "RF64", "PCM_24", 1024, ANY_RATE),
+  "wav16": FileType(".wav", "WAV", "PCM_16", 1024, ANY_RATE),  # the classic header, which every reader knows
+  "wav32": FileType(".wav", "RF64", "FLOAT", 1024, ANY_RATE),
+  "ogg": FileType(".ogg", "OGG", "VORBIS", 255, range(8000, 192_001)),
+  "opus": FileType(".opus", "OGG", "OPUS", 255, (8000, 12_000, 16_000, 24_000, 48_000)),
+  "mp3": FileType(".mp3", "MP3", "MPEG_LAYER_III", 2, MP3_RATES),
 }
 
 
@@ -90,10 +89,6 @@ class AudioFormat:
   @property
   def suffix(self) -> str:
     return self.kind.suffix
-
-  @property
-  def mime(self) -> str:
-    return self.kind.mime
 
   @property
   def compression(self) -> float | None:

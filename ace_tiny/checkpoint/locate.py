@@ -48,7 +48,7 @@ def locate(choice: ModelChoice) -> Checkpoint:
     checkpoint = open_folder(seeded.full_size(_seeded_name(DIT, choice.dit)), choice.dit, choice.vae)
   else:
     checkpoint = Checkpoint(*(network.fetch() for network in _hub_networks(choice)))
-  if seeded.is_untrained(checkpoint):
+  if checkpoint.dit.is_seeded:
     _warn_untrained(choice.model)
   return checkpoint
 

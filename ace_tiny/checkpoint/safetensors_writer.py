@@ -16,7 +16,7 @@ from rich.progress import Progress
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, UNTRAINED_MARKER, VAE_FOLDER
 from ace_tiny.checkpoint.safetensors_reader import INT8_FORMAT
-from ace_tiny.checkpoint.tensors import FLOAT_TYPES, SCALE, TYPES
+from ace_tiny.checkpoint.tensors import SCALE, TYPE_NAMES, TYPES
 from ace_tiny.kernels.quantization import Array, int8_levels
 
 TensorSpecs = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape, in the order of the file
@@ -107,13 +107,12 @@ def write_int8(checkpoint: Checkpoint, root: Path) -> Int8Stats:
   dit = checkpoint.dit
   stats = Int8Stats()
   matrices = {name for name, shape in dit.shapes.items() if name.startswith("decoder.") and len(shape) == 2}
-  type_names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
   plan: TensorSpecs = {}
   for name, shape in dit.shapes.items():
     if name in matrices:
       plan |= {name: ("I8", shape), name + SCALE: ("F32", shape[:1])}
     else:
-      plan[name] = type_names[dit.read(name).dtype], shape
+      plan[name] = TYPE_NAMES[dit.read(name).dtype], shape
 
   def values() -> Iterator[Array]:
     for name in dit.shapes:

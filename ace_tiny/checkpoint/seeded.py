@@ -23,7 +23,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ace_tiny.checkpoint import published
-from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
 from ace_tiny.checkpoint.published import (
   MINIATURE_FOLDER,
@@ -59,10 +58,6 @@ DRAW_BLOCK_VALUES = 1 << 20
 CALIBRATION_FRAMES = 16
 VAE_PEAK = 0.5
 LOGIT_DEVIATION = 2
-
-
-def is_untrained(checkpoint: Checkpoint) -> bool:
-  return checkpoint.dit.is_seeded
 
 
 def names(prefix: str) -> list[str]:

@@ -21,6 +21,7 @@ WRAPPER = "model."  # Some planners have it before every name.
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": BFLOAT16}
 TYPES = FLOAT_TYPES | {"I8": np.dtype(np.int8)}
+TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 class TensorEntry(msgspec.Struct, frozen=True):

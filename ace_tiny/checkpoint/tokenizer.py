@@ -38,7 +38,7 @@ class Tokenizer:
   def fitted(self, prompt: Prompt, task: Task, duration_s: float, track: str = "") -> Prompt:
     """The prompt, with its caption shortened if the whole would pass CAPTION_TOKENS.
 
-    The official model cuts a long prompt from its end, and so loses the tempo and the key. Here the caption gives way.
+    The official model cuts a long prompt from its end, and so loses the tempo and the key. Here the caption is cut.
     It loses its middle, since a section's role or a trigger word may stand at its end.
     """
 

@@ -17,7 +17,7 @@ from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, OUTPUT_FILE, json_option, print_json, require_outputs
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.files import require_writable, writing
-from ace_tiny.training.export import write_comfyui, write_merged
+from ace_tiny.training.lora import write_comfyui, write_merged
 
 log = logging.getLogger(__name__)
 

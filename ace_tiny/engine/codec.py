@@ -1,14 +1,22 @@
-"""Runs the VAE on any length, in windows of a fixed size: memory is flat, and nothing is compiled after the first window."""
+"""Converts between PCM and latents with the VAE, and between latents and audio codes with the audio tokenizer.
+
+Both run on any length in windows of a fixed size: memory is flat, and nothing is compiled after the first window.
+"""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from tinygrad import Tensor, UOp, Variable
 
+from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import VaeConfig
+from ace_tiny.errors import Failure
 from ace_tiny.kernels import memory
+from ace_tiny.models.ace.audio_tokenizer import AudioDetokenizer, AudioTokenizer, dequantized, quantized
 from ace_tiny.models.ace.vae import VaeDecoder, VaeEncoder
+from ace_tiny.models.layers import padded
 from ace_tiny.models.weights import Weights
 from ace_tiny.progress import Progress, no_progress
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, LATENT_CHANNELS, Floats
@@ -16,6 +24,8 @@ from ace_tiny.units import CHANNELS, FRAME_SAMPLES, LATENT_CHANNELS, Floats
 DECODE_FRAMES = 194  # Less 9 of context a side, four of these cover a continuation's 700 frames.
 FINE_FRAMES = 46  # Less 1 a side, four of these cover what one of those keeps.
 ENCODE_FRAMES = 128
+
+CHUNK_CODES = 64
 
 
 def windows(length: int, start: int, stop: int, size: int, context: int) -> Iterator[tuple[int, int, int]]:
@@ -86,3 +96,48 @@ class Codec:
 
   def _fine_window(self, coarse: Tensor, first_row: UOp, rows: int) -> Tensor:
     return self.decoder.fine(coarse[first_row : first_row + rows].contiguous())
+
+
+@dataclass(frozen=True)
+class AudioCodes:
+  """The audio tokenizer and detokenizer of a checkpoint. A code stands for five frames.
+
+  Each network is loaded for the call alone. It runs in FP32, because rounding would change codes.
+  """
+
+  checkpoint: Checkpoint
+  w: Weights  # of the DiT's file, in FP32
+
+  def tokenize(self, latents: Floats, progress: Progress = no_progress) -> list[int]:
+    """The codes of these latents, the last filled up with silence."""
+    projected = self.project(latents, progress)
+    memory.release_spare()
+    if not np.isfinite(projected).all():
+      raise Failure("The audio tokenizer gave values that are not finite. Check the source, and the model with `ace-tiny gate`.")
+    return [int(code) for code in quantized(projected, self.checkpoint.dit.config.fsq_input_levels)]
+
+  def project(self, latents: Floats, progress: Progress = no_progress) -> Floats:
+    """A row for each code, before it is quantised."""
+    config = self.checkpoint.dit.config
+    whole = np.concatenate([latents, self.checkpoint.silence[: -len(latents) % config.pool_window_size]])
+    progress("tokenizing", 0, 0)
+    tokenizer = AudioTokenizer(self.w / "tokenizer", config, CHUNK_CODES)
+    projected = self._in_chunks(tokenizer, whole, CHUNK_CODES * config.pool_window_size, "tokenizing", progress)
+    return projected[: len(whole) // config.pool_window_size]
+
+  def detokenize(self, codes: Sequence[int], progress: Progress = no_progress) -> Floats:
+    """What is left of the latents in their codes. The official model calls these the LM hints."""
+    config = self.checkpoint.dit.config
+    values = dequantized(codes, config.fsq_input_levels)
+    progress("detokenizing", 0, 0)
+    latents = self._in_chunks(AudioDetokenizer(self.w, config, CHUNK_CODES), values, CHUNK_CODES, "detokenizing", progress)
+    memory.release_spare()
+    return latents[: len(codes) * config.pool_window_size]
+
+  def _in_chunks(self, network: Callable[[Tensor], Tensor], x: Floats, rows: int, stage: str, progress: Progress) -> Floats:
+    run = self.w.ops.capture(network)
+    results = []
+    for start in range(0, len(x), rows):
+      results.append(run(padded(self.w.ops, x[start : start + rows], rows)).numpy())
+      progress(stage, len(results), -(-len(x) // rows))
+    return np.concatenate(results)

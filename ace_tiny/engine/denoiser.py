@@ -17,9 +17,8 @@ from ace_tiny.kernels.plain import unstack
 from ace_tiny.models.ace.dit import CrossKV, Dit, TimeConditioning
 from ace_tiny.models.layers import Positions, padded
 from ace_tiny.models.weights import Weights
-from ace_tiny.sampling.guidance import Apg, Dcw
 from ace_tiny.sampling.repaint import REPAINT_STRENGTH, Repaint, renoised
-from ace_tiny.sampling.sampler import HostStep, OnStep, Sampling, Step, Velocity, sample, schedule, steps_between
+from ace_tiny.sampling.sampler import Apg, Dcw, HostStep, OnStep, Sampling, Step, Velocity, sample, schedule, steps_between
 from ace_tiny.sampling.solvers import SOLVERS
 from ace_tiny.units import Floats
 

@@ -15,12 +15,10 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import default_sampling
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.engine import int8_calibration, selfcheck
-from ace_tiny.engine.audio_codes import AudioCodes
-from ace_tiny.engine.codec import DECODE_FRAMES, Codec
-from ace_tiny.engine.conditions import ConditionBuilder
+from ace_tiny.engine.codec import DECODE_FRAMES, AudioCodes, Codec
+from ace_tiny.engine.conditions import ConditionBuilder, Encoders
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.dit_input import MIN_FRAMES, Region, build_input
-from ace_tiny.engine.encoders import Encoders
 from ace_tiny.errors import Setting
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels

@@ -16,7 +16,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.published import DIT_CONFIGS, TURBO, XL_TURBO
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes
-from ace_tiny.engine.encoders import Encoders
+from ace_tiny.engine.conditions import Encoders
 from ace_tiny.models.ace.dit import Dit
 from ace_tiny.system.cache import cached
 from ace_tiny.system.files import cache_folder

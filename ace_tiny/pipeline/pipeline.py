@@ -1,7 +1,8 @@
-"""Takes requests from start to end: checked, planned if asked, and run, each on the model that it names."""
+"""Turns requests into tracks: checks them, plans them if asked, runs each on the model that it names, and decodes the result."""
 
 import itertools
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,28 +12,122 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
+from ace_tiny.audio.files import AudioWriter, audio_bytes
+from ace_tiny.audio.formats import AudioFormat, format_name_of
+from ace_tiny.audio.levels import limited, normalized
 from ace_tiny.checkpoint.adapters import chosen_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import is_on_disk, locate
-from ace_tiny.errors import BadInput, Setting, hint
+from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.pipeline.resolve import layout_of, request_warnings, require_task_supported, resolve, resolve_without_model
-from ace_tiny.pipeline.source_audio import require_sound
+from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm, require_sound
 from ace_tiny.pipeline.task_inputs import TaskInputBuilder, sample_task
-from ace_tiny.pipeline.track import Track
 from ace_tiny.planner.planner import plan_all
 from ace_tiny.progress import Progress
 from ace_tiny.request import MAX_SEED, Request
+from ace_tiny.request_files import request_json
 from ace_tiny.sampling.noise import philox_noise
-from ace_tiny.units import Floats
+from ace_tiny.sampling.repaint import crossfade_region
+from ace_tiny.system.files import require_writable, sidecar_path, writing
+from ace_tiny.units import FRAME_SAMPLES, SAMPLE_RATE, Floats
 
 if TYPE_CHECKING:
   from ace_tiny.engine.engine import Engine
 
-log = logging.getLogger(__name__)
+
+CROSSFADE_S = 0.05  # at a repaint strength of 0
 
 KEPT_CHECKPOINTS = 8  # A server meets ever new choices, and each holds a silence latent of 4 MB.
 PUBLISHED_DIT = re.compile(r"(?:acestep-v15-)?(?P<xl>xl-)?(?P<kind>turbo|sft|base)(?:-[\w.-]+)?", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | None = None) -> AudioFormat:
+  """A file's extension picks the format. The request then gives the depth of a WAV, or the bitrate of an MP3."""
+  name = format_name_of(path) if path else request.output_format
+  if name == "wav24" and request.output_format != "mp3":
+    name = request.output_format
+  return AudioFormat(name, bitrate_kbps or (request.mp3_bitrate if name == "mp3" else None))
+
+
+class Track:
+  """One result of a request. Each method decodes the latents afresh."""
+
+  request: Request  # resolved, with this track's own seed
+  latents: Floats  # [frames, 64]
+
+  def __init__(
+    self, request: Request, latents: Floats, engine: "Engine", layout: SourceLayout, source: Floats | None, progress: Progress
+  ):
+    self.request = request
+    self.latents = latents
+    self._engine = engine
+    self._layout = layout
+    self._progress = progress
+    self._original = source if layout.region and source is not None and is_pcm(source) else None
+
+  def pcm(self) -> Floats:
+    """48 kHz stereo, as [samples, 2]."""
+    return np.concatenate(list(self._blocks(raw=self.request.output_format == "wav32")))
+
+  def encoded(self) -> bytes:
+    """A file in the request's `output_format`."""
+    return audio_bytes(self._blocks(raw=self.request.output_format == "wav32"), file_format(self.request))
+
+  def save(self, path: str | os.PathLike[str], *, bitrate_kbps: int | None = None) -> None:
+    """Write the audio, and the request beside it with `.json` added to the name.
+
+    An earlier pair is moved aside, as `song.old-1.flac` and `song.old-1.flac.json`. A failure leaves it as it was.
+    """
+    path = Path(path)
+    audio_format = file_format(self.request, path, bitrate_kbps)
+    writer = AudioWriter(path, audio_format, keep_earlier=True)
+    require_writable(sidecar_path(path))
+    with writing(sidecar_path(path)) as scratch:
+      scratch.write_bytes(request_json(self.request))
+      with writer:
+        for block in self._blocks(raw=audio_format.name == "wav32"):
+          writer.write(block)
+
+  def _blocks(self, raw: bool) -> Iterator[Floats]:
+    """Floats cannot clip, so a file of them is `raw`."""
+    peak_clip = None if raw else self.request.peak_clip
+    limit = not raw and peak_clip is None
+    blocks = self._decoded(0, len(self.latents), limit) if self._original is None else self._spliced(self._original, limit)
+    return blocks if peak_clip is None else normalized(blocks, peak_clip)
+
+  def _decoded(self, start: int, stop: int, limit: bool) -> Iterator[Floats]:
+    blocks = self._checked_blocks(start, stop)
+    return limited(blocks) if limit else blocks
+
+  def _checked_blocks(self, start: int, stop: int) -> Iterator[Floats]:
+    frames = 0
+    self._progress("decoding", 0, stop - start)
+    for block in self._engine.decode(self.latents, start, stop):
+      if not np.isfinite(block).all():
+        used, cure = Setting("precision", self._engine.ops.precision), Setting("precision", "fp32")
+        raise Failure("The model gave non-finite audio at ", used, ". Try ", cure, ".")
+      frames += len(block) // FRAME_SAMPLES
+      self._progress("decoding", frames, stop - start)
+      yield block
+
+  def _spliced(self, source: Floats, limit: bool) -> Iterator[Floats]:
+    """Only the region and its crossfades are decoded. All else is the source's own samples, which no limiter touches."""
+    original = self._layout.placed(source, self._engine.checkpoint.silence)
+    start, stop = self._layout.region or (0, len(self.latents))
+    fade = round(CROSSFADE_S * (1 - self.request.repaint_strength) * SAMPLE_RATE)
+    margin = -(-fade // FRAME_SAMPLES)
+    first, last = max(0, start - margin), min(len(self.latents), stop + margin)
+
+    at = first * FRAME_SAMPLES
+    yield original[:at]
+    for block in self._decoded(first, last, limit):
+      old = original[at : at + len(block)]
+      yield crossfade_region(block, old, start * FRAME_SAMPLES, stop * FRAME_SAMPLES, fade, at, len(self.latents) * FRAME_SAMPLES)
+      at += len(block)
+    yield original[at:]
 
 
 @dataclass
@@ -49,12 +144,12 @@ class Pipeline:
     require_sound("source", source)
     require_sound("reference", reference)
     requests = [resolve_without_model(request, source) for request in requests]
-    for choice in set(map(self._choice, requests)):
+    for choice in set(map(self.choose_model, requests)):
       if choice.adapter:
         require_adapter(Path(choice.adapter), choice.adapter_scale)
 
     for request in requests:
-      choice = self._choice(request)
+      choice = self.choose_model(request)
       if _is_turbo_name(choice.dit) and choice.model == ModelChoice().model and not is_on_disk(choice):  # Spare the download.
         require_task_supported(request, choice.dit, is_turbo=True)
       resolve(request, self.checkpoint(choice), source)
@@ -74,21 +169,28 @@ class Pipeline:
     """
     require_sound("source", source)
     require_sound("reference", reference)
-    for _, group in itertools.groupby(requests, self._choice):
+    for _, group in itertools.groupby(requests, self.choose_model):
       alike = list(group)
       yield from _generate(self.engine(alike[0]), alike, source, reference, progress)
+
+  def choose_model(self, request: Request) -> ModelChoice:
+    """The model that a request names by `synth_model`, `vae` and `adapter`. Its adapter is a name in `adapters`, or a path."""
+    choice = replace(self.base, dit=request.synth_model or self.base.dit, vae=request.vae or self.base.vae)
+    if request.adapter:
+      choice = replace(choice, adapter=str(_find_adapter(request.adapter, self.adapters)), adapter_scale=1.0)
+    return choice if request.adapter_scale is None or not choice.adapter else replace(choice, adapter_scale=request.adapter_scale)
 
   def checkpoint(self, choice: ModelChoice) -> Checkpoint:
     """Locate a checkpoint, and check that the choice's adapter fits it. The last few are kept."""
     if choice not in self._checkpoints:
-      checkpoint = locate_with_fallback(choice, self.base)
+      checkpoint = _locate_with_fallback(choice, self.base)
       chosen_adapter(choice, checkpoint.dit.shapes)
       self._checkpoints = dict([*self._checkpoints.items(), (choice, checkpoint)][-KEPT_CHECKPOINTS:])
     return self._checkpoints[choice]
 
   def engine(self, request: Request) -> "Engine":
     """The engine of the model that a request names. Any other is unloaded first."""
-    choice = self._choice(request)
+    choice = self.choose_model(request)
     checkpoint = self.checkpoint(choice)
     from ace_tiny.engine.engine import Engine  # Only now, so that a bad model is refused before tinygrad loads.
 
@@ -103,9 +205,6 @@ class Pipeline:
 
       self._engine = None
       memory.collect_garbage()
-
-  def _choice(self, request: Request) -> ModelChoice:
-    return choose_model(request, self.base, self.adapters)
 
 
 def _generate(
@@ -138,18 +237,7 @@ def _generate(
       yield Track(request, latents, engine, layout, source, progress)
 
 
-def choose_model(request: Request, base: ModelChoice, adapters: Path = Path()) -> ModelChoice:
-  """The model that a request names by `synth_model`, `vae` and `adapter`. What it leaves open is as in `base`.
-
-  Its adapter is a name in the folder `adapters`, or a path.
-  """
-  choice = replace(base, dit=request.synth_model or base.dit, vae=request.vae or base.vae)
-  if request.adapter:
-    choice = replace(choice, adapter=str(_find_adapter(request.adapter, adapters)), adapter_scale=1.0)
-  return choice if request.adapter_scale is None or not choice.adapter else replace(choice, adapter_scale=request.adapter_scale)
-
-
-def locate_with_fallback(choice: ModelChoice, base: ModelChoice) -> Checkpoint:
+def _locate_with_fallback(choice: ModelChoice, base: ModelChoice) -> Checkpoint:
   """Where a published variant is absent, fall back on that of `base` if it is of the same size, and like it turbo or not."""
   try:
     return locate(choice)

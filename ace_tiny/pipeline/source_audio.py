@@ -99,4 +99,4 @@ class SourceLayout:
 
 
 def _frame_at(time_s: float) -> int:
-  return math.floor(round(time_s * FRAME_RATE, 6))  # 4.6 s is frame 115, though 4.6 * 25 is a hair under it.
+  return math.floor(round(time_s * FRAME_RATE, 6))  # 4.6 s is frame 115, though 4.6 * 25 is just under it.

@@ -10,9 +10,8 @@ from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
 from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import Task
 from ace_tiny.request import Request
-from ace_tiny.sampling.guidance import Dcw
 from ace_tiny.sampling.repaint import renoised
-from ace_tiny.sampling.sampler import OnStep, Sampling, from_nearest, schedule
+from ace_tiny.sampling.sampler import Dcw, OnStep, Sampling, from_nearest, schedule
 from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class TaskInputBuilder:
       source,
       layout.region,
       repaint_strength=request.repaint_strength,
-      hide_region=request.task_type == "repaint",  # Lego hears the other tracks inside its region too.
+      hide_region=request.task_type == "repaint",  # Lego is given the other tracks inside its region too.
     )
     after_cover = build_input(engine.checkpoint.silence, later[0], layout.frames) if later else None
     return TaskInputs(first, after_cover, cover_source)

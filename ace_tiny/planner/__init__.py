@@ -1,1 +1,1 @@
-"""The 5 Hz language model, which fills in a request and sketches its music as audio codes."""
+"""The 5 Hz language model, which fills in a request and writes its audio codes."""

@@ -1,23 +1,47 @@
-"""Generates tokens: classifier-free guidance, temperature, top-k and top-p sampling, and the loop that decodes a batch.
+"""Generates the planner's tokens: guidance, sampling, the loop that decodes a batch, and constrained decoding.
 
-Sampling happens on the host, so a seed draws the same numbers on every device.
+Sampling happens on the host, so a seed draws the same numbers on every device. A constrained reply can only be valid metadata,
+a caption, lyrics or audio codes. Tokens that are forced need no logits, so they are sent to the model together.
 """
 
-from collections.abc import Callable, Generator, Sequence
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 import numpy as np
+import yaml
 
 from ace_tiny.errors import Failure, Setting
+from ace_tiny.planner.prompts import PlannerTokenizer
+from ace_tiny.prompt import BPM_RANGE, LANGUAGES
 from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
   from ace_tiny.planner.qwen3 import PlannerNetwork
 
+
 Result = TypeVar("Result")
 # A reply in progress. It yields the tokens to append, is sent the logits that follow them, and returns its result.
 Reply: TypeAlias = Generator[list[int], Floats, Result]
+
+# In the order of the reasoning block. The caption is free text.
+FIELD_VALUES: dict[str, Iterable[object]] = {
+  "bpm": range(BPM_RANGE[0], BPM_RANGE[1] + 1),
+  "caption": (),
+  "duration": range(10, 601),
+  "keyscale": [f"{note}{sign} {mode}" for note in "ABCDEFG" for sign in ("", "#", "b", "♯", "♭") for mode in ("major", "minor")],
+  "language": LANGUAGES.split(),
+  "timesignature": (2, 3, 4, 6),
+}
+CAPTION_TOKENS = 512
+FIELD_TOKENS = 128  # The names, marks and drawn values of a block take fewer, even at one token a byte.
+LYRIC_HEADER = re.compile(r"\A\s*(#\s*languages?\s*\n[^\n]*\n\s*)?#\s*lyrics?\s*(\n|\Z)", re.IGNORECASE)
+UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffd]")  # The last is what a broken UTF-8 sequence decodes to.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -98,3 +122,110 @@ def complete(
     drawn += 1
     on_pass(drawn)
   return [results[i] for i in range(len(completions))]
+
+
+def audio_codes(tokens: PlannerTokenizer, sampler: TokenSampler, count: int) -> Reply[list[int]]:
+  """A reply of exactly `count` codes. It is sent the logits of the codes alone, so it cannot end sooner or later."""
+  codes: list[int] = []
+  for _ in range(count):
+    logits = yield [tokens.codes[code] for code in codes[-1:]]
+    codes.append(sampler(logits))
+  return codes
+
+
+@dataclass
+class DescriptionDecoder:
+  """Decodes the reasoning block, and perhaps lyrics after it. Its reply is sent the logits of `tokens.prose`."""
+
+  tokens: PlannerTokenizer
+  sampler: TokenSampler
+  given: Mapping[str, object]  # These fields are forced, so that the others can follow from them.
+  with_caption: bool
+  max_lyric_tokens: int  # 0 for no lyrics
+
+  def __post_init__(self) -> None:
+    self._forced = {name: self.tokens.encode(f" {value}\n") for name, value in self.given.items()}
+    self._pending: list[int] = []
+
+  @property
+  def max_tokens(self) -> int:
+    return FIELD_TOKENS + sum(map(len, self._forced.values())) + self.with_caption * CAPTION_TOKENS + self.max_lyric_tokens
+
+  def reply(self) -> Reply[dict[str, str]]:
+    """Its result is the fields that were not given."""
+    fields = {}
+    self._pending += [self.tokens.think, *self.tokens.encode("\n")]
+    for name, values in FIELD_VALUES.items():
+      if name == "caption" and not self.with_caption:
+        continue
+      self._pending += self.tokens.encode(f"{name}:")
+      if name in self._forced:
+        self._pending += self._forced[name]
+      else:  # As in the official code, the language is never left to chance.
+        fields[name] = yield from self._caption() if name == "caption" else self._one_of(values, greedy=name == "language")
+    self._pending.append(self.tokens.think_end)
+    if self.max_lyric_tokens:
+      fields["lyrics"] = yield from self._lyrics()
+    return fields
+
+  def _logits(self) -> Reply[Floats]:
+    """Hands over the pending tokens, and receives the logits that follow them."""
+    appended, self._pending = self._pending, []
+    return (yield appended)
+
+  def _one_of(self, values: Iterable[object], greedy: bool) -> Reply[str]:
+    """Walks down the trie of the values' tokens. Each ends its line, so none is the start of another."""
+    candidates = {str(value): self.tokens.encode(f" {value}\n") for value in values}
+    while len(candidates) > 1:
+      branches = sorted({ids[0] for ids in candidates.values()})
+      taken = 0
+      if len(branches) > 1:
+        logits = (yield from self._logits())[branches]
+        taken = int(logits.argmax()) if greedy else self.sampler(logits)
+      self._pending.append(branches[taken])
+      candidates = {value: ids[1:] for value, ids in candidates.items() if ids[0] == branches[taken]}
+    [(value, rest)] = candidates.items()
+    self._pending += rest
+    return value
+
+  def _caption(self) -> Reply[str]:
+    """It goes on past the end of a line while the likeliest next token is an indent."""
+    ids: list[int] = []
+    while len(ids) < CAPTION_TOKENS:
+      logits = (yield from self._logits())[: len(self.tokens.text)]
+      if self.tokens.decode(ids[-1:]).endswith("\n") and (caption := _unfolded(self.tokens.decode(ids))):
+        token = int(logits.argmax())
+        if not self.tokens.decode([token]).startswith((" ", "\t")):
+          return caption
+      else:
+        logits[self.tokens.encode("`")] = -np.inf
+        token = self.sampler(logits)
+      ids.append(token)
+      self._pending.append(token)
+    log.warning("The planner's caption is cut at its limit of %d tokens.", CAPTION_TOKENS)
+    self._pending += self.tokens.encode("\n")
+    return _unfolded(self.tokens.decode(ids))
+
+  def _lyrics(self) -> Reply[str]:
+    ids: list[int] = []
+    while len(ids) < self.max_lyric_tokens:
+      logits = yield from self._logits()
+      logits[len(self.tokens.text) : self.tokens.turn_end] = -np.inf
+      token = self.sampler(logits)
+      if token == self.tokens.turn_end:
+        break
+      ids.append(token)
+      self._pending.append(token)
+    else:
+      log.warning("The planner's lyrics are cut at its limit of %d tokens. Check how they end.", self.max_lyric_tokens)
+    return LYRIC_HEADER.sub("", UNPRINTABLE.sub("", self.tokens.decode(ids))).strip()
+
+
+def _unfolded(scalar: str) -> str:
+  """A YAML value on one line, without the quotes that a colon in it calls for."""
+  text = UNPRINTABLE.sub("", scalar).strip()
+  if text.startswith(("'", '"')):
+    with contextlib.suppress(yaml.YAMLError, ValueError, OverflowError):
+      if isinstance(value := yaml.safe_load(text), str):
+        text = UNPRINTABLE.sub("", value.encode(errors="ignore").decode())
+  return " ".join(text.split())

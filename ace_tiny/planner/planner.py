@@ -13,10 +13,9 @@ from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.errors import BadInput
-from ace_tiny.planner.constrained_decoding import DescriptionDecoder, audio_codes
-from ace_tiny.planner.generation import Completion, Result, TokenSampler, complete
+from ace_tiny.planner.generation import Completion, DescriptionDecoder, Result, TokenSampler, audio_codes, complete
 from ace_tiny.planner.prompts import ChatTemplates, PlannerTokenizer, is_instrumental, known_fields
-from ace_tiny.progress import Progress, cancellable
+from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import INSTRUMENTAL, MAX_CHARACTERS, Prompt
 from ace_tiny.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, Request
 
@@ -66,12 +65,11 @@ class Planner:
       if count > PROMPT_TOKENS:
         raise BadInput(f"The caption and lyrics come to {count:,} tokens, and the planner reads {PROMPT_TOKENS:,}. Shorten them.")
 
-  def plan(self, request: Request, progress: Progress | None = None, *, codes: bool = True) -> list[Request]:
+  def plan(self, request: Request, progress: Progress = no_progress, *, codes: bool = True) -> list[Request]:
     """Returns `lm_batch_size` requests with consecutive seeds. Each is what it would be if it were planned alone."""
     self.check(request)
     if not _is_planned(request):
       return _split_batch(request)
-    progress = cancellable(progress, None)
     plans = _split_batch(replace(request, lm_model=self._weights.store.path.name))
 
     is_complete = request.bpm and request.duration and request.keyscale and request.timesignature and request.lyrics.strip()
@@ -87,7 +85,7 @@ class Planner:
     written = self._complete(code_completions, self.tokens.codes, request.lm_cfg_scale, progress, "writing audio codes", total)
     return [replace(plan, audio_codes=",".join(map(str, each))) for plan, each in zip(plans, written, strict=True)]
 
-  def describe(self, prompt: Prompt, seed: int | None, progress: Progress | None = None, *, enrich: bool = True) -> Prompt:
+  def describe(self, prompt: Prompt, seed: int | None, progress: Progress = no_progress, *, enrich: bool = True) -> Prompt:
     """The prompt with the tempo, key and metre that it lacks. With `enrich`, its caption is rewritten too."""
     request = Request(
       prompt.caption,
@@ -101,7 +99,7 @@ class Planner:
     )
     return self.plan(request, progress, codes=False)[0].prompt()
 
-  def understand(self, codes: Sequence[int], request: Request | None = None, progress: Progress | None = None) -> Request:
+  def understand(self, codes: Sequence[int], request: Request | None = None, progress: Progress = no_progress) -> Request:
     """A request that describes these codes, and holds them. Of `request` only the seeds and the sampling count."""
     if not 0 < len(codes) <= MAX_DURATION_S * CODE_RATE:
       raise BadInput(f"There are {len(codes) / CODE_RATE:g} s of music to understand. Give 0.2 to {MAX_DURATION_S} s.")
@@ -113,7 +111,7 @@ class Planner:
     )
     decoder = DescriptionDecoder(self.tokens, sampler, known_fields(known), True, UNDERSTOOD_LYRIC_TOKENS)
     completion = Completion([self.prompts.understand(codes)], decoder.reply(), decoder.max_tokens)
-    [description] = self._complete([completion], self.tokens.prose, 1, cancellable(progress, None), "listening")
+    [description] = self._complete([completion], self.tokens.prose, 1, progress, "listening")
     return _filled(known, description)
 
   def _description_completion(self, request: Request) -> Completion[dict[str, str]]:
@@ -158,7 +156,7 @@ class Planner:
     return results
 
 
-def plan_all(requests: Sequence[Request], choice: ModelChoice, name: str = "", progress: Progress | None = None) -> list[Request]:
+def plan_all(requests: Sequence[Request], choice: ModelChoice, name: str = "", progress: Progress = no_progress) -> list[Request]:
   """Plans each request by the planner `name`, or else by its `lm_model`. All are checked first, and no planner stays loaded."""
   models = [("" if name else request.lm_model) if _is_planned(request) else None for request in requests]
   planners = {model: Planner(locate_planner(choice, name, model), choice) for model in dict.fromkeys(models) if model is not None}

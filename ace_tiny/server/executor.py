@@ -17,9 +17,8 @@ from ace_tiny.audio.latent_files import latent_bytes, read_latents
 from ace_tiny.checkpoint import tokenizer
 from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.errors import Failure
-from ace_tiny.pipeline.pipeline import Pipeline
+from ace_tiny.pipeline.pipeline import Pipeline, Track, file_format
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
-from ace_tiny.pipeline.track import Track, file_format
 from ace_tiny.planner.planner import Planner
 from ace_tiny.progress import Progress, cancellable
 from ace_tiny.request import Request
@@ -64,8 +63,9 @@ class JobExecutor:
       except Failure as error:
         return JobResult(error=error.parts)
       except OSError as error:
-        cure = "Make room, or start the server with another TMPDIR."
-        return JobResult(error=(f"Cannot keep the result: {error.strerror}. {cure}",))
+        return JobResult(
+          error=(f"Cannot keep the result: {error.strerror}. Make room, or start the server with another TMPDIR.",)
+        )
     return JobResult(tuple(names), warnings=warnings.take(as_client_term))
 
   def _files(self, folder: Path, progress: Progress) -> Files:
@@ -114,13 +114,12 @@ class JobExecutor:
       yield f"0{file_format(request).suffix}", track.encoded()
 
   def _planner_for(self, request: Request) -> Planner:
-    settings = self._settings
-    if not settings.keep_loaded:
+    if not self._settings.keep_loaded:
       self._pipeline.unload()
-    part = locate_planner(settings.choice, "" if request.lm_model else settings.planner, request.lm_model)
+    part = locate_planner(self._settings.choice, "" if request.lm_model else self._settings.planner, request.lm_model)
     if self._planner is None or self._planner[0] != part.store.path:
       self._unload_planner()
-      self._planner = part.store.path, Planner(part, settings.choice)
+      self._planner = part.store.path, Planner(part, self._settings.choice)
     return self._planner[1]
 
   def _unload_planner(self) -> None:

@@ -12,7 +12,6 @@ from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.adapters import chosen_adapter, weights_file
 from ace_tiny.checkpoint.locate import locate, locate_planner, names
 from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind, split_name
-from ace_tiny.checkpoint.seeded import is_untrained
 from ace_tiny.errors import BadInput
 from ace_tiny.request import Request
 from ace_tiny.server.messages import ServerSettings
@@ -38,7 +37,7 @@ class ModelRegistry:
     checkpoint = locate(settings.choice)
     chosen_adapter(settings.choice, checkpoint.dit.shapes)
 
-    self._untrained = is_untrained(checkpoint)
+    self._untrained = checkpoint.dit.is_seeded
     self._names = names(settings.choice)
     self._defaults = {DIT: checkpoint.dit.store.path.name, VAE: checkpoint.vae.store.path.name}
     self._defaults[PLANNER] = locate_planner(settings.choice, settings.planner).store.path.name if settings.planner else ""

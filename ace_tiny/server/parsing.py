@@ -19,7 +19,7 @@ from ace_tiny.audio.files import MAX_SECONDS, AudioReader
 from ace_tiny.audio.latent_files import read_latents
 from ace_tiny.checkpoint.locate import is_on_disk
 from ace_tiny.errors import BadInput
-from ace_tiny.pipeline.pipeline import Pipeline, choose_model
+from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import resolve_without_model
 from ace_tiny.pipeline.source_audio import require_sound
 from ace_tiny.request import FIELDS, Request
@@ -73,9 +73,7 @@ class RequestParser:
 
   def __init__(self, registry: ModelRegistry):
     self._registry = registry
-    self._base = registry.settings.choice
-    self._adapters = Path(registry.settings.adapters)
-    self._pipeline = Pipeline(self._base, self._adapters)
+    self._pipeline = Pipeline(registry.settings.choice, Path(registry.settings.adapters))
     self._pipeline_lock = threading.Lock()
 
   def write_spec(self, kind: JobKind, folder: Path) -> list[str]:
@@ -121,7 +119,7 @@ class RequestParser:
 
     with self._pipeline_lock:
       try:
-        choice = choose_model(request, self._base, self._adapters)
+        choice = self._pipeline.choose_model(request)
         here = is_on_disk(choice)
       except BadInput as error:
         raise BadInput("The request's model cannot be used. ", *error.parts) from error
@@ -180,7 +178,7 @@ def _require_parts(kind: JobKind, inputs: Path, requests: list[Request]) -> None
 
 
 def _validated_sound(path: Path) -> Floats:
-  """Audio is decoded to find its faults and its length, and then stands as silence that takes no memory."""
+  """Audio is decoded to find its faults and its length, and is then replaced by silence that takes no memory."""
   name = f"the part `{path.name}`"
   if holds_latents(path.name):
     return read_latents(path, name=name)

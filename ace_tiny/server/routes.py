@@ -1,11 +1,17 @@
-"""The HTTP routes of `ace-tiny serve`, and the server's start and shutdown."""
+"""The HTTP routes of `ace-tiny serve`, their streamed responses, and the server's start and shutdown.
+
+ace-server's clients split a multipart result on the boundary themselves, so the framing is the same to the byte.
+"""
 
 import asyncio
 import contextlib
 import functools
+import json
 import logging
+import os
 import re
 import signal
+from collections import deque
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +20,107 @@ from typing import get_args
 from aiohttp import web
 
 from ace_tiny.errors import BadInput, Failure, TooLong
-from ace_tiny.server import parsing, responses
-from ace_tiny.server.jobs import Job, JobQueue
-from ace_tiny.server.messages import INPUTS, JobKind, ServerSettings, as_client_term
-from ace_tiny.server.model_process import ModelProcess
+from ace_tiny.server import parsing
+from ace_tiny.server.jobs import Job, JobQueue, ModelProcess
+from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
 from ace_tiny.server.model_registry import ModelRegistry
 from ace_tiny.system.files import jobs_folder
+from ace_tiny.system.logs import FlagFormatter
 from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.app import add_page, error_response, guarded_app, start
+
+LOG_LINES = 512
+MAX_LOG_LINE_CHARACTERS = 2000
+MAX_LOG_READERS = 32
+LOG_POLL_EVERY_S = 0.25
+
+BOUNDARY = "ace-batch-boundary"
+CONTENT_TYPES = {".mp3": "audio/mpeg", ".wav": "audio/wav", ".json": "application/json", ".vae": "application/octet-stream"}
+CLOSING_BOUNDARY = f"--{BOUNDARY}--\r\n".encode()
+CHUNK_BYTES = 256 << 10
+WARNINGS_HEADER = "Ace-Tiny-Warnings"
+MAX_HEADER_BYTES = 3000  # A proxy may allow 4 KB for all the headers.
 
 PARSER_THREADS = 2  # so that decoding one long upload holds up no other
 
 log = logging.getLogger(__name__)
+
+
+def file_response(job: Job, name: str) -> web.FileResponse:
+  """One of the job's files, bare."""
+  if name not in job.result.files:
+    raise web.HTTPNotFound(text=f"The job has no such file. It has {', '.join(job.result.files)}.")
+  return web.FileResponse(job.folder / RESULTS / name, headers=_headers(job, CONTENT_TYPES[Path(name).suffix]))
+
+
+async def result_response(request: web.Request, job: Job) -> web.StreamResponse:
+  """The whole result: the one file of /lm or /vae, or else multipart/mixed. ace-server sends no request with a track."""
+  if job.kind in ("lm", "vae"):
+    return file_response(job, job.result.files[0])
+
+  paths = [job.folder / RESULTS / name for name in job.result.files if not (job.kind == "synth" and name.endswith(".json"))]
+  with contextlib.ExitStack() as stack:
+    parts = [(_part_header(path.suffix), stack.enter_context(path.open("rb"))) for path in paths]  # Open files outlast eviction.
+    response = web.StreamResponse(headers=_headers(job, f"multipart/mixed; boundary={BOUNDARY}"))
+    response.content_length = len(CLOSING_BOUNDARY) + sum(len(head) + os.fstat(file.fileno()).st_size + 2 for head, file in parts)
+
+    await response.prepare(request)
+    with contextlib.suppress(ConnectionError):
+      for head, file in parts:
+        await response.write(head)
+        while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+          await response.write(chunk)
+        await response.write(b"\r\n")
+      await response.write(CLOSING_BOUNDARY)
+  return response
+
+
+def _headers(job: Job, content_type: str) -> dict[str, str]:
+  """The content type, and the first warnings that fit, as JSON in printable ASCII."""
+  warnings = job.warnings
+  while len(text := json.dumps(warnings)) > MAX_HEADER_BYTES:
+    warnings = warnings[:-1]
+  return {"Content-Type": content_type} | ({WARNINGS_HEADER: text} if warnings else {})
+
+
+def _part_header(suffix: str) -> bytes:
+  disposition = 'Content-Disposition: form-data; name="latent"\r\n' if suffix == ".vae" else ""
+  return f"--{BOUNDARY}\r\nContent-Type: {CONTENT_TYPES[suffix]}\r\n{disposition}\r\n".encode()
+
+
+class LogStream(logging.Handler):
+  """A ring buffer of log lines. All readers share it, so a slow one misses lines and costs no memory."""
+
+  def __init__(self) -> None:
+    super().__init__()
+    self._lines: deque[tuple[int, str]] = deque(maxlen=LOG_LINES)
+    self._written = self._readers = 0
+
+  def emit(self, record: logging.LogRecord) -> None:
+    for line in FlagFormatter().format(record).splitlines():
+      self._written += 1
+      self._lines.append((self._written, line[:MAX_LOG_LINE_CHARACTERS]))
+
+  async def stream(self, request: web.Request) -> web.StreamResponse:
+    """Answer `GET /logs` with server-sent events: the last lines, and then each new one."""
+    if self._readers >= MAX_LOG_READERS:
+      raise web.HTTPServiceUnavailable(text=f"The log already has {MAX_LOG_READERS} readers. Close one.")
+
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"})
+    seen = 0
+    self._readers += 1
+    try:
+      await response.prepare(request)
+      with contextlib.suppress(ConnectionError):
+        while True:
+          for number, line in list(self._lines):
+            if number > seen:
+              await response.write(f"data: {line}\n\n".encode(errors="replace"))
+              seen = number
+          await asyncio.sleep(LOG_POLL_EVERY_S)
+      return response
+    finally:
+      self._readers -= 1
 
 
 @dataclass
@@ -36,7 +131,7 @@ class ServerRoutes:
   parser: parsing.RequestParser
   parser_threads: Executor
   jobs: JobQueue
-  logs: responses.LogStream
+  logs: LogStream
 
   def app(self, listen: ListenAddress) -> web.Application:
     app = guarded_app(listen, parsing.MAX_BODY_BYTES, as_client_term)
@@ -87,8 +182,8 @@ class ServerRoutes:
     if job.status != "done":
       return error_response(404, f"There is no result: the job's status is {job.status}. {job.error}".strip())
     if "file" in request.query:
-      return responses.file_response(job, request.query["file"])
-    return await responses.result_response(request, job)
+      return file_response(job, request.query["file"])
+    return await result_response(request, job)
 
   async def _cancel(self, request: web.Request) -> web.Response:
     job = self._job(request)
@@ -117,7 +212,7 @@ def serve(settings: ServerSettings, listen: ListenAddress) -> None:
     asyncio.Runner() as loop,
     contextlib.ExitStack() as stack,
   ):
-    logs = responses.LogStream()
+    logs = LogStream()
     logging.getLogger().addHandler(logs)
     stack.callback(logging.getLogger().removeHandler, logs)
 

@@ -1,7 +1,8 @@
 """Starts, ends and replaces child processes, and makes sure that none outlives its parent.
 
-A child is a Python module that gets a spec, a msgspec Struct, as its one argument. Its stdin is its lifeline: the kernel closes
-that pipe when the parent dies, however it dies. The first half of this file runs in the parent, and the second in the child.
+A child is a Python module that gets a spec, a msgspec Struct, as its one argument. Its stdin is a pipe from the parent, which the
+kernel closes when the parent dies, however it dies.
+The first half of this file runs in the parent, and the second in the child.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import msgspec
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import PREFIX, log_to_stderr
 
-LIFELINE = 0  # stdin
+LIFELINE = 0
 STDERR = 2
 GRACE_S = 4.0  # from SIGTERM to SIGKILL. SIGKILL while the kernels are being autotuned would count against them.
 KILL_WAIT_S = 5.0  # A process stuck in a driver outlasts even SIGKILL.
@@ -46,7 +47,7 @@ class ChildProcess(subprocess.Popen[bytes]):
     return self.poll()
 
   def send_line(self, line: bytes) -> None:
-    """Write to the child's lifeline. If the child is dead, `exit_code` tells."""
+    """Write to the child's stdin. If the child is dead, `exit_code` tells."""
     assert self.stdin
     with contextlib.suppress(BrokenPipeError):
       self.stdin.write(line + b"\n")
@@ -117,7 +118,7 @@ def read_spec(kind: type[Spec], log_prefix: str = PREFIX) -> Spec:
 
 
 def end_with_parent(on_line: Callable[[bytes], object] = lambda line: None) -> None:
-  """Start a thread that reads the lifeline, and ends this process and its own children once the parent is gone."""
+  """Start a thread that reads stdin, and ends this process and its own children once the parent is gone."""
 
   def watch() -> None:
     for line in open(LIFELINE, "rb", buffering=0, closefd=False):  # noqa: SIM115 (sys.stdin's lock would abort the interpreter's exit)

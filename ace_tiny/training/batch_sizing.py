@@ -16,9 +16,8 @@ from ace_tiny.units import frames_in
 
 CROPS_S = (40.0, 30.0, 20.0, 10.0)  # The first is the window in which `play` composes.
 STEP_EXAMPLES = 4  # as in the official trainer
-CONDITION_ROWS = (
-  LYRIC_TOKENS + 1 + CAPTION_TOKENS
-)  # the most there can be, since sizes are chosen before anything is preprocessed
+# The most there can be, since sizes are chosen before anything is preprocessed.
+CONDITION_ROWS = LYRIC_TOKENS + 1 + CAPTION_TOKENS
 USABLE_SHARE = 0.9
 ASSUMED_FREE_BYTES = 8 * 10**9  # where the driver does not say
 

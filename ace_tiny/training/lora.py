@@ -1,4 +1,4 @@
-"""A LoRA's factors on the host: their keys, shapes and initial values, and writing them as a PEFT folder."""
+"""A LoRA's factors on the host, and exporting an adapter: as a PEFT folder, for ComfyUI, or merged into a checkpoint."""
 
 import json
 import re
@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ace_tiny.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS
-from ace_tiny.checkpoint.safetensors_writer import write_tensors
+from ace_tiny.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS, Adapter, LoraDelta
+from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.checkpoint.safetensors_writer import TensorSpecs, copy_with_dit, write_tensors
 from ace_tiny.checkpoint.tensor_shapes import Shapes
+from ace_tiny.checkpoint.tensors import TYPE_NAMES
+from ace_tiny.errors import BadInput
 from ace_tiny.system.files import replacing
 from ace_tiny.units import Floats
 
@@ -64,3 +67,29 @@ def write_floats(path: Path, arrays: dict[str, Floats], metadata: dict[str, str]
   ordered = dict(sorted(arrays.items()))
   with replacing(path) as scratch:
     write_tensors(scratch, {key: ("F32", array.shape) for key, array in ordered.items()}, ordered.values(), metadata)
+
+
+def write_comfyui(adapter: Adapter, path: Path) -> None:
+  """Writes a LoRA with ComfyUI's keys. The strength goes into each alpha."""
+  arrays: dict[str, Floats] = {}
+  for name, delta in adapter.deltas.items():
+    if not isinstance(delta, LoraDelta):
+      raise BadInput("This adapter is a LoKr or a DoRA, which --comfyui cannot write. Use its own file, or --merged.")
+    module = "diffusion_model." + name.removesuffix(".weight")
+    arrays |= {
+      f"{module}.lora_down.weight": delta.down,
+      f"{module}.lora_up.weight": delta.up,
+      f"{module}.alpha": np.array(adapter.strength * delta.gain * len(delta.down), np.float32),
+    }
+  write_floats(path, arrays, {"format": "pt"})
+
+
+def write_merged(checkpoint: Checkpoint, adapter: Adapter, root: Path) -> None:
+  """Writes a copy of the checkpoint. The matrices that change are in FP32, since 16 bits would round away much of the change."""
+  dit = checkpoint.dit
+  if files := [part.store.path for part in (dit, checkpoint.vae, checkpoint.text) if part.store.path.is_file()]:
+    raise BadInput(f"--merged copies the hub's layout, and {files[0]} is GGUF. Merge into the original, then use `quantize`.")
+  plan: TensorSpecs = {
+    name: ("F32" if name in adapter.deltas else TYPE_NAMES[dit.read(name).dtype], shape) for name, shape in dit.shapes.items()
+  }
+  copy_with_dit(checkpoint, root, plan, (adapter.merged(name, dit.read(name)) for name in plan), {"format": "pt"})

@@ -190,14 +190,13 @@ class TrainingRun:
 
   def train(self, dataset: Dataset) -> dict[str, Any]:
     """Trains to the last step, and returns the report."""
-    settings = self._settings
-    crop_frames = min(frames_in(settings.crop_s), len(self.checkpoint.silence))
+    crop_frames = min(frames_in(self._settings.crop_s), len(self.checkpoint.silence))
     clips, prompt, condition, computed = self._preprocess(dataset, crop_frames)
     memory.collect_garbage()  # The encoders go now, before the DiT is loaded.
     log.info("Clips ready: %d. Results that the cache lacked: %d.", len(clips), computed)
 
     record = RunRecord(
-      settings=settings,
+      settings=self._settings,
       weights=self.checkpoint.fingerprint,
       dataset=digest(*((clip.audio, clip.prompt) for clip in clips)),
       clips=[clip.name for clip in clips],
@@ -208,8 +207,8 @@ class TrainingRun:
       raise self._cannot_resume("began on other clips or captions")
 
     null_condition = self.checkpoint.dit.read("null_condition_emb")[0].astype(np.float32)
-    examples = ExampleSampler(clips, crop_frames, null_condition, settings.seed)
-    trainer = Trainer(self.checkpoint, self._ops, self.folder, settings, examples, self._begin(record))
+    examples = ExampleSampler(clips, crop_frames, null_condition, self._settings.seed)
+    trainer = Trainer(self.checkpoint, self._ops, self.folder, self._settings, examples, self._begin(record))
     write_preview = functools.partial(self._write_preview, condition) if condition else None
     trainer.run(self.options.checkpoint_every, write_preview, self.progress)
     return self._summary() | {"clips": len(clips), "skipped_clips": dataset.skipped, "prepared": computed}

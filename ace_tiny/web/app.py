@@ -1,6 +1,4 @@
-"""Now in guard.py.
-
-The aiohttp application under both servers: access control (CSRF, DNS rebinding, a token), errors as JSON, and the page.
+"""The aiohttp application under both servers: access control (CSRF, DNS rebinding, a token), errors as JSON, and the page.
 
 A browser sends any page's requests to loopback. Origin and Sec-Fetch-Site say which page that was. A page can also point its own
 name at loopback and so pass for ours, but then Host gives it away, or it lacks the token.

@@ -9,7 +9,7 @@ import pytest
 from ace_tiny.checkpoint import published, seeded
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, open_folder
-from ace_tiny.checkpoint.seeded import is_untrained, seed_planner
+from ace_tiny.checkpoint.seeded import seed_planner
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure
 from tests.odd_sizes import odd_checkpoint
@@ -45,7 +45,7 @@ def test_the_vae_decodes_to_centred_audio_in_range(checkpoint, monkeypatch):
   latents = 1.45 * np.random.default_rng(0).standard_normal((25, 64), np.float32)
   pcm = np.concatenate(list(Engine(checkpoint, ModelChoice(precision="fp32")).decode(latents)))
   assert 0.3 < np.abs(pcm).max() < 0.9 and np.abs(pcm.mean(axis=0)).max() < 0.2 * pcm.std()
-  assert is_untrained(checkpoint)
+  assert checkpoint.dit.is_seeded
 
 
 def test_an_interrupted_run_leaves_nothing_half_made_and_the_next_gives_the_same_weights(checkpoint, tmp_path, monkeypatch):

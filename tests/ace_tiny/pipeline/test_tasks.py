@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.audio.levels import normalized
 from ace_tiny.checkpoint.choice import ModelChoice
-from ace_tiny.pipeline.pipeline import choose_model
+from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import request_warnings, resolve_without_model
 from ace_tiny.pipeline.source_audio import SourceLayout
 from ace_tiny.request_files import parse_requests, request_json
@@ -86,7 +86,7 @@ def test_a_field_without_effect_is_told(fields, warning):
 @pytest.mark.parametrize(("fields", "scale"), [({"adapter_scale": 1}, 1), ({}, 0.5), ({"adapter": "."}, 1)])
 def test_an_adapter_scale_of_one_wins_like_any_other(fields, scale):
   [request] = parse_requests(request_json(Request("x", **fields)))
-  assert choose_model(request, ModelChoice(adapter="lora", adapter_scale=0.5)).adapter_scale == scale
+  assert Pipeline(ModelChoice(adapter="lora", adapter_scale=0.5)).choose_model(request).adapter_scale == scale
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,6 @@ def planner():
 @pytest.fixture(autouse=True)
 def short_replies(monkeypatch):
   """Untrained weights never finish a caption or a song of their own accord."""
-  monkeypatch.setattr("ace_tiny.planner.constrained_decoding.CAPTION_TOKENS", 12)
+  monkeypatch.setattr("ace_tiny.planner.generation.CAPTION_TOKENS", 12)
   monkeypatch.setattr("ace_tiny.planner.planner.LYRIC_TOKENS", 12)
   monkeypatch.setattr("ace_tiny.planner.planner.UNDERSTOOD_LYRIC_TOKENS", 12)

@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from ace_tiny.planner.constrained_decoding import DescriptionDecoder
-from ace_tiny.planner.generation import TokenSampler
+from ace_tiny.planner.generation import DescriptionDecoder, TokenSampler
 from tests.ace_tiny.planner.oracle import TOKENIZER, ids
 
 BLOCK = re.compile(
@@ -37,7 +36,7 @@ def decode(planner, model, given=(), seed=0):
   ],
 )
 def test_what_a_trained_model_would_write_is_read_back(planner, monkeypatch, written, caption):
-  monkeypatch.setattr("ace_tiny.planner.constrained_decoding.CAPTION_TOKENS", 40)
+  monkeypatch.setattr("ace_tiny.planner.generation.CAPTION_TOKENS", 40)
   script = ids(
     f"<think>\nbpm: 83\ncaption: {written}\nduration: 188\nkeyscale: F♯ minor\nlanguage: fr\ntimesignature: 3\n</think>"
     "\n\n# Lyric\n[Verse]\nl'été\n<|im_end|>"

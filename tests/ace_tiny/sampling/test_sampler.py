@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from ace_tiny.sampling.guidance import Dcw
 from ace_tiny.sampling.repaint import Repaint
-from ace_tiny.sampling.sampler import schedule
+from ace_tiny.sampling.sampler import Dcw, schedule
 
 
 def test_turbo_schedule():

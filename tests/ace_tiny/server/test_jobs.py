@@ -10,10 +10,8 @@ from aiohttp import web
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.server import jobs as limits
-from ace_tiny.server import model_process
-from ace_tiny.server.jobs import JobQueue
+from ace_tiny.server.jobs import JobQueue, ModelProcess
 from ace_tiny.server.messages import ServerSettings
-from ace_tiny.server.model_process import ModelProcess
 
 SETTINGS = ServerSettings(ModelChoice(), "adapters")
 
@@ -58,8 +56,8 @@ async def finished(jobs, action="finish"):
 @pytest.mark.parametrize(("action", "keeps_its_process"), [("last", True), ("hang", False)])
 def test_cancelling_frees_the_queue_and_kills_only_what_will_not_stop(scenario, monkeypatch, action, keeps_its_process):
   if not keeps_its_process:
-    monkeypatch.setattr(model_process, "CANCEL_GRACE_S", 0.05)
-    monkeypatch.setattr(model_process, "GRACE_S", 0.2)
+    monkeypatch.setattr(limits, "CANCEL_GRACE_S", 0.05)
+    monkeypatch.setattr(limits, "GRACE_S", 0.2)
 
   async def steps(jobs):
     first, second, third = add(jobs, action), add(jobs, "die"), add(jobs, "finish")
@@ -82,8 +80,8 @@ def test_a_lost_process_fails_its_job_alone(scenario, monkeypatch, action, cause
   async def steps(jobs):
     await finished(jobs)
     with monkeypatch.context() as hurry:
-      hurry.setattr(model_process, "STALL_S", 0.2 if action == "hang" else 60)
-      hurry.setattr(model_process, "GRACE_S", 0.2)
+      hurry.setattr(limits, "STALL_S", 0.2 if action == "hang" else 60)
+      hurry.setattr(limits, "GRACE_S", 0.2)
       assert cause in jobs.describe(await finished(jobs, action))["error"]
     assert (await finished(jobs)).status == "done"
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from ace_tiny.server import parsing
-from ace_tiny.server.responses import LogStream
+from ace_tiny.server.routes import LogStream
 from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.app import guarded_app
 from tests.web import connected

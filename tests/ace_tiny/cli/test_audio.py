@@ -9,7 +9,7 @@ import soundfile
 
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
-from ace_tiny.cli import codec as commands
+from ace_tiny.cli import audio as commands
 from ace_tiny.cli.main import run
 from ace_tiny.engine import codec
 from ace_tiny.engine.engine import Engine
