@@ -6,11 +6,10 @@ import itertools
 import logging
 import math
 import os
-import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Self
 
 import numpy as np
 
@@ -32,26 +31,20 @@ log = logging.getLogger(__name__)
 
 
 class AudioReader:
-  """Streams a file, or its bytes, in bounded memory. The content tells the format. Errors call it by `name`.
+  """Streams a file in bounded memory. The content tells the format. Errors call it by `name`.
 
   With `last_s` it starts about that long before the end, where the file allows it.
   """
 
-  def __init__(self, source: Path | bytes, name: str | None = None, *, last_s: float = math.inf):
-    self._source, self._last_s = source, last_s
-    self._name = name or (str(source) if isinstance(source, Path) else "the audio")
+  def __init__(self, path: Path, name: str | None = None, *, last_s: float = math.inf):
+    self._path, self._last_s = path, last_s
+    self._name = name or str(path)
 
   def __enter__(self) -> Self:
     from ace_tiny.audio.decoder import AudioDecoder  # Late, so that only a command that reads audio waits for FFmpeg.
 
     with self._as_bad_input(), contextlib.ExitStack() as stack:
-      file: BinaryIO
-      if isinstance(self._source, Path):
-        file = stack.enter_context(self._source.open("rb"))
-      else:
-        file = stack.enter_context(tempfile.TemporaryFile("r+b"))
-        file.write(self._source)
-        file.flush()
+      file = stack.enter_context(self._path.open("rb"))
       self._decoder = stack.enter_context(contextlib.closing(AudioDecoder(file.fileno(), self._last_s)))
       self._resources = stack.pop_all()
     self.rate, self.channels = self._decoder.rate, self._decoder.channels
@@ -102,9 +95,9 @@ def read_blocks(path: Path, *, max_s: float = math.inf) -> Iterator[Floats]:
     yield from reader.blocks(max_s=max_s)
 
 
-def read_audio(source: Path | bytes, *, max_s: float = MAX_SECONDS, name: str | None = None) -> Floats:
+def read_audio(path: Path, *, max_s: float = MAX_SECONDS) -> Floats:
   """The whole file, which may be at most `max_s` long."""
-  with AudioReader(source, name) as reader:
+  with AudioReader(path) as reader:
     return np.concatenate(list(reader.blocks(max_s=max_s)))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from ace_tiny.errors import BadInput, Failure, Setting, TooLong
-from ace_tiny.system.files import require_writable, writing
+from ace_tiny.system.files import writing
 from ace_tiny.units import FRAME_RATE, LATENT_CHANNELS, Floats
 
 LatentFormat = Literal["vae", "nac8", "nac4", "safetensors"]
@@ -44,10 +44,9 @@ def is_latent_file(path: Path) -> bool:
 
 
 def require_latent_output(path: Path) -> None:
-  """Refuse an output before the long work that would fill it."""
+  """Refuse an output whose extension names no format, before the long work that would fill it."""
   if not is_latent_file(path):
     raise BadInput(f"Cannot tell the format of {path} from its extension. End it with one of {', '.join(SUFFIXES)}.")
-  require_writable(path)
 
 
 def write_latents(latents: Floats, path: Path) -> None:

@@ -111,12 +111,11 @@ class Engine:
 
     With `source`, its frames outside `region` are kept. The default region is all that follows it.
     """
-    silence = self.checkpoint.silence
     length = max(frames, MIN_FRAMES)
     self.checkpoint.require_frames(length)
 
-    source = silence[:0] if source is None else source[:frames]
-    inputs = build_input(silence, condition, frames, source, region or (len(source), length))
+    source = self.checkpoint.silence[:0] if source is None else source[:frames]
+    inputs = build_input(self.checkpoint.silence, condition, frames, source, region or (len(source), length))
     sampling = self.sampling(repaint=len(source) > 0)
     return self.denoiser.sample(inputs, philox_noise(seed, length), sampling, seed=seed, on_step=on_step)[:frames]
 

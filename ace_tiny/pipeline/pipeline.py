@@ -210,8 +210,7 @@ class Pipeline:
 def _generate(
   engine: "Engine", requests: Sequence[Request], source: Floats | None, reference: Floats | None, progress: Progress
 ) -> Iterator[Track]:
-  choice = engine.choice
-  adapter = {"adapter": choice.adapter or "", "adapter_scale": choice.adapter_scale if choice.adapter else None}
+  adapter = {"adapter": engine.choice.adapter or "", "adapter_scale": engine.choice.adapter_scale if engine.adapter else None}
   requests = [replace(resolve(request, engine.checkpoint, source), **adapter) for request in requests]
   warnings = [each for request in requests for each in request_warnings(request, source, engine.checkpoint.dit.config.is_turbo)]
   for warning in dict.fromkeys(warnings):

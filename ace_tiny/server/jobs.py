@@ -1,6 +1,6 @@
 """The job queue, the model process that runs its jobs, and the jobs that have ended.
 
-Memory holds only their states: all that is large lies in their folders.
+Memory holds only the state of each job: all that is large lies in its folder.
 """
 
 import asyncio

@@ -23,7 +23,6 @@ from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.server import parsing
 from ace_tiny.server.jobs import Job, JobQueue, ModelProcess
 from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
-from ace_tiny.server.model_registry import ModelRegistry
 from ace_tiny.system.files import jobs_folder
 from ace_tiny.system.logs import FlagFormatter
 from ace_tiny.web.address import ListenAddress
@@ -127,7 +126,7 @@ class LogStream(logging.Handler):
 class ServerRoutes:
   """The request handlers: submitting, polling and cancelling jobs, and the server's health, properties and log."""
 
-  registry: ModelRegistry
+  registry: parsing.ModelRegistry
   parser: parsing.RequestParser
   parser_threads: Executor
   jobs: JobQueue
@@ -216,7 +215,7 @@ def serve(settings: ServerSettings, listen: ListenAddress) -> None:
     logging.getLogger().addHandler(logs)
     stack.callback(logging.getLogger().removeHandler, logs)
 
-    registry = ModelRegistry(settings)
+    registry = parsing.ModelRegistry(settings)
     jobs = JobQueue(root, ModelProcess(settings), settings.keep_loaded)
     routes = ServerRoutes(registry, parsing.RequestParser(registry), threads, jobs, logs)
     runner, url = loop.run(start(routes.app(listen), listen))

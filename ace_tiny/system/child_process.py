@@ -1,8 +1,7 @@
 """Starts, ends and replaces child processes, and makes sure that none outlives its parent.
 
-A child is a Python module that gets a spec, a msgspec Struct, as its one argument. Its stdin is a pipe from the parent, which the
-kernel closes when the parent dies, however it dies.
-The first half of this file runs in the parent, and the second in the child.
+A child is a Python module that gets a spec, a msgspec Struct, as its one argument. Its stdin is a pipe that the kernel closes
+when the parent dies, however it dies. The first half of this file runs in the parent, and the second in the child.
 """
 
 import contextlib
@@ -23,7 +22,7 @@ import msgspec
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import PREFIX, log_to_stderr
 
-LIFELINE = 0
+LIFELINE = 0  # stdin
 STDERR = 2
 GRACE_S = 4.0  # from SIGTERM to SIGKILL. SIGKILL while the kernels are being autotuned would count against them.
 KILL_WAIT_S = 5.0  # A process stuck in a driver outlasts even SIGKILL.

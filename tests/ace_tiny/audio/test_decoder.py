@@ -5,8 +5,10 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import wave
+from pathlib import Path
 
 import av
 import numpy as np
@@ -19,6 +21,12 @@ from ace_tiny.errors import BadInput, TooLong
 
 RATE = 48_000
 MP3, VORBIS, OPUS, FLAC = ("MP3", "MPEG_LAYER_III"), ("OGG", "VORBIS"), ("OGG", "OPUS"), ("FLAC", "PCM_16")
+
+
+def decoded(data):
+  with tempfile.TemporaryDirectory() as folder:
+    (path := Path(folder, "audio")).write_bytes(data)
+    return read_audio(path)
 
 
 def sweep(seconds, rate=RATE, channels=2):
@@ -91,7 +99,7 @@ def test_joined_files_are_read_whole_with_no_gap(tmp_path, first, second, betwee
 
 @pytest.mark.parametrize("kind", [MP3, VORBIS])
 def test_joined_files_may_differ_in_rate_and_channels(kind):
-  pcm = read_audio(by_libsndfile(sweep(0.5), *kind) + by_libsndfile(sweep(1, 22_050, 1), *kind, 22_050))
+  pcm = decoded(by_libsndfile(sweep(0.5), *kind) + by_libsndfile(sweep(1, 22_050, 1), *kind, 22_050))
   assert np.std(pcm - np.concatenate([sweep(0.5), sweep(1)[:, [0, 0]]])) < 0.02
 
 
@@ -110,16 +118,16 @@ def test_a_lossless_file_is_exact(tmp_path, name, codec):
 @pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "DOUBLE", "ULAW"])
 def test_each_kind_of_sample_is_scaled_as_libsndfile_does(subtype):
   soundfile.write(buffer := io.BytesIO(), np.random.default_rng(0).uniform(-1, 1, (999, 2)), RATE, subtype, format="WAV")
-  assert np.array_equal(read_audio(buffer.getvalue()), soundfile.read(io.BytesIO(buffer.getvalue()), dtype="float32")[0])
+  assert np.array_equal(decoded(buffer.getvalue()), soundfile.read(io.BytesIO(buffer.getvalue()), dtype="float32")[0])
 
 
 @pytest.mark.parametrize("name", ["ogg", "opus", "flac"])
 @pytest.mark.parametrize("channels", [6, 8])
-def test_surround_channels_keep_their_places(name, channels):
+def test_surround_channels_keep_their_places(tmp_path, name, channels):
   hz = 30 + 10 * np.arange(channels)  # low enough for the LFE
-  with AudioWriter(buffer := io.BytesIO(), AudioFormat(name, channels=channels)) as writer:
+  with AudioWriter(path := tmp_path / f"a.{name}", AudioFormat(name, channels=channels)) as writer:
     writer.write(np.sin(2 * np.pi * hz * np.arange(RATE // 2)[:, None] / RATE).astype(np.float32) / 2)
-  with AudioReader(buffer.getvalue()) as reader:
+  with AudioReader(path) as reader:
     pcm = np.concatenate(list(reader.blocks(RATE, channels)))
   assert np.abs(np.fft.rfft(pcm, axis=0)).argmax(axis=0).tolist() == (hz // 2).tolist()
 
@@ -138,18 +146,18 @@ def unfinished_wavs():
 
 @pytest.mark.parametrize("kind", unfinished_wavs())
 def test_an_unfinished_wav_is_read_whole(kind):
-  assert np.array_equal(read_audio(unfinished_wavs()[kind]), sweep(1))
+  assert np.array_equal(decoded(unfinished_wavs()[kind]), sweep(1))
 
 
 def test_an_mp3_is_found_behind_a_cover_larger_than_ffmpeg_probes():
-  assert len(read_audio(id3_with_cover(3 << 20) + by_libsndfile(sweep(1), *MP3))) == RATE
+  assert len(decoded(id3_with_cover(3 << 20) + by_libsndfile(sweep(1), *MP3))) == RATE
 
 
 @pytest.mark.parametrize("before", [b"", id3_with_cover()], ids=["bare", "tagged"])
 def test_a_tag_before_a_wav_and_zeros_after_it_are_not_sound(tmp_path, before):
   (path := tmp_path / "a.wav").write_bytes(before + by_libsndfile(sweep(2), "WAV", "PCM_16") + bytes(40_000))
   assert np.array_equal(read_audio(path), sweep(2)) and np.array_equal(read_tail(path, 0.5), sweep(2)[-RATE // 2 :])
-  assert np.array_equal(read_audio(before + unfinished_wavs()["stale"]), sweep(1))
+  assert np.array_equal(decoded(before + unfinished_wavs()["stale"]), sweep(1))
 
 
 @pytest.mark.parametrize("kind", [VORBIS, OPUS])
@@ -163,7 +171,7 @@ def test_a_chained_ogg_that_is_cut_early_in_its_last_link_keeps_the_others(tmp_p
 
 
 def test_a_tag_after_a_wav_is_not_sound():
-  assert np.array_equal(read_audio(by_libsndfile(sweep(1), "WAV", "PCM_16") + id3_with_cover()), sweep(1))
+  assert np.array_equal(decoded(by_libsndfile(sweep(1), "WAV", "PCM_16") + id3_with_cover()), sweep(1))
 
 
 @pytest.mark.parametrize(
@@ -177,13 +185,13 @@ def test_a_tag_after_a_wav_is_not_sound():
 )
 def test_a_damaged_flac_is_refused(damage):
   with pytest.raises(BadInput, match="cut off or damaged"):
-    read_audio(damage(by_libsndfile(sweep(1), *FLAC)))
+    decoded(damage(by_libsndfile(sweep(1), *FLAC)))
 
 
 @pytest.mark.parametrize("options", [{}, {"movflags": "faststart"}])
 def test_a_cut_m4a_is_refused(tmp_path, options):
   with pytest.raises(BadInput, match="cut off or damaged"):
-    read_audio(by_ffmpeg(tmp_path / "a.m4a", sweep(1), "aac", options).read_bytes()[:-5000])
+    decoded(by_ffmpeg(tmp_path / "a.m4a", sweep(1), "aac", options).read_bytes()[:-5000])
 
 
 def test_a_pipe_is_read(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from ace_tiny.audio import files
-from ace_tiny.audio.files import AudioWriter, audio_bytes, read_audio
+from ace_tiny.audio.files import AudioReader, AudioWriter, audio_bytes, read_audio
 from ace_tiny.audio.formats import AudioFormat
 from ace_tiny.errors import BadInput, Failure
 
@@ -64,17 +64,19 @@ def test_wav32_keeps_every_bit_even_over_full_scale():
 
 
 @pytest.mark.parametrize("name", ["wav16", "wav24", "wav32", "flac", "ogg", "opus", "mp3"])
-def test_bytes_come_back_whole_and_in_time(name):
+def test_bytes_come_back_whole_and_in_time(tmp_path, name):
   t = np.arange(24_000, dtype=np.float32)[:, None] / 48_000
   pcm = 0.5 * np.sin(2 * np.pi * np.float32([300, 500]) * t * (1 + t))
-  back = read_audio(audio_bytes([pcm[:999], pcm[999:]], AudioFormat(name)))
+  (tmp_path / "audio").write_bytes(audio_bytes([pcm[:999], pcm[999:]], AudioFormat(name)))
+  back = read_audio(tmp_path / "audio")
   assert back.shape == pcm.shape
   assert np.std(back - pcm) < 0.05  # A delay of three samples would be more.
 
 
-def test_an_error_calls_bytes_by_their_name():
-  with pytest.raises(BadInput, match="Cannot read the upload as audio"):
-    read_audio(b"not audio" * 20, name="the upload")
+def test_an_error_calls_a_file_by_the_name_given(tmp_path):
+  (tmp_path / "audio").write_bytes(b"not audio" * 20)
+  with pytest.raises(BadInput, match="Cannot read the upload as audio"), AudioReader(tmp_path / "audio", "the upload"):
+    pass
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def record(recording):
 
 def seconds_held(path):
   """By libsndfile and by FFmpeg, each of which must give the start of the sound."""
-  readings = soundfile.read(io.BytesIO(data := path.read_bytes()), dtype="float32")[0], read_audio(data)
+  readings = soundfile.read(io.BytesIO(path.read_bytes()), dtype="float32")[0], read_audio(path)
   for pcm in readings:
     if path.suffix in (".flac", ".wav"):
       assert np.array_equal(pcm, PCM[: len(pcm)])

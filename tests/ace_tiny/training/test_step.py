@@ -10,7 +10,7 @@ from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.cli.main import run
 from ace_tiny.errors import Failure
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.training import batch_sizing
+from ace_tiny.training import trainer
 from ace_tiny.training.objective import ExampleSampler
 from ace_tiny.training.optimizer import AdamW, learning_rate
 from ace_tiny.training.options import TrainingOptions
@@ -54,11 +54,11 @@ def test_less_memory_lowers_the_batch_and_then_the_crop():
   free, chosen = 10**9, []
   with pytest.raises(Failure, match="lower --crop, --batch or --rank"):
     for _ in range(50):
-      sizes = batch_sizing.choose_settings(*model, TrainingOptions(rank=16), free)
-      needed = batch_sizing.needed_bytes(*model, 16, sizes.crop_s, sizes.batch)
+      sizes = trainer.choose_settings(*model, TrainingOptions(rank=16), free)
+      needed = trainer.needed_bytes(*model, 16, sizes.crop_s, sizes.batch)
       assert needed < free and sizes.batch * sizes.accumulation == 4
       chosen.append((sizes.crop_s, sizes.batch))
-      free = needed / batch_sizing.USABLE_SHARE - 1
+      free = needed / trainer.USABLE_SHARE - 1
   assert chosen[:3] == [(40, 4), (40, 2), (40, 1)] and chosen[-1] == (10, 1)
 
 
