@@ -11,8 +11,8 @@ from typing import Literal
 
 import msgspec
 
-from ace_tiny.checkpoint import checkpoint, published
-from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.checkpoint import published
+from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
 from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
 from ace_tiny.checkpoint.locate import is_on_disk, locate
@@ -117,14 +117,11 @@ class Doctor:
     return dit_shapes(msgspec.convert(config, DitConfig))
 
   def _memory(self) -> CheckOutcome:
-    precision = self._ops.precision
     if self._checkpoint:
-      what, needed_bytes = "The model", checkpoint.resident_bytes(self._checkpoint, self._ops)
+      what, needed_bytes = "The model", resident_bytes(self._checkpoint, self._ops)
     else:
-      what, needed_bytes = (
-        "The DiT alone",
-        _parameter_count(self._published_dit(), "decoder.") * (1 if "int8" in precision else 2),
-      )
+      bytes_each = 1 if "int8" in self._ops.precision else 2
+      what, needed_bytes = "The DiT alone", bytes_each * _parameter_count(self._published_dit(), "decoder.")
     memory.require(needed_bytes, what)
     free_bytes = memory.free_bytes()
     free = "the driver does not say how much is" if free_bytes is None else f"{free_bytes / 1e9:.1f} GB is"

@@ -3,7 +3,6 @@
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -16,11 +15,9 @@ from ace_tiny.system.files import cache_folder
 from evidence.cli.options import against_option
 from evidence.gates import oracle
 from evidence.gates.cases import SHIPPED, read_cases, select
+from evidence.gates.limits import CaseResult, passed
 from evidence.reference import require_pytorch
 from evidence.results import model_label, record_option, record_result
-
-if TYPE_CHECKING:
-  from evidence.gates.run import CaseResult
 
 
 @click.command()
@@ -71,34 +68,34 @@ def gate(
 
   from ace_tiny.engine import selfcheck
   from ace_tiny.engine.engine import Engine
-  from evidence.gates.run import passed, run_cases
+  from evidence.gates.checks import run_cases
 
   engine = Engine(checkpoint, choice)
   provenance = engine.provenance()
   click.echo(f"{provenance['device']}, {provenance['precision']}, {provenance['kernels']} kernels", err=as_json)
   click.echo(f"{'case':<24}{'status':<9}{'rel RMSE':>9}{'limit':>8}{'peak':>9}{'cosine':>13}", err=as_json)
-  verdicts = []
-  for verdict in run_cases(engine, choice, cases, chosen):
-    click.echo(_table_line(verdict), err=as_json)
-    verdicts.append(verdict)
+  results = []
+  for result in run_cases(engine, cases, chosen):
+    click.echo(_table_line(result), err=as_json)
+    results.append(result)
   try:
     logged = selfcheck.summary(engine.selfcheck_misses())
   except Exception as error:  # A back end that failed a case may fail here too, and the report is still due.
     logged = f"not run ({error!r:.200})"
   click.echo(f"logged values of the trained weights: {logged}", err=as_json)
 
-  counts = Counter(verdict.status for verdict in verdicts)
+  counts = Counter(result.status for result in results)
   tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "not run"))
-  click.echo(f"{'PASSED' if passed(verdicts) else 'FAILED' if counts['failed'] else 'NOTHING RAN'}: {tally}", err=as_json)
+  click.echo(f"{'PASSED' if passed(results) else 'FAILED' if counts['failed'] else 'NOTHING RAN'}: {tally}", err=as_json)
   if counts["failed"] and not folder and checkpoint.dit.folder != MINIATURE_FOLDER / TURBO:
     click.echo(
       "These cases hold only for the default --model and --dit. For other weights use --against diffusers, or --cases.", err=True
     )
   report = {
-    "passed": passed(verdicts),
+    "passed": passed(results),
     "provenance": provenance,
     "selfcheck": logged,
-    "cases": [verdict.as_json() for verdict in verdicts],
+    "cases": [result.as_json() for result in results],
   }
   model = model_label(choice, checkpoint.fingerprint)
   record_result(record, f"gate {model} {provenance['precision']} {provenance['kernels']}", report)
@@ -107,9 +104,9 @@ def gate(
   ctx.exit(0 if report["passed"] else 1)
 
 
-def _table_line(verdict: "CaseResult") -> str:
+def _table_line(result: CaseResult) -> str:
   figures = ""
-  if worst := verdict.worst:
+  if worst := result.worst:
     got = worst.distance
     figures = f"{got.rel_rmse:>9.1e}{worst.limit.rel_rmse:>8.0e}{got.peak_rel:>9.1e}{got.cosine:>13.9f}  "
-  return f"{verdict.name:<24}{verdict.status:<9}{figures}{verdict.reason or ''}".rstrip()
+  return f"{result.name:<24}{result.status:<9}{figures}{result.reason or ''}".rstrip()

@@ -1,15 +1,19 @@
-"""What each kind of case runs, by the same calls that playing and `generate` make, and which stored outputs it is held to."""
+"""Runs and judges the cases. Each kind makes the same calls as playing and `generate`, and is held to its stored outputs."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
-from ace_tiny.checkpoint.locate import has_planner, locate_planner
+from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.checkpoint.locate import find_network, has_planner, locate_planner, open_folder
+from ace_tiny.checkpoint.published import DIT
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
 from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.engine.engine import Engine
+from ace_tiny.errors import BadInput
 from ace_tiny.kernels.precision import INT8_PRECISIONS
 from ace_tiny.pipeline.resolve import layout_of, resolve
 from ace_tiny.pipeline.task_inputs import TaskInputBuilder, TaskInputs, caption_ids, sample_task
@@ -24,7 +28,7 @@ from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.objective import Example
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, Floats
 from evidence.gates.cases import REQUESTS, Case, CaseRequest
-from evidence.gates.limits import Array, Stage
+from evidence.gates.limits import Array, CaseResult, OutputResult, Stage, distance, limit
 
 WEIGHTLESS = ("tokens", "noise")
 UNQUANTISED = ("condition", "fsq", "e2e", "train")  # Their limits leave no room for rounded weights.
@@ -196,14 +200,29 @@ CHECKS: dict[str, Callable[[Engine, Case], Iterator[Output]]] = {
 }
 
 
-def kind(case: Case) -> str | None:
+def run_cases(engine: Engine, cases: Sequence[Case], chosen: Sequence[str]) -> Iterator[CaseResult]:
+  """Judge the chosen cases. Those of another variant run on it, if it lies beside the engine's own."""
+  order = [*CHECKS, None]
+  own = engine.checkpoint.dit
+  for dit in sorted({case.dit or own.name for case in cases if case.name in chosen}, key=lambda name: (name != own.name, name)):
+    group = [case for case in cases if (case.dit or own.name) == dit]
+    todo = sorted((case for case in group if case.name in chosen), key=lambda case: order.index(_kind(case)))
+    if dit != own.name and not find_network(own.store.path.parent, DIT, dit):
+      yield from (CaseResult(case.name, "not run", f"the checkpoint has no {dit}") for case in todo)
+      continue
+    variant = engine if dit == own.name else Engine(open_folder(own.store.path.parent, dit), engine.choice)
+    mismatch = _size_mismatch(variant.checkpoint, group)
+    yield from (_judge(variant, case, mismatch) for case in todo)
+
+
+def _kind(case: Case) -> str | None:
   """The case's key in `CHECKS`."""
   return next((kind for kind in CHECKS if f"{case.name}_".startswith(f"{kind}_")), None)
 
 
-def why_not(engine: Engine, case: Case) -> str | None:
+def _why_not(engine: Engine, case: Case) -> str | None:
   """Why the case cannot be run on this engine, if it cannot."""
-  name = kind(case)
+  name = _kind(case)
   if name is None or (case.request and case.request.task not in get_args(TaskType)):
     return "ace-tiny does not know this kind of case"
   if (
@@ -224,3 +243,49 @@ def why_not(engine: Engine, case: Case) -> str | None:
   if (name in UNQUANTISED and is_rounded) or (name == "lm" and locate_planner(engine.choice).has_blocks):
     return "it has limits only for weights that are not quantised"
   return None
+
+
+def _size_mismatch(checkpoint: Checkpoint, cases: Sequence[Case]) -> str | None:
+  """Cases of another size are told at once, rather than after minutes of running a large model on them."""
+  ours = checkpoint.dit.config.condition_width
+  for case in cases:
+    if "condition" in case and case.shapes["condition"][-1:] != [ours]:
+      return f"made on other weights: the condition of {case.name} has shape {case.shapes['condition']}, not {ours} wide"
+    if any(
+      key in case and case.whole(key).max(initial=0) >= checkpoint.text.config.vocab_size for key in ("text_ids", "lyric_ids")
+    ):
+      return f"made on other weights: {case.name} has tokens that this text encoder lacks"
+  return None
+
+
+def _judge(engine: Engine, case: Case, mismatch: str | None) -> CaseResult:
+  kind = _kind(case)
+  reason = _why_not(engine, case)
+  if reason or kind is None:
+    return CaseResult(case.name, "not run", reason)
+  if mismatch and kind not in WEIGHTLESS:
+    return CaseResult(case.name, "failed", mismatch)
+
+  try:
+    outputs = list(CHECKS[kind](engine, case))
+  except BadInput:
+    raise
+  except Exception as error:  # Each back end fails in its own way, and the report must say that it did.
+    return CaseResult(case.name, "failed", f"it could not be run: {error!r:.200}")
+  if not outputs:
+    raise BadInput(f"{case.path} holds no outputs. Save the case again.")
+
+  is_rounded = kind in ("dit", "sample") and engine.checkpoint.dit.has_blocks and case.weights != engine.checkpoint.fingerprint
+  # Against the weights before rounding, Q8_0 has the limits of 8 bits.
+  precision = "int8-storage" if is_rounded else engine.ops.precision
+  measured = [OutputResult(name, distance(got, want), limit(stage, precision)) for name, stage, got, want in outputs]
+  for output, result in zip(outputs, measured, strict=True):
+    if result.share > 1:
+      return CaseResult(case.name, "failed", _fault(output, result), measured)
+  return CaseResult(case.name, "passed", None, measured)
+
+
+def _fault(output: Output, result: OutputResult) -> str:
+  if output.got.shape != output.want.shape:
+    return f"{output.name} has shape {list(output.got.shape)}, not {list(output.want.shape)}"
+  return f"{output.name} is {'past its limit' if math.isfinite(result.distance.rel_rmse) else 'not finite'}"
