@@ -43,9 +43,8 @@ class AceBackend:
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats:
     """Load and compile all that a run will need, and return its timbre."""
-    engine = self._engine
-    engine.require_memory()
-    engine.tokenizer.warned.clear()  # A resident worker has a new listener.
+    self._engine.require_memory()
+    self._engine.tokenizer.warned.clear()  # A resident worker has a new listener.
     identity = Identity.from_bytes(hello.identity) if hello.identity else None
     self._conditions.use(identity)
 
@@ -54,13 +53,13 @@ class AceBackend:
       hello.prompt, "text2music", GEOMETRY.opening_frames, timbre, lambda _: progress("loading")
     )
     if hello.paced:  # Steering must know how long a new caption takes, and the first pass is all compiling.
-      ids = engine.tokenizer.caption_ids(hello.prompt, "repaint", GEOMETRY.opening_frames / FRAME_RATE)
+      ids = self._engine.tokenizer.caption_ids(hello.prompt, "repaint", GEOMETRY.opening_frames / FRAME_RATE)
       for stage in ("loading", "preparing"):
         progress(stage)
-        engine.encoders.text_rows([ids])
+        self._engine.encoders.text_rows([ids])
 
     # Later windows hold half as many lines again as the opening, and some lines are longer.
-    max_rows = len(opening) + hello.paced * len(engine.tokenizer.lyric_ids(hello.prompt))
+    max_rows = len(opening) + hello.paced * len(self._engine.tokenizer.lyric_ids(hello.prompt))
     for frames, rows in itertools.product(GEOMETRY.window_frames, (len(opening), max_rows)):
       self._warm(frames, rows, progress)
     return timbre
@@ -79,22 +78,21 @@ class AceBackend:
 
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     """The latents and the PCM of one section."""
-    engine = self._engine
-    prefix = request.prefix if request.source is None else engine.encode(request.source, lambda *_: progress("loading"))
+    prefix = request.prefix if request.source is None else self._engine.encode(request.source, lambda *_: progress("loading"))
     task: Task = "text2music" if prefix is None else "repaint"
     timbre = self._conditions.timbre(None, progress) if request.timbre is None else request.timbre
     condition = self._conditions.condition(request.prompt, task, request.window_frames, timbre, progress)
     self._warm(request.window_frames, len(condition), progress)  # Only with lyrics can a new caption spill into another bucket.
 
     progress("composing")
-    window = engine.compose(
+    window = self._engine.compose(
       condition, request.window_frames, request.seed, source=prefix, on_step=lambda *_: progress("composing")
     )
     latents = window[: request.kept_frames]
 
     start, stop = request.span(GEOMETRY)
     blocks = []
-    for block in engine.decode(latents, start, stop):
+    for block in self._engine.decode(latents, start, stop):
       blocks.append(block)
       progress("composing")
     return latents[start:], np.concatenate(blocks)

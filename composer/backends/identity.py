@@ -12,7 +12,6 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from ace_tiny.errors import BadInput

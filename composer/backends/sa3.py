@@ -126,18 +126,17 @@ def _fingerprint(folder: Path) -> str:
 def fetch(spec: BackendSpec) -> str:
   """Refuse a choice that cannot load, and return the fingerprint of its weights."""
   spec.require_no_adapter()
-  choice = spec.choice
   if not all(map(importlib.util.find_spec, PACKAGES)):
     raise BadInput("--composer sa3 needs PyTorch and diffusers. Install them with: pip install 'ace-tiny[sa3]'")
-  if not os.path.isfile(Path(choice.model).expanduser() / INDEX):  # noqa: PTH113 (pathlib raises for an overlong name)
+  if not os.path.isfile(Path(spec.choice.model).expanduser() / INDEX):  # noqa: PTH113 (pathlib raises for an overlong name)
     raise BadInput(
-      f"--composer sa3 needs a folder with a {INDEX}, and {choice.model} is not one. "
+      f"--composer sa3 needs a folder with a {INDEX}, and {spec.choice.model} is not one. "
       "Convert Stable Audio 3 to diffusers' layout (see docs/how-to/play.md), and name the folder with --model."
     )
-  if choice.precision not in ("auto", *DTYPES):
-    raise BadInput(f"--composer sa3 has no {choice.precision}. Use one of: {', '.join(DTYPES)}.")
+  if spec.choice.precision not in ("auto", *DTYPES):
+    raise BadInput(f"--composer sa3 has no {spec.choice.precision}. Use one of: {', '.join(DTYPES)}.")
   try:
-    return _fingerprint(Path(choice.model).expanduser())
+    return _fingerprint(Path(spec.choice.model).expanduser())
   except OSError as error:
     raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Copy the checkpoint again.") from error
 

@@ -12,7 +12,6 @@ import msgspec
 from ace_tiny.cli.options import INPUT_FILE, SEED, Seconds, json_option, model_options, print_json, prompt_options
 from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.prompt import Prompt
-from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, PORT, ListenAddress, host_option, token_option
 from composer.archive.schema import MusicOptions
@@ -128,7 +127,7 @@ def play(
   destination = output.destination(default_speaker=output.out is None and not http, paced=live.wanted or bool(drive))
   setup = SessionSetup(
     destination=destination,
-    feed=LiveFeed(open_live(drive) if drive else None, awake_s),
+    feed=LiveFeed(open_live(drive) if drive else None),
     control=chosen_control(control),
     worker=worker.spec(),
     assumed_rtf=worker.assume_rtf,

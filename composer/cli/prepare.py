@@ -42,8 +42,9 @@ def prepare(
 
   reference = read_reference(ref_audio) if ref_audio else None
   checkpoint = locate(choice)
-  if plan:
-    prompt = _planned(prompt, Planner(locate_planner(choice, planner), choice), seed)
+  if plan:  # With no audio codes: they describe one song of one length, and an identity plays for ever.
+    with contextlib.closing(Planner(locate_planner(choice, planner), choice)) as model, progress_bar() as progress:
+      prompt = model.describe(prompt, seed, progress)
     log.info("Planned %s bpm in %s: %s", prompt.bpm, prompt.keyscale, prompt.caption)
 
   from ace_tiny.engine.engine import Engine  # Late, so that `--help` and bad input do not wait for tinygrad.
@@ -52,9 +53,3 @@ def prepare(
   with writing(out) as scratch:
     scratch.write_bytes(identity.to_bytes())
   log.info("Wrote %s.", out)
-
-
-def _planned(prompt: Prompt, planner: Planner, seed: int | None) -> Prompt:
-  """Enrich the prompt, but with no audio codes: they describe one song of one length, and an identity plays for ever."""
-  with contextlib.closing(planner), progress_bar() as progress:
-    return planner.describe(prompt, seed, progress)

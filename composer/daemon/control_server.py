@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from composer.protocol.control import Ask, Command, Reply, Status
-from composer.protocol.sockets import BATCH_MESSAGES, Server, Wakeup, wait
+from composer.protocol.sockets import BATCH_MESSAGES, Server, Wakeup
 
 
 class ControlThread:
@@ -14,9 +14,9 @@ class ControlThread:
 
   def __init__(self, server: Server):
     self.status = Status()
-    self.arrival = Wakeup()  # rings when there are commands
+    self.arrival = Wakeup()  # set when there are commands
     self._server = server
-    self._wakeup = Wakeup()  # rings when there are replies, and to close
+    self._wakeup = Wakeup()  # set when there are replies, and to close
     self._closing = False
     self._commands: deque[Command] = deque()
     self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
@@ -43,9 +43,7 @@ class ControlThread:
     closing = False
     while not closing:
       sockets = [self._server.socket] if len(waiting) < BATCH_MESSAGES else []
-      woken = wait([self._wakeup.descriptor, *sockets], 1.0)
-      if self._wakeup.descriptor in woken:
-        self._wakeup.clear()
+      woken = self._wakeup.wait(sockets, 1.0)
       closing = self._closing  # Read before the replies are sent, so that the last ones go out.
       while not self._replies.empty():
         self._server.send(waiting.popleft(), self._replies.get())

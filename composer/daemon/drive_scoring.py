@@ -36,33 +36,31 @@ class DriveScorer:
 
   def act(self) -> None:
     """Answer the events that are due."""
-    scheduler = self.scheduler
-    if scheduler.state.fading:
+    if self.scheduler.state.fading:
       return
-    now_s = scheduler.played_s
+    now_s = self.scheduler.played_s
     for event in self.feed.due(now_s):
-      scheduler.log.add(events.Sensed(event, now_s))
+      self.scheduler.log.add(events.Sensed(event, now_s))
       self._roles.update(event)
       self._answer(event, now_s)
-    self._play(self._gestures.sustain(now_s, scheduler.beats), now_s)
+    self._play(self._gestures.sustain(now_s, self.scheduler.beats), now_s)
 
     if now_s >= self._over_s:
-      scheduler.fade_out(LAST_FADE_S)
-    elif scheduler.state.playing and self._over_s == math.inf:
-      scheduler.arrange(self._roles.arrangement)
+      self.scheduler.fade_out(LAST_FADE_S)
+    elif self.scheduler.state.playing and self._over_s == math.inf:
+      self.scheduler.arrange(self._roles.arrangement)
 
   def _answer(self, event: DriveEvent, now_s: float) -> None:
-    state = self.scheduler.state
     if event.kind in ("alert", "alert_end"):
       self.scheduler.to_renderer(Duck(LONGEST_ALERT_S if event.kind == "alert" else AFTER_ALERT_S))
     elif event.kind in RESTS:
       self._park(now_s, arrived=event.kind == "arrival")
     elif event.kind == "departure":
-      state.parked = False
+      self.scheduler.state.parked = False
       self._silent_s = math.inf
       self.scheduler.to_renderer(Wake())
 
-    if state.parked and (event.kind == "end" or state.ending):
+    if self.scheduler.state.parked and (event.kind == "end" or self.scheduler.state.ending):
       self._over_s = self._silent_s
     self._play(self._gestures.answer(event, now_s, self.scheduler.beats), now_s)
 

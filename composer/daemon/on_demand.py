@@ -15,7 +15,6 @@ from composer.backends.base import Backend, prepare_backend
 from composer.daemon.run_config import RunConfig
 from composer.daemon.scheduler import Scheduler
 from composer.music.score import MusicTarget, Score
-from composer.protocol.renderer import Advance, ToRenderer
 from composer.protocol.worker import Section, Timing
 from composer.renderer.mixer import Mixer
 
@@ -29,12 +28,7 @@ def sections(backend: Backend, prompts: Iterable[Prompt], seed: int) -> Iterator
     return
   config = RunConfig(score=Score(MusicTarget(first)), seed=seed)
   mixer = Mixer()
-
-  def to_mixer(message: ToRenderer) -> None:
-    assert not isinstance(message, Advance)
-    mixer.take(message)
-
-  scheduler = Scheduler(config, events.EventLog(lambda: 0.0, []), lambda _: None, to_mixer)
+  scheduler = Scheduler(config, events.EventLog(lambda: 0.0, []), lambda _: None, mixer.take)
   scheduler.on_ready(prepare_backend(backend, config.hello(paced=False), lambda _: None))
   for prompt in itertools.chain([first], prompts):
     scheduler.targets.append(MusicTarget(prompt))

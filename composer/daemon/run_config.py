@@ -10,11 +10,11 @@ from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.archive.resume import Resumed
 from composer.backends.base import GEOMETRY
 from composer.backends.identity import Identity
+from composer.music.acceptance import unfaded_samples
 from composer.music.loudness import HOP_SAMPLES, BandPowers
 from composer.music.prompts import SectionPrompts
 from composer.music.roles import AUTO, INTRO
 from composer.music.score import Score
-from composer.music.section_checks import unfaded_samples
 from composer.protocol.worker import Geometry, Hello
 
 SOURCE_TAIL_S = 60.0  # enough to reach back past a song's fade-out

@@ -12,11 +12,9 @@ from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.daemon.run_config import RunConfig
 from composer.music import policy
-from composer.music.acceptance import SectionAcceptor, SpliceOffer
-from composer.music.ending import EndingTracker
-from composer.music.requests import PendingRequest, RequestTracker
+from composer.music.acceptance import SectionAcceptor, SectionRejected, SpliceOffer
+from composer.music.requests import EndingTracker, PendingRequest, RequestTracker
 from composer.music.roles import AUTO, CLOSING, OUTRO, PLAIN, arranged_role
-from composer.music.section_checks import SectionRejected
 from composer.music.targets import TargetQueue, without_drive
 from composer.music.timeline import BeatMap, SectionBeats, Timeline
 from composer.phases import Phase, RunState, Trigger
@@ -299,16 +297,15 @@ class Scheduler:
     return pending is not None and pending.target != self.targets.spliced and pending.plan.start_frame < self._timeline.end_frame
 
   def _role(self, plan: policy.WindowPlan) -> str:
-    sections = self._timeline.sections
     if self.state.ending:
       return OUTRO
     if self.targets.wanted.role != AUTO:
       return self.targets.wanted.role
-    if plan.final and (sections or not plan.prefix_frames):
-      return OUTRO if sections else PLAIN  # A piece of one section is neither its intro nor its outro.
+    if plan.final and (self._timeline.sections or not plan.prefix_frames):
+      return OUTRO if self._timeline.sections else PLAIN  # A piece of one section is neither its intro nor its outro.
     middle_s = (plan.start_frame + plan.end_frame) / 2 * self.geometry.frame_s
     has_source = self.config.given_frames(self.geometry) > 0  # which takes the intro's place
-    return self.targets.drive_role or self._prompts.sung_role(middle_s) or arranged_role(sections + has_source)
+    return self.targets.drive_role or self._prompts.sung_role(middle_s) or arranged_role(self._timeline.sections + has_source)
 
   def _request(self, plan: policy.WindowPlan) -> None:
     assert self.ready

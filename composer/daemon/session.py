@@ -30,7 +30,7 @@ from composer.music.gesture_sounds import VOICES, synthesise
 from composer.phases import Phase, Trigger
 from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Status, Steer
 from composer.protocol.renderer import Position
-from composer.protocol.sockets import IPC, AddressInUse, Server, control_address, runtime_folder, wait
+from composer.protocol.sockets import IPC, AddressInUse, Server, control_address, runtime_folder
 from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination
 from composer.status import StatusTracker
@@ -80,7 +80,7 @@ class Session:
     self._renderer = RendererLink()
 
     self._scheduler = Scheduler(config, self._log, lambda request: self._supervisor.submit(request), self._renderer.send)
-    feed = setup.feed or LiveFeed(clock=awake_s)
+    feed = setup.feed or LiveFeed()
     self._steering = Steering(self._scheduler, feed, self._paced)
     self._drive = DriveScorer(self._scheduler, feed)
 
@@ -95,13 +95,12 @@ class Session:
 
   def status(self) -> Status:
     """The one account of the run's state, which `status`, the page and the report all give."""
-    position = self._renderer.position
-    self._tracker(events.Heard(position))  # fresher than the log keeps
+    self._tracker(events.Heard(self._renderer.position))  # fresher than the log keeps
     status = self._tracker.status()
     if self._scheduler.state.phase is Phase.ENDED:
       return status
     duck_s = max(0.0, self._renderer.ducked_until_s - status.seconds)
-    return msgspec.structs.replace(status, coming=self._steering.coming(position.latency_s), duck_s=duck_s)
+    return msgspec.structs.replace(status, coming=self._steering.coming(self._renderer.position.latency_s), duck_s=duck_s)
 
   def run(self, on_tick: Callable[[Status], None] = lambda _: None) -> Status:
     """Play to the end. A failure before the first sound is raised; after it, the sound is kept and the status tells."""
@@ -119,16 +118,15 @@ class Session:
   def _open(self, stack: contextlib.ExitStack) -> None:
     """Open the control socket and start the other two processes, until `stack` closes."""
     config = self._scheduler.config
-    setup = self._setup
-    server = stack.enter_context(_control_server(setup.control))
+    server = stack.enter_context(_control_server(self._setup.control))
     self._control = stack.enter_context(contextlib.closing(ControlThread(server)))
-    setup.on_control(server.address)
+    self._setup.on_control(server.address)
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=runtime_folder()))
 
     self._log.add(
       events.Began(
         seed=config.seed,
-        modelled_rtf=None if self._paced else setup.assumed_rtf,
+        modelled_rtf=None if self._paced else self._setup.assumed_rtf,
         lyrics=config.score.opening.prompt.lyrics,
         lyrics_from_s=config.lyrics_from_s,
         target=events.TargetRecord.of(config.score.opening),
@@ -136,11 +134,11 @@ class Session:
     )
     self._publish()
 
-    self._renderer.start(stack, folder, setup.destination, config.total_samples, setup.warm_up)
+    self._renderer.start(stack, folder, self._setup.destination, config.total_samples, self._setup.warm_up)
     if config.resumed and config.resumed.levels != Steer():
       self._steering.steer(config.resumed.levels, latency_s=0.0)
     hello = config.hello(self._paced)
-    self._supervisor = WorkerSupervisor(setup.worker, f"{IPC}{folder}/worker", hello, self._log, setup.deadlines)
+    self._supervisor = WorkerSupervisor(self._setup.worker, f"{IPC}{folder}/worker", hello, self._log, self._setup.deadlines)
     stack.callback(self._supervisor.close)
     if self._paced:  # Made on first use, a stinger would come late.
       for voice in VOICES.values():
@@ -149,11 +147,10 @@ class Session:
   def _tick(self) -> None:
     """Wait for something to happen, pass it to the scheduler, and answer the clients."""
     state = self._scheduler.state
-    sources = [self._renderer.peer.socket, self._control.arrival.descriptor]
+    sources = [self._renderer.peer.socket]
     if self._supervisor.link and not state.fading:
       sources.append(self._supervisor.link.socket)
-    if self._control.arrival.descriptor in wait(sources, TICK_S):
-      self._control.arrival.clear()
+    self._control.arrival.wait(sources, TICK_S)
 
     self._renderer.receive(fading=state.fading)
     try:
@@ -197,8 +194,7 @@ class Session:
 
   def _require_retries_left(self) -> None:
     """Give up after too many failures in a row, unless someone is already listening."""
-    state = self._scheduler.state
-    if state.fading or (self._paced and state.playing):
+    if self._scheduler.state.fading or (self._paced and self._scheduler.state.playing):
       return
     if self._supervisor.failures >= MAX_WORKER_FAILURES:
       cause = f"The worker failed {MAX_WORKER_FAILURES} times in a row."

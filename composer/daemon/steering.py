@@ -99,9 +99,8 @@ class Steering:
     if steer.state is None and steer.role is None and settings == ScoreSettings():
       return None, None
 
-    score = self.scheduler.config.score
     current = self.scheduler.targets.wanted
-    base, stinger = (current, None) if steer.state is None else score.state(steer.state)
-    role = base.role if steer.role is None else score.role(steer.role)
+    base, stinger = (current, None) if steer.state is None else self.scheduler.config.score.state(steer.state)
+    role = base.role if steer.role is None else self.scheduler.config.score.role(steer.role)
     state = base.state if steer.caption is None else None
     return MusicTarget(settings.over(base.prompt), role, state), stinger if base.state != current.state else None

@@ -3,13 +3,13 @@
 import math
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
+from ace_tiny.system.clock import awake_s
 from composer.drive.detector import EventDetector
 from composer.drive.motion import PARKED_AFTER_S
 from composer.drive.schema import RESTS, DriveEvent, Reading
@@ -107,7 +107,7 @@ class LiveFeed:
 
   next_s = math.inf
 
-  def __init__(self, readings: Iterable[Reading] | None = None, clock: Callable[[], float] = time.monotonic):
+  def __init__(self, readings: Iterable[Reading] | None = None, clock: Callable[[], float] = awake_s):
     self._clock = clock
     self._detector = EventDetector()
     self._now_t = -math.inf

@@ -6,16 +6,15 @@ docs/reference/drive-logs.md and drives.md describe their fields.
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta
 
 Side = Literal["left", "right"]
 
 MAX_SPEED_MPS = 150.0
 MAX_YAW_RATE_RPS = 40.0  # the full scale of a phone's gyro
 
-Number = Annotated[float, Meta(ge=-1e12, le=1e12)]  # Bounds keep out NaN too.
-YawRate = Annotated[float, Meta(ge=-MAX_YAW_RATE_RPS, le=MAX_YAW_RATE_RPS)]  # left is positive
-Forecast = Annotated[tuple[tuple[Annotated[float, Meta(ge=0, le=60)], YawRate], ...], Meta(max_length=256)]
+Number = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]  # Bounds keep out NaN too.
+YawRate = Annotated[float, msgspec.Meta(ge=-MAX_YAW_RATE_RPS, le=MAX_YAW_RATE_RPS)]  # left is positive
+Forecast = Annotated[tuple[tuple[Annotated[float, msgspec.Meta(ge=0, le=60)], YawRate], ...], msgspec.Meta(max_length=256)]
 
 EventKind = Literal[
   "speed",
@@ -46,11 +45,11 @@ class Reading(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
   """The car's sensors at one time. A field that is left out was not measured this time, and keeps its last value."""
 
   t: Number = 0.0
-  speed_mps: Annotated[float, Meta(ge=-MAX_SPEED_MPS, le=MAX_SPEED_MPS)] | None = None
+  speed_mps: Annotated[float, msgspec.Meta(ge=-MAX_SPEED_MPS, le=MAX_SPEED_MPS)] | None = None
   yaw_rate_rps: YawRate | None = None
   heading_deg: Number | None = None  # clockwise from north
-  latitude: Annotated[float, Meta(ge=-90, le=90)] | None = None
-  longitude: Annotated[float, Meta(ge=-360, le=360)] | None = None
+  latitude: Annotated[float, msgspec.Meta(ge=-90, le=90)] | None = None
+  longitude: Annotated[float, msgspec.Meta(ge=-360, le=360)] | None = None
   forecast: Forecast | None = None  # pairs of seconds ahead and yaw rate
   left_blinker: bool | None = None
   right_blinker: bool | None = None

@@ -33,7 +33,7 @@ class LiveRoutes:
   """Serves the page, the audio streams, the status and steering. `tap` receives the renderer's output."""
 
   def __init__(self, score: Score, daemon: AsyncClient, tap: Server):
-    self._score, self._daemon, self._tap = score, daemon, tap
+    self._score, self._daemon, self.tap = score, daemon, tap
     self.page_state = PageState()
     self._streams = AudioStreams()
     self._event_listeners = Broadcast[str](MAX_EVENTS_BEHIND)
@@ -75,7 +75,7 @@ class LiveRoutes:
     self._event_listeners.end()
 
   def _send_audio(self) -> None:
-    if not (sounds := [sound for _, sound in self._tap.receive()]):
+    if not (sounds := [sound for _, sound in self.tap.receive()]):
       return
     pcm = np.concatenate([sound.pcm for sound in sounds])
     self._streams.write(pcm)
@@ -129,8 +129,7 @@ class LiveRoutes:
     return await self._forward(steer, Steered)
 
   async def _stop(self, request: web.Request) -> web.Response:
-    stop = await _parse_command(request, Stop)
-    return await self._forward(stop, Stopping)
+    return await self._forward(await _parse_command(request, Stop), Stopping)
 
   async def _forward(self, command: Command, kind: type[Answer]) -> web.Response:
     if self._command_slots.locked():

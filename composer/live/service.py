@@ -33,11 +33,9 @@ class LiveServer:
   """Keeps the HTTP and OSC ports open for the length of a `with` block."""
 
   def __init__(self, score: Score, http: ListenAddress | None, osc_port: int | None):
-    self._score, self._http, self.osc_port = score, http, osc_port
-    self.url: str | None = None
+    self._score, self._http, self._osc_port = score, http, osc_port
     self._daemon = AsyncClient()
     self._resources = contextlib.AsyncExitStack()
-    self._tap: Server | None = None
     self._routes: LiveRoutes | None = None
 
   def __enter__(self) -> Self:
@@ -71,25 +69,25 @@ class LiveServer:
       if self._routes:
         self._loop.call_soon_threadsafe(self._routes.page_state.on_status, status)
 
-    destination = msgspec.structs.replace(setup.destination, tap=self._tap and self._tap.address)
+    destination = msgspec.structs.replace(setup.destination, tap=self._routes and self._routes.tap.address)
     return replace(
       setup, destination=destination, on_control=on_control, on_status=on_status, listeners=(*setup.listeners, listener)
     )
 
   async def _open(self) -> None:
-    if self.osc_port is not None:
-      await self._open_osc(self.osc_port)
+    if self._osc_port is not None:
+      await self._open_osc(self._osc_port)
     if self._http:
       folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="live-", dir=runtime_folder()))
-      self._tap = self._resources.enter_context(Server(f"{IPC}{folder}/tap", Sound))
-      routes = self._routes = LiveRoutes(self._score, self._daemon, self._tap)
-      runner, self.url = await start(routes.app(self._http), self._http)
+      tap = self._resources.enter_context(Server(f"{IPC}{folder}/tap", Sound))
+      routes = self._routes = LiveRoutes(self._score, self._daemon, tap)
+      runner, url = await start(routes.app(self._http), self._http)
       self._resources.push_async_callback(runner.cleanup)
       self._resources.callback(routes.end)
       self._run_until_closed(routes.relay_audio())
       self._run_until_closed(routes.relay_status())
       query = "?token=TOKEN" if self._http.token else ""
-      log.info("Listen and steer at %s%s or give a player %sstream.mp3%s", self.url, query, self.url, query)
+      log.info("Listen and steer at %s%s or give a player %sstream.mp3%s", url, query, url, query)
 
   async def _open_osc(self, port: int) -> None:
     try:
@@ -98,8 +96,7 @@ class LiveServer:
       raise BadInput(f"Cannot take OSC on port {port}: {os.strerror(error.errno or 0)}. Name another port.") from error
     self._resources.callback(transport.close)
     self._run_until_closed(osc.forward_commands())
-    self.osc_port = transport.get_extra_info("sockname")[1]
-    log.info("Taking OSC at %s, UDP port %d.", LOOPBACK, self.osc_port)
+    log.info("Taking OSC at %s, UDP port %d.", *transport.get_extra_info("sockname"))
 
   def _run_until_closed(self, work: Coroutine[Any, Any, None]) -> None:
     """Runs a task until the server closes."""

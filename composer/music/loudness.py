@@ -1,4 +1,7 @@
-"""Measures loudness (ITU-R BS.1770) and brightness, from one short-time spectrum."""
+"""Measures loudness (ITU-R BS.1770) and brightness from one short-time spectrum, and detects drift in them.
+
+Drift is a chain of continuations that has wandered from where its caption began, or that repeats itself.
+"""
 
 from dataclasses import dataclass
 
@@ -6,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
+from composer.music.roles import INTRO, OUTRO
 
 HOP_SAMPLES = 1920
 HOP_S = HOP_SAMPLES / SAMPLE_RATE
@@ -21,6 +25,13 @@ K_FILTERS = (
 )
 K_POWER = np.prod([np.abs(np.fft.rfft(b, HOP_SAMPLES) / np.fft.rfft(a, HOP_SAMPLES)) ** 2 for b, a in K_FILTERS], axis=0)
 BAND_BINS = 2 ** np.arange(1, 10)  # octaves from 50 Hz
+
+MAX_LOUDNESS_DRIFT_DB = 9.0
+ROLE_RANGE_DB = (-3.0, 1.5)  # around the target, so that a chorus still lifts and a bridge still thins
+MAX_BRIGHTNESS_DRIFT_OCTAVES = 1.5
+MAX_SIMILARITY = 0.97  # A groove that is played again correlates less than a copy does.
+STEADY_DB = 0.1
+EXCERPT_HOPS = round(12 / HOP_S)
 
 Doubles = NDArray[np.float64]
 
@@ -70,3 +81,44 @@ class BandPowers:
   def brightness_octaves(self) -> float:
     """The spectral centroid, in octaves above the lowest band."""
     return float(np.average(np.arange(len(BAND_BINS)), weights=self.bands.sum(axis=0) + 1e-20))
+
+
+class DriftDetector:
+  """Follows the sections of one caption. Each is judged against the first of its own role, which is that role's anchor."""
+
+  def __init__(self) -> None:
+    self._anchors: dict[str, BandPowers] = {}
+    self.last: BandPowers | None = None
+
+  def update(self, section: BandPowers, role: str) -> str | None:
+    """Takes the next section, and returns the reason to re-anchor after it, if there is one."""
+    anchor = self._anchors.setdefault(role, section)
+    last, self.last = self.last, section
+    if abs(section.loudness_lufs - anchor.loudness_lufs) > MAX_LOUDNESS_DRIFT_DB:
+      return "loudness"
+    if abs(section.brightness_octaves - anchor.brightness_octaves) > MAX_BRIGHTNESS_DRIFT_OCTAVES:
+      return "brightness"
+    if last and similarity(last, section) > MAX_SIMILARITY:
+      return "repetition"
+    return None
+
+  def gain_db(self, section: BandPowers, role: str) -> float:
+    """The gain that brings a section to its role's level: the target, moved by how loud the role is among the others."""
+    anchors = {name: anchor.loudness_lufs for name, anchor in ({role: section} | self._anchors).items()}
+    body = [level for name, level in anchors.items() if name not in (INTRO, OUTRO)] or [anchors[role]]
+    return min(section.gain_db + float(np.clip(anchors[role] - np.median(body), *ROLE_RANGE_DB)), MAX_GAIN_DB)
+
+
+def similarity(earlier: BandPowers, later: BandPowers) -> float:
+  """The best correlation of the end of `later` with any stretch of `earlier`. Steady sound has no pattern, and scores low."""
+  if min(len(earlier.bands), len(later.bands)) < EXCERPT_HOPS:
+    return 0.0
+  stretches = np.lib.stride_tricks.sliding_window_view(_levels(earlier), EXCERPT_HOPS, axis=0)
+  excerpt = _levels(later)[-EXCERPT_HOPS:].T
+  stretches, excerpt = (x - x.mean(axis=-1, keepdims=True) for x in (stretches, excerpt))
+  energies = np.einsum("sbt,sbt->s", stretches, stretches) * np.square(excerpt).sum()
+  return float((np.einsum("sbt,bt->s", stretches, excerpt) / np.sqrt(energies + (excerpt.size * STEADY_DB**2) ** 2)).max())
+
+
+def _levels(section: BandPowers) -> Doubles:
+  return lufs(section.bands + section.power.mean() / 1000)  # A band 30 dB down is not heard, and must not count.

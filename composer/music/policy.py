@@ -154,9 +154,8 @@ class PolicyInput:
   @property
   def usual_section(self) -> tuple[float, float]:
     """The seconds of work that a long section takes, and the seconds of music that are kept of it."""
-    return self.compose_s(self.longest_window) + self.speed.usual_prepare_s, self.new_s(
-      self.longest_window
-    ) * self.speed.kept_share
+    window = self.longest_window
+    return self.compose_s(window) + self.speed.usual_prepare_s, self.new_s(window) * self.speed.kept_share
 
   def compose_s(self, window_frames: int) -> float:
     return self.speed.compose_s(window_frames, self.new_frames(window_frames))
@@ -304,10 +303,9 @@ def _comes_in_time(state: PolicyInput, window_frames: int) -> bool:
 
 
 def _earliest_frame(state: PolicyInput, window_frames: int) -> int:
-  geometry = state.geometry
   lead_s = state.lead_s(window_frames) if state.playing else 0.0
-  start_frame = math.ceil((state.committed_s + lead_s) / geometry.frame_s) + geometry.lag_frames
-  return max(start_frame, round(FIRST_CUT_S / geometry.frame_s), geometry.lag_frames + 1)
+  start_frame = math.ceil((state.committed_s + lead_s) / state.geometry.frame_s) + state.geometry.lag_frames
+  return max(start_frame, round(FIRST_CUT_S / state.geometry.frame_s), state.geometry.lag_frames + 1)
 
 
 def _plan(state: PolicyInput, start_frame: int, window_frames: int) -> WindowPlan:

@@ -79,17 +79,15 @@ class TargetQueue:
 
   def coming(self, in_s: float | None) -> Coming:
     """Describe how the wanted target differs from what is playing. A state's name stands for all that the state sets."""
-    wanted = self.wanted
-    entered = wanted.state if wanted.state != self._playing.state else None
+    entered = self.wanted.state if self.wanted.state != self._playing.state else None
     before = self._score.state(entered)[0] if entered else self._playing
-    changed = [new for old, new in zip(_words(before), _words(wanted), strict=True) if new != old]
+    changed = [new for old, new in zip(_words(before), _words(self.wanted), strict=True) if new != old]
     text = ", ".join(filter(None, [entered, *changed]))
     if not text:  # It takes back a change that has yet to land.
-      entered = wanted.state
-      text = wanted.state or wanted.prompt.caption
-    return Coming(text=text, in_s=in_s, state=entered, role=wanted.role if wanted.role != before.role else None)
+      entered = self.wanted.state
+      text = self.wanted.state or self.wanted.prompt.caption
+    return Coming(text=text, in_s=in_s, state=entered, role=self.wanted.role if self.wanted.role != before.role else None)
 
 
 def _words(target: MusicTarget) -> tuple[str | None, ...]:
-  prompt = target.prompt
-  return prompt.caption, target.role, prompt.keyscale, f"{prompt.bpm} bpm" if prompt.bpm else None
+  return target.prompt.caption, target.role, target.prompt.keyscale, f"{target.prompt.bpm} bpm" if target.prompt.bpm else None

@@ -87,10 +87,10 @@ class Position(Message, frozen=True, kw_only=True):
   latency_s: float = 0.0
   marked_sha256: str = ""  # of the sound before the destination's mark, once that is written
   pcm_sha256: str = ""
-  backlog: int = 0  # the writes that are waiting for the disk. `ended` comes only after the last.
   ended: bool = False
   error: str | None = None  # Before `ended`, it tells of a recording that has stopped while the music goes on.
   archive_error: str | None = None  # why the archive stores no more sound
+  backlog: int = 0  # the writes that are waiting for the disk. `ended` comes only after the last.
 
 
 class Sound(Message, frozen=True):

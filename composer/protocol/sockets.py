@@ -219,20 +219,23 @@ class Wakeup:
   """A pipe with which one thread wakes another that waits on sockets."""
 
   def __init__(self) -> None:
-    self.descriptor, self._write_descriptor = os.pipe()
+    self._read_descriptor, self._write_descriptor = os.pipe()
     os.set_blocking(self._write_descriptor, False)
 
   def set(self) -> None:
-    """Makes `descriptor` readable."""
+    """Ends the current `wait`, or else the next one."""
     with contextlib.suppress(BlockingIOError):
       os.write(self._write_descriptor, b".")
 
-  def clear(self) -> None:
-    """Empties the pipe, which must be readable."""
-    os.read(self.descriptor, 4096)
+  def wait(self, sources: list[Any], timeout_s: float) -> list[Any]:
+    """Waits as the function `wait` does, but ends early once it is `set`."""
+    readable = wait([*sources, self._read_descriptor], timeout_s)
+    if self._read_descriptor in readable:
+      os.read(self._read_descriptor, 4096)
+    return readable
 
   def close(self) -> None:
-    os.close(self.descriptor)
+    os.close(self._read_descriptor)
     os.close(self._write_descriptor)
 
 

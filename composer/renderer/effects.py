@@ -23,8 +23,7 @@ def amplitude(level_db: float) -> float:
 def crossfade(leaving: Floats, coming: Floats, start: float = 0.0, stop: float = 1.0) -> Floats:
   """Fade from one sound to another at equal power. `start` and `stop` say which part of a longer fade this is."""
   angle = np.linspace(start, stop, len(leaving), endpoint=False, dtype=np.float32)[:, None].clip(0, 1) * np.float32(np.pi / 2)
-  mixed: Floats = leaving * np.cos(angle) + coming * np.sin(angle)
-  return mixed
+  return np.asarray(leaving * np.cos(angle) + coming * np.sin(angle))
 
 
 @dataclass

@@ -9,7 +9,20 @@ import numpy as np
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer.music.loudness import BandPowers
-from composer.protocol.renderer import LATE_S, Controls, Cue, Duck, Position, Release, Rest, Splice, Start, Wake
+from composer.protocol.renderer import (
+  LATE_S,
+  Advance,
+  Controls,
+  Cue,
+  Duck,
+  Position,
+  Release,
+  Rest,
+  Splice,
+  Start,
+  ToRenderer,
+  Wake,
+)
 from composer.renderer.effects import COMMAND_SAMPLES, Fader, LowPass, amplitude, crossfade, silence
 from composer.renderer.playback_buffer import PlaybackBuffer
 
@@ -61,10 +74,11 @@ class CueTrack:
 
 
 class Mixer:
-  """Turns the daemon's messages into blocks of audio for the limiter. It has no clock, thread or socket."""
+  """Turns the daemon's messages into blocks of audio for the limiter. It has no thread or socket, and no clock but `Advance`."""
 
-  def __init__(self, total_samples: int | None = None, warm_up: Floats | None = None):
+  def __init__(self, total_samples: int | None = None, warm_up: Floats | None = None, *, paced: bool = False):
     self.played = self._refused_revision = 0
+    self._until_sample = math.inf if paced else 0  # A paced mixer is held back by its output alone.
     self._buffer = PlaybackBuffer()
     self._min_buffer: int | None = None
     self._cues = CueTrack()
@@ -87,7 +101,7 @@ class Mixer:
 
     self._warm_up = None if warm_up is None else _looping(warm_up)
 
-  def take(self, message: Splice | Start | Controls | Duck | Cue | Rest | Wake | Release) -> None:
+  def take(self, message: ToRenderer) -> None:
     """Apply a message from the daemon."""
     match message:
       case Splice() if not self._buffer.splice(message):
@@ -96,6 +110,8 @@ class Mixer:
         self._started = True
         self._level_db = self._buffer.gain_db
         self._leveller.level = amplitude(self._level_db)
+      case Advance(until_sample):
+        self._until_sample = max(self._until_sample, until_sample)
       case Controls():
         self._next_controls = message
         self._controls = message if message.at_sample <= self.played else self._controls
@@ -108,10 +124,12 @@ class Mixer:
       case Release(fade_s):
         fade_samples = round(fade_s * SAMPLE_RATE) if self.sounding else 0
         self._endings.append((self.played + fade_samples, fade_samples))
+        self._until_sample = math.inf
 
   def play_out(self) -> None:
     """No more music will come: end with what is queued."""
     self._buffer.final = True
+    self._until_sample = math.inf
     if not self._started or self._controls.paused or self._rest:
       self.take(Release(1.0))
 
@@ -123,6 +141,11 @@ class Mixer:
   @property
   def ended(self) -> bool:
     return any(stop <= self.played for stop, _ in self._all_endings())
+
+  @property
+  def is_due(self) -> bool:
+    """Whether the next block may be mixed now."""
+    return self.sounding and not self.ended and self.played < self._until_sample
 
   def position(self) -> Position:
     return Position(

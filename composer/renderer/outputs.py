@@ -14,8 +14,7 @@ from ace_tiny.audio.files import AudioWriter, RecordingWriter, round_to_24_bits
 from ace_tiny.audio.levels import Limiter
 from ace_tiny.errors import Failure
 from ace_tiny.units import CHANNELS, Floats
-from composer.archive.writer import AudioRecorder
-from composer.archive.writer_thread import WriterThread
+from composer.archive.writer import AudioRecorder, WriterThread
 from composer.protocol.renderer import Position
 from composer.renderer.speaker import Pacer, Speaker
 from composer.renderer.spec import PIPE, Destination

@@ -1,7 +1,6 @@
 """Runs the renderer's two threads. The audio thread waits for nothing but the output; the main one keeps the socket."""
 
 import contextlib
-import math
 import signal
 import threading
 from pathlib import Path
@@ -14,8 +13,8 @@ from ace_tiny.audio.levels import Limiter
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.child_process import LIFELINE
 from ace_tiny.units import SAMPLE_RATE, Floats
-from composer.protocol.renderer import Advance, Position, Release, Sound, ToRenderer
-from composer.protocol.sockets import Peer, Server, Wakeup, socket_file, wait
+from composer.protocol.renderer import Position, Release, Sound, ToRenderer
+from composer.protocol.sockets import Peer, Server, Wakeup, socket_file
 from composer.protocol.wire import Refused
 from composer.renderer.mixer import Mixer, mixdown
 from composer.renderer.outputs import Outputs
@@ -45,9 +44,9 @@ class RendererService:
 
   def __init__(self, spec: RendererSpec):
     self._spec = spec
-    self._changed = threading.Condition()  # guards the next two
-    self._mixer = Mixer(spec.total_samples, read_warm_up(Path(spec.warm_up)) if spec.warm_up else None)
-    self._until_sample = math.inf if spec.destination.paced else 0  # the virtual clock
+    self._changed = threading.Condition()  # guards the mixer
+    warm_up = read_warm_up(Path(spec.warm_up)) if spec.warm_up else None
+    self._mixer = Mixer(spec.total_samples, warm_up, paced=spec.destination.paced)
     self._outputs: Outputs | None = None
     self._wakeup = Wakeup()
     self._ended = self._terminated = False
@@ -65,19 +64,16 @@ class RendererService:
     orphaned = ended = False
     while not (ended and (daemon or orphaned)):
       ended = self._ended  # read first, so that the last position is complete
-      ready = wait([server.socket, self._wakeup.descriptor, *([] if orphaned else [LIFELINE])], REPORT_EVERY_S)
-      if self._wakeup.descriptor in ready:
-        self._wakeup.clear()
+      ready = self._wakeup.wait([server.socket] if orphaned else [server.socket, LIFELINE], REPORT_EVERY_S)
 
       with self._changed:
         for daemon, message in server.receive():  # noqa: B007 (it answers whoever spoke last)
-          self._handle(message)
+          self._mixer.take(message)
         if self._terminated:
           self._terminated = False
-          self._handle(Release(0.5))
+          self._mixer.take(Release(0.5))
         if LIFELINE in ready:
           orphaned = True
-          self._until_sample = math.inf
           self._mixer.play_out()
         position = self._position(ended)
         self._changed.notify()
@@ -86,14 +82,6 @@ class RendererService:
 
     if orphaned and (path := socket_file(server.address)):
       _remove_run_folder(path.parent)
-
-  def _handle(self, message: ToRenderer) -> None:
-    if isinstance(message, Advance):
-      self._until_sample = max(self._until_sample, message.until_sample)
-    else:
-      self._mixer.take(message)
-    if isinstance(message, Release):
-      self._until_sample = math.inf
 
   def _position(self, ended: bool) -> Position:
     position = msgspec.structs.replace(self._mixer.position(), ended=ended, error=self._error)
@@ -130,18 +118,14 @@ class RendererService:
 
   def _next_blocks(self) -> list[Floats]:
     """Wait until blocks are due, and mix them. There are none at the end."""
-    paced = self._spec.destination.paced
     blocks: list[Floats] = []
     with self._changed:
-      self._changed.wait_for(lambda: self._is_due() or self._mixer.ended)
-      while self._is_due() and len(blocks) < (1 if paced else UNPACED_BLOCKS):
+      self._changed.wait_for(lambda: self._mixer.is_due or self._mixer.ended)
+      while self._mixer.is_due and len(blocks) < (1 if self._spec.destination.paced else UNPACED_BLOCKS):
         blocks.append(self._mixer.stems())
-    if not paced:
+    if not self._spec.destination.paced:
       self._wakeup.set()
     return blocks
-
-  def _is_due(self) -> bool:
-    return self._mixer.sounding and not self._mixer.ended and self._mixer.played < self._until_sample
 
 
 def _remove_run_folder(folder: Path) -> None:

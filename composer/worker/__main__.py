@@ -13,13 +13,9 @@ def load(spec: WorkerSpec) -> Backend:
   return backend
 
 
-def main() -> None:
+if __name__ == "__main__":
   exit_on_sigterm()
   end_with_parent()
   spec = read_spec(WorkerSpec)
   with Server(spec.address, ToWorker) as server:
     WorkerService(server, lambda: load(spec), spec.deadlines).run()
-
-
-if __name__ == "__main__":
-  main()

@@ -21,7 +21,7 @@ from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import WarningCollector, collect_warnings
 from ace_tiny.units import CHANNELS
 from composer.backends.base import Backend, BackendSpec, Stage, prepare_backend
-from composer.protocol.sockets import Server, Wakeup, wait
+from composer.protocol.sockets import Server, Wakeup
 from composer.protocol.wire import Message, Refused
 from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section
 from composer.worker.deadlines import Deadlines, StageTimer
@@ -127,8 +127,7 @@ class WorkerService:
 
   def _listen(self, warnings: WarningCollector) -> None:
     while not self._closing:
-      if self._wakeup.descriptor in wait([self._server.socket, self._wakeup.descriptor], 0.25):
-        self._wakeup.clear()
+      self._wakeup.wait([self._server.socket], 0.25)
       while not self._replies.empty():
         job, reply = self._replies.get()
         if job is self._current and job.peer:

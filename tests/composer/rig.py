@@ -21,7 +21,6 @@ from composer.daemon.session import Session, SessionSetup
 from composer.daemon.steering import Steering
 from composer.drive.event_feeds import RecordedFeed
 from composer.music.score import MusicTarget, Score
-from composer.protocol.renderer import Advance, Release
 from composer.protocol.worker import Section, Timing
 from composer.renderer.mixer import Mixer
 from composer.renderer.spec import Destination
@@ -73,13 +72,12 @@ class Simulation:
     self.requests = []
     self.blocks = []
     self._tracker = StatusTracker()
-    self._until_sample = 0
     self._pending = None
     self._delivered = [prepare_backend(self.backend, config.hello(paced=False), lambda stage: None)]
 
     log = events.EventLog(self.clock.now_s, [self.events, self._tracker, self._keep])
     feed = feed or RecordedFeed([])
-    self.scheduler = Scheduler(config, log, self._to_worker, self._to_renderer)
+    self.scheduler = Scheduler(config, log, self._to_worker, self.mixer.take)
     self.steering = Steering(self.scheduler, feed, paced=True)
     self._drive = DriveScorer(self.scheduler, feed)
 
@@ -92,7 +90,7 @@ class Simulation:
       delivered, self._delivered = self._delivered, []
       self._pending = None
       self.clock.step(self.scheduler, self._drive, delivered, self.mixer.position())
-      while self.mixer.sounding and not self.mixer.ended and self.mixer.played < self._until_sample:
+      while self.mixer.is_due:
         self.blocks.append(self.mixer.block())
     self.scheduler.on_position(self.mixer.position())
     return self
@@ -122,14 +120,6 @@ class Simulation:
   def _to_worker(self, request):
     self._pending = request
     self.requests.append(request)
-
-  def _to_renderer(self, message):
-    if isinstance(message, Advance):
-      self._until_sample = max(self._until_sample, message.until_sample)
-      return
-    self.mixer.take(message)
-    if isinstance(message, Release):
-      self._until_sample = np.inf
 
 
 def session(config, worker=TONE_BACKEND, *, out=None, realtime=False, deadlines=None, **setup):

@@ -42,11 +42,10 @@ class ReadingTable:
   fields: dict[str, Values]  # by the name of a reading's field
 
   def __iter__(self) -> Iterator[Reading]:
-    names = list(self.fields)
     for start in range(0, len(self.t), CHUNK_ROWS):
       columns = [_field_values(name, values[start : start + CHUNK_ROWS]) for name, values in self.fields.items()]
       for t, *row in zip(self.t[start : start + CHUNK_ROWS].tolist(), *columns, strict=True):
-        yield Reading(t=t, **dict(zip(names, row, strict=True)))
+        yield Reading(t=t, **dict(zip(self.fields, row, strict=True)))
 
 
 def _field_values(name: str, values: Values) -> list[Any]:
@@ -182,13 +181,12 @@ class _ColumnSelector:
 
     The positions are trusted before a heading, that before the wheel, and that before a gyro, which has no usual sign.
     """
-    t = self._t
     steered = [] if speed_mps is None else self._columns["steering"]
-    gyros = [checks.check_yaw_rate(t, series, speed_mps) for series in self._columns["yaw_rate"]]
-    wheels = [checks.check_steering(t, series, yaw_rate_from_steering(series.values, speed_mps)) for series in steered]
+    gyros = [checks.check_yaw_rate(self._t, series, speed_mps) for series in self._columns["yaw_rate"]]
+    wheels = [checks.check_steering(self._t, series, yaw_rate_from_steering(series.values, speed_mps)) for series in steered]
     heading = self._select_heading(speed_mps, [rate for rate in gyros + wheels if not rate.rejection])
     gyros, wheels = ([self._compare_with_course(rate, heading) for rate in rates] for rates in (gyros, wheels))
-    if wheel := checks.best_candidate(t, wheels):
+    if wheel := checks.best_candidate(self._t, wheels):
       gyros = [checks.compare_columns(gyro, wheel) for gyro in gyros]
 
     if not (candidate := self._best(gyros) or self._best(wheels)):

@@ -7,8 +7,8 @@ import pytest
 
 from ace_tiny.prompt import Prompt
 from composer import events
-from composer.music import section_checks
-from composer.music.drift import DriftDetector
+from composer.music import acceptance
+from composer.music.loudness import DriftDetector
 from evidence.soak.tone_backend import ToneBackend
 from tests.composer.rig import CALM, RATE, Simulation, click, faulty, levels_db, run_config
 
@@ -73,8 +73,8 @@ def test_an_unfit_section_is_neither_played_nor_used_and_is_tried_with_another_s
 @pytest.mark.parametrize("checks", [True, False])
 def test_a_faded_tail_is_cut_off(tmp_path, monkeypatch, checks):
   if not checks:
-    monkeypatch.setattr(section_checks, "checked", lambda section, *_, **__: section)
-    monkeypatch.setattr(section_checks, "require_unfaded_start", lambda *_: None)
+    monkeypatch.setattr(acceptance, "trimmed_to_sound", lambda section, *_, **__: section)
+    monkeypatch.setattr(acceptance, "require_unfaded_start", lambda *_: None)
   sim = Simulation(run_config(100), faulty({2: ["fade"]}, tmp_path).load(), rtf=0.2).run()
   assert sim.status.trimmed_sections == checks
   assert (levels_db(sim.pcm[: -2 * RATE]).min() > -25) == checks

@@ -14,7 +14,7 @@ from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.child_process import ChildProcess
 from composer import Client, events
 from composer.daemon.supervisor import RemoteWorker
-from composer.music import section_checks
+from composer.music import acceptance
 from composer.protocol.control import Command
 from composer.protocol.sockets import Server, control_address
 from composer.status import StatusTracker
@@ -144,8 +144,8 @@ def test_status_is_answered_while_the_daemon_is_busy_with_a_section(monkeypatch)
     answered.wait(PATIENCE_S)
     return analysed(*arguments)
 
-  analysed, busy, answered = section_checks.analysed, threading.Event(), threading.Event()
-  monkeypatch.setattr(section_checks, "analysed", slowly)
+  analysed, busy, answered = acceptance.analysed, threading.Event(), threading.Event()
+  monkeypatch.setattr(acceptance, "analysed", slowly)
   with running(session(run_config(1))):
     try:
       assert busy.wait(PATIENCE_S) and Client(timeout_s=PATIENCE_S / 2).status().seed == 7

@@ -5,7 +5,7 @@ import pytest
 
 from ace_tiny.errors import BadInput
 from composer import events
-from composer.music import section_checks
+from composer.music import acceptance
 from composer.music.roles import ROLES
 from composer.music.score import read_score
 from composer.protocol.control import Steer, Stop
@@ -199,8 +199,8 @@ def test_a_cut_allows_for_the_time_that_the_daemon_takes_over_a_section(monkeypa
     sim.clock._played_s = sim.mixer.played / RATE
     return analysed(*arguments)
 
-  analysed, sim = section_checks.analysed, Simulation(run_config(), rtf=0.005)
-  monkeypatch.setattr(section_checks, "analysed", slowly)
+  analysed, sim = acceptance.analysed, Simulation(run_config(), rtf=0.005)
+  monkeypatch.setattr(acceptance, "analysed", slowly)
   sim.run(3)
   steer(sim, caption=WILD)
   assert first_heard_s(sim.run(12).pcm, WILD) < 7 and not sim.status.late_splices

@@ -3,9 +3,8 @@ import pyloudnorm
 import pytest
 
 from ace_tiny.audio.files import read_audio
-from composer.music.drift import DriftDetector
-from composer.music.loudness import BandPowers
-from composer.music.section_checks import sounding_samples
+from composer.music.acceptance import sounding_samples
+from composer.music.loudness import BandPowers, DriftDetector
 from tests.composer.rig import RATE
 
 TIME_S = np.arange(20 * RATE)[:, None] / RATE

@@ -10,13 +10,11 @@ from ace_tiny.analysis.key import Key
 from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
 from composer.backends.base import GEOMETRY
-from composer.music.acceptance import SectionAcceptor
-from composer.music.ending import EndingTracker
+from composer.music.acceptance import SectionAcceptor, SectionRejected
 from composer.music.policy import PolicyInput, WindowPlan
-from composer.music.requests import PendingRequest, RequestTracker
+from composer.music.requests import EndingTracker, PendingRequest, RequestTracker
 from composer.music.roles import CLOSING
 from composer.music.score import MusicTarget, Score
-from composer.music.section_checks import SectionRejected
 from composer.music.targets import TargetQueue
 from composer.music.timeline import BeatMap, SectionBeats, Timeline
 from composer.protocol.worker import Compose, Section, Timing
