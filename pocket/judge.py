@@ -19,7 +19,7 @@ from ace_tiny.checkpoint.choice import POCKET, ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.engine.engine import Engine
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
-from evidence.benchmarks.harness import Report, benchmark_command
+from evidence.results import Report, measuring_command
 from pocket.music import Arrangement, Song, render
 from pocket.styles import STYLES, UNSEEN_STYLE
 
@@ -148,7 +148,7 @@ def adapter(folder: Path) -> dict[str, Any]:
 CHECKS: dict[str, Callable[[Path], dict[str, Any]]] = {"pieces": pieces, "styles": styles, "adapter": adapter}
 
 
-@benchmark_command("pocket.judge")
+@measuring_command("pocket.judge")
 @click.argument("name", type=click.Choice(list(CHECKS)))
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="Leave the sound in this new folder.")
 def main(name: str, keep: Path | None) -> tuple[str, Report]:

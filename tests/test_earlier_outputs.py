@@ -18,7 +18,7 @@ MODEL = "--model miniature --precision fp32"
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch, caplog):
   monkeypatch.chdir(tmp_path)
-  caplog.set_level("INFO", "device")
+  caplog.set_level("INFO", "ace_tiny")
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ from ace_tiny.server.routes import ServerRoutes
 from ace_tiny.web.address import ListenAddress
 from composer.live import osc
 from composer.live.page_state import Beat
-from composer.live.routes import LiveRoutes
+from composer.live.server import LiveRoutes
 from composer.protocol import control, wire, worker
 from tests.material import ROOT
 
-PACKAGES = ("ace_tiny", "composer", "device", "evidence")
+PACKAGES = ("ace_tiny", "composer", "evidence")
 NOT_FOR_USERS = {"Request.codes", "Request.prompt", "Request.timesteps", "Request.tracks", "Track.__init__"}
 PAGE_FILES = ("/shell/", "/tab/")
 

@@ -13,8 +13,7 @@ from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.training.dataset import find_clips
-from ace_tiny.training.options import TrainingOptions, resumed_options
-from ace_tiny.training.run_folder import RunFolder
+from ace_tiny.training.run_folder import RunFolder, TrainingOptions, resumed_options
 from ace_tiny.units import frames_in
 
 FROM_MEMORY = "[default: from the memory found]"

@@ -22,7 +22,7 @@ import msgspec
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import PREFIX, log_to_stderr
 
-LIFELINE = 0  # stdin
+STDIN = 0  # stdin
 STDERR = 2
 GRACE_S = 4.0  # from SIGTERM to SIGKILL. SIGKILL while the kernels are being autotuned would count against them.
 KILL_WAIT_S = 5.0  # A process stuck in a driver outlasts even SIGKILL.
@@ -120,7 +120,7 @@ def end_with_parent(on_line: Callable[[bytes], object] = lambda line: None) -> N
   """Start a thread that reads stdin, and ends this process and its own children once the parent is gone."""
 
   def watch() -> None:
-    for line in open(LIFELINE, "rb", buffering=0, closefd=False):  # noqa: SIM115 (sys.stdin's lock would abort the interpreter's exit)
+    for line in open(STDIN, "rb", buffering=0, closefd=False):  # noqa: SIM115 (sys.stdin's lock would abort the interpreter's exit)
       on_line(line.removesuffix(b"\n"))
     os.killpg(0, signal.SIGTERM)
     time.sleep(GRACE_S)

@@ -35,9 +35,17 @@ from ace_tiny.training.lora import Lora, factor_shapes
 from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.objective import SHORT_SHARE, ExampleSampler
 from ace_tiny.training.optimizer import AdamW, learning_rate
-from ace_tiny.training.options import RESUME_ADVICE, TrainingOptions
 from ace_tiny.training.preprocessing import CachedTensor, PreprocessedClip, Preprocessor, digest
-from ace_tiny.training.run_folder import CheckpointEntry, Hyperparameters, RunFolder, RunRecord, StepEntry, TrainingState
+from ace_tiny.training.run_folder import (
+  RESUME_ADVICE,
+  CheckpointEntry,
+  Hyperparameters,
+  RunFolder,
+  RunRecord,
+  StepEntry,
+  TrainingOptions,
+  TrainingState,
+)
 from ace_tiny.units import frames_in
 
 CROPS_S = (40.0, 30.0, 20.0, 10.0)  # The first is the window in which `play` composes.

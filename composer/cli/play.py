@@ -140,7 +140,7 @@ def play(
   writer = None
   with contextlib.ExitStack() as stack:
     if live.wanted:
-      from composer.live.service import LiveServer  # Late, so that other runs do not wait for aiohttp.
+      from composer.live.server import LiveServer  # Late, so that other runs do not wait for aiohttp.
 
       setup = stack.enter_context(LiveServer(config.score, http, live.osc)).attach(setup)
     if fingerprint := fetch_weights(setup.worker):  # After the ports are ours, since it may download gigabytes.

@@ -13,8 +13,7 @@ from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.options import composer_option, curve_key_option
 from composer.protocol.sockets import Server, parse_address, read_key
 from composer.protocol.worker import Hello, ToWorker
-from composer.worker.deadlines import Deadlines
-from composer.worker.service import WorkerService
+from composer.worker.service import Deadlines, WorkerService
 
 WARM_UP_PROMPT = Prompt("warm synthwave, night drive, verse, steady groove, medium energy")
 

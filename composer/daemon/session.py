@@ -34,7 +34,7 @@ from composer.protocol.sockets import IPC, AddressInUse, Server, control_address
 from composer.protocol.wire import Refused
 from composer.renderer.spec import Destination
 from composer.status import StatusTracker
-from composer.worker.deadlines import Deadlines
+from composer.worker.service import Deadlines
 
 TICK_S = 0.05
 INTERRUPT_FADE_S = 1.0

@@ -17,8 +17,7 @@ from composer.backends.base import BackendSpec
 from composer.protocol.sockets import CurveKey, Peer
 from composer.protocol.wire import Refused
 from composer.protocol.worker import Bye, Compose, FromWorker, Heartbeat, Hello, Ping, Ready, Section, same_model
-from composer.worker.deadlines import Deadlines
-from composer.worker.service import HUNG, WorkerSpec
+from composer.worker.service import HUNG, Deadlines, WorkerSpec
 
 PING_EVERY_S = 0.5
 MAX_HANGS_WITH_GRAPHS = 2  # After that, workers launch their kernels one by one.

@@ -11,7 +11,7 @@ import numpy as np
 from ace_tiny.audio.files import read_blocks
 from ace_tiny.audio.levels import Limiter
 from ace_tiny.errors import BadInput, Failure
-from ace_tiny.system.child_process import LIFELINE
+from ace_tiny.system.child_process import STDIN
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.protocol.renderer import Position, Release, Sound, ToRenderer
 from composer.protocol.sockets import Peer, Server, Wakeup, socket_file
@@ -64,7 +64,7 @@ class RendererService:
     orphaned = ended = False
     while not (ended and (daemon or orphaned)):
       ended = self._ended  # read first, so that the last position is complete
-      ready = self._wakeup.wait([server.socket] if orphaned else [server.socket, LIFELINE], REPORT_EVERY_S)
+      ready = self._wakeup.wait([server.socket] if orphaned else [server.socket, STDIN], REPORT_EVERY_S)
 
       with self._changed:
         for daemon, message in server.receive():  # noqa: B007 (it answers whoever spoke last)
@@ -72,7 +72,7 @@ class RendererService:
         if self._terminated:
           self._terminated = False
           self._mixer.take(Release(0.5))
-        if LIFELINE in ready:
+        if STDIN in ready:
           orphaned = True
           self._mixer.play_out()
         position = self._position(ended)

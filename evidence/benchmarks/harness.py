@@ -10,10 +10,6 @@ from typing import Any, NamedTuple
 
 from ace_tiny.errors import BadInput
 from evidence.gates.limits import Stage, distance, limit
-from evidence.results import Report, measuring_command
-
-benchmark_command = measuring_command
-__all__ = ["Report", "benchmark_command"]
 
 TORCH_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "NV": "cuda", "AMD": "cuda", "METAL": "mps"}
 

@@ -17,7 +17,7 @@ import numpy as np
 from ace_tiny.units import FRAME_RATE, Floats
 from composer import events
 from composer.backends.base import BackendSpec
-from composer.worker.deadlines import Deadlines
+from composer.worker.service import Deadlines
 from evidence.soak.checks import CHECKS, report
 from evidence.soak.plan import SoakPlan
 from evidence.soak.run import Damage, SoakRecord, run

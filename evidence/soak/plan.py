@@ -9,7 +9,7 @@ import msgspec
 from ace_tiny.errors import BadInput
 from composer.backends.base import BackendSpec
 from composer.daemon.clocks import ASSUMED_RTF
-from composer.worker.deadlines import Deadlines
+from composer.worker.service import Deadlines
 from evidence.soak.faulty_backend import WARM_UP, Fault
 
 CAPTION = "warm synthwave, steady drums, night drive"

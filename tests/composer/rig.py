@@ -25,7 +25,7 @@ from composer.protocol.worker import Section, Timing
 from composer.renderer.mixer import Mixer
 from composer.renderer.spec import Destination
 from composer.status import StatusTracker
-from composer.worker.deadlines import Deadlines
+from composer.worker.service import Deadlines
 from evidence.soak.faulty_backend import with_faults
 from evidence.soak.tone_backend import pitch_hz
 

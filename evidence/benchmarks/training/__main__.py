@@ -14,7 +14,7 @@ from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.cli.options import model_options
 from ace_tiny.training.objective import Example
-from ace_tiny.training.options import TrainingOptions
+from ace_tiny.training.run_folder import TrainingOptions
 from ace_tiny.units import frames_in
 from evidence.benchmarks.harness import TUNED_MALLOC, Row, best_seconds, tolerance, torch_device
 from evidence.reference import require_pytorch

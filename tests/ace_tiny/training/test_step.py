@@ -13,7 +13,7 @@ from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.training import trainer
 from ace_tiny.training.objective import ExampleSampler
 from ace_tiny.training.optimizer import AdamW, learning_rate
-from ace_tiny.training.options import TrainingOptions
+from ace_tiny.training.run_folder import TrainingOptions
 from tests.material import MINIATURE
 
 

@@ -18,8 +18,7 @@ from composer.music import acceptance
 from composer.protocol.control import Command
 from composer.protocol.sockets import Server, control_address
 from composer.status import StatusTracker
-from composer.worker.deadlines import Deadlines
-from composer.worker.service import WorkerSpec
+from composer.worker.service import Deadlines, WorkerSpec
 from tests.composer.rig import (
   PATIENCE_S,
   RATE,

@@ -11,7 +11,7 @@ from pythonosc.osc_message_builder import build_msg
 from ace_tiny.errors import BadInput
 from ace_tiny.web.address import ListenAddress
 from composer.live.osc import OscProtocol, parse_packet
-from composer.live.routes import LiveRoutes
+from composer.live.server import LiveRoutes
 from composer.protocol.control import Steered
 from tests.web import connected
 

@@ -5,8 +5,7 @@ from ace_tiny.system.child_process import ChildProcess
 from composer.backends.base import BackendSpec
 from composer.protocol.sockets import Peer
 from composer.protocol.worker import Compose, FromWorker, Heartbeat, Hello, Ping, Ready
-from composer.worker.deadlines import Deadlines, StageTimer
-from composer.worker.service import WorkerSpec
+from composer.worker.service import Deadlines, StageTimer, WorkerSpec
 from tests.composer.rig import TONE_BACKEND, until
 
 
