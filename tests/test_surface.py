@@ -25,7 +25,15 @@ from composer.protocol import control, wire, worker
 from tests.material import ROOT
 
 PACKAGES = ("ace_tiny", "composer", "evidence")
-NOT_FOR_USERS = {"Request.codes", "Request.prompt", "Request.timesteps", "Request.tracks", "Track.__init__"}
+NOT_FOR_USERS = {
+  "Failure.__init__",
+  "Failure.worded",
+  "Request.codes",
+  "Request.prompt",
+  "Request.timesteps",
+  "Request.tracks",
+  "Track.__init__",
+}
 PAGE_FILES = ("/shell/", "/tab/")
 
 
