@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
+from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.pipeline.pipeline import Pipeline, Track

@@ -23,7 +23,7 @@ def stream(model: "Model", captions: str | Iterable[str], *, seed: int = 0) -> I
   from ace_tiny.audio.levels import limited
   from ace_tiny.prompt import Prompt
   from composer.backends.ace import AceBackend
-  from composer.daemon.on_demand import sections
+  from composer.daemon.in_process import sections
 
   wanted = itertools.repeat(captions) if isinstance(captions, str) else captions
   return limited(sections(AceBackend(engine_of(model)), map(Prompt, wanted), seed))

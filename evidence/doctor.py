@@ -13,9 +13,9 @@ import msgspec
 
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
 from ace_tiny.checkpoint.locate import is_on_disk, locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.errors import Failure, as_flag
 from ace_tiny.kernels import internals, memory

@@ -14,8 +14,8 @@ import click
 import numpy as np
 from tinygrad import Context
 
-from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import model_options, print_json
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, UNTRAINED_MARKER, VAE_FOLDER
 from ace_tiny.checkpoint.safetensors_writer import TensorSpecs, new_folder, write_tensors
 from ace_tiny.kernels.quantization import BFLOAT16, Array

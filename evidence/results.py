@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from ace_tiny import __version__
-from ace_tiny.checkpoint.choice import BUILT_IN, ModelChoice
+from ace_tiny.checkpoint.model_choice import BUILT_IN, ModelChoice
 from ace_tiny.cli.options import OUTPUT_FOLDER, print_json
 from ace_tiny.errors import Failure, as_flag
 from ace_tiny.system import machine

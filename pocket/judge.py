@@ -15,8 +15,8 @@ import librosa
 import numpy as np
 import soundfile
 
-from ace_tiny.checkpoint.choice import POCKET, ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import POCKET, ModelChoice
 from ace_tiny.engine.engine import Engine
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
 from evidence.results import Report, measuring_command

@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.safetensors_reader import open_tensors
 from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.errors import BadInput, Setting, hint

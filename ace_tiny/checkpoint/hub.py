@@ -18,8 +18,8 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ace_tiny.checkpoint import published
-from ace_tiny.checkpoint.choice import TRAINED
 from ace_tiny.checkpoint.config import read_config
+from ace_tiny.checkpoint.model_choice import TRAINED
 from ace_tiny.checkpoint.published import DIT, NAME, PLANNER, SILENCE_FILE, SUFFIX, TEXT, VAE, NetworkKind, file_name, split_name
 from ace_tiny.checkpoint.safetensors_reader import ShardIndex
 from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from ace_tiny.checkpoint import published, seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint, NetworkWeights, open_planner
-from ace_tiny.checkpoint.choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.gguf_reader import architecture
+from ace_tiny.checkpoint.model_choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice
 from ace_tiny.checkpoint.published import (
   DIT,
   FILE_TYPES,

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ace_tiny.checkpoint.choice import TRAINED
+from ace_tiny.checkpoint.model_choice import TRAINED
 from ace_tiny.errors import BadInput, Part, Setting
 
 ConfigJson = dict[str, Any]

@@ -17,7 +17,7 @@ from ace_tiny.audio.formats import FILE_TYPES, AudioFormat, FormatName, format_n
 from ace_tiny.audio.latent_files import read_latents, require_latent_output, write_latents
 from ace_tiny.audio.levels import limited
 from ace_tiny.audio.transforms import resampled
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import (
   INPUT_FILE,
   OUTPUT_FILE,

@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from ace_tiny.audio.files import require_audio_output
 from ace_tiny.audio.formats import AudioFormat, FormatName
 from ace_tiny.audio.latent_files import write_latents
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import (
   INPUT_FILE,
   OUTPUT_FILE,

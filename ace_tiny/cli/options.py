@@ -11,7 +11,7 @@ from typing import Any, get_args
 import click
 
 from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, FormatName
-from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
+from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.precision import KernelChoice, Precision
 from ace_tiny.lyric_files import read_lyrics, without_timing

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import OUTPUT_FOLDER, SEED, Finite, json_option, model_options, print_json
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput

@@ -9,8 +9,8 @@ import click
 
 from ace_tiny.checkpoint.adapters import read_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.locate import has_planner, locate, locate_planner
+from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind
 from ace_tiny.checkpoint.safetensors_writer import write_int8
 from ace_tiny.checkpoint.tensors import TensorFiles

@@ -11,8 +11,8 @@ import numpy as np
 from ace_tiny import __version__
 from ace_tiny.checkpoint.adapters import chosen_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import default_sampling
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.engine import int8_calibration, selfcheck
 from ace_tiny.engine.codec import DECODE_FRAMES, AudioCodes, Codec

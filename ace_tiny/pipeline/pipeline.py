@@ -17,8 +17,8 @@ from ace_tiny.audio.formats import AudioFormat, format_name_of
 from ace_tiny.audio.levels import limited, normalized
 from ace_tiny.checkpoint.adapters import chosen_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import is_on_disk, locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.pipeline.resolve import layout_of, request_warnings, require_task_supported, resolve, resolve_without_model
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm, require_sound

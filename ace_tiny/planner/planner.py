@@ -9,9 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from ace_tiny.checkpoint.checkpoint import NetworkWeights
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.planner.generation import Completion, DescriptionDecoder, Result, TokenSampler, audio_codes, complete
 from ace_tiny.planner.prompts import ChatTemplates, PlannerTokenizer, is_instrumental, known_fields

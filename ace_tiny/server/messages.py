@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import Part, Setting, as_flag, with_value
 from ace_tiny.request import Request
 

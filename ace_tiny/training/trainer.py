@@ -19,7 +19,7 @@ from tinygrad import dtypes
 from ace_tiny.audio.files import AudioWriter
 from ace_tiny.audio.levels import limited
 from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS, LYRIC_TOKENS
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.engine import Engine

@@ -19,7 +19,7 @@ import numpy as np
 import safetensors.numpy
 
 from ace_tiny.audio.files import AudioWriter
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.files import replacing
 from ace_tiny.units import SAMPLE_RATE, Floats

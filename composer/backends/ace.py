@@ -19,7 +19,7 @@ from ace_tiny.prompt import Prompt, Task
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
 from composer.backends.base import GEOMETRY, BackendSpec, Progress
-from composer.backends.identity import CURE, Identity, text_key
+from composer.backends.identity_file import CURE, Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
 from composer.music.roles import with_role
 from composer.protocol.worker import Compose, Geometry, Hello

@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol, cast
 
 import msgspec
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import FRAME_SAMPLES, LATENT_CHANNELS, Floats

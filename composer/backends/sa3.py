@@ -16,7 +16,7 @@ import numpy as np
 import soxr
 
 from ace_tiny import __version__
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels import devices
 from ace_tiny.prompt import Prompt

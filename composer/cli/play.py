@@ -16,7 +16,7 @@ from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, PORT, ListenAddress, host_option, token_option
 from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter, UnwritableArchive, require_available
-from composer.backends.identity import read_identity
+from composer.backends.identity_file import read_identity
 from composer.cli.options import archive_option, control_option, drive_option, stems_option
 from composer.cli.resume import asked_music, resumption, stored_model, take_to_resume, with_digest
 from composer.cli.run_options import (

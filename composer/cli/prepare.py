@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, locate_planner
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, OUTPUT_FILE, SEED, model_options, planner_option, prompt_options, require_outputs
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput

@@ -13,7 +13,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer import events
@@ -21,7 +21,7 @@ from composer.archive.reader import Take
 from composer.archive.resume import Resumed, last_take, last_target, resume_point
 from composer.archive.schema import MusicOptions
 from composer.backends.base import BACKENDS
-from composer.backends.identity import Identity
+from composer.backends.identity_file import Identity
 from composer.cli.run_options import chosen_score
 from composer.music.roles import AUTO
 from composer.music.score import MusicTarget, Score

@@ -10,13 +10,13 @@ from typing import Any
 import click
 
 from ace_tiny.audio.files import require_audio_output
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import Command, Finite, require_outputs, with_options
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.archive.schema import AUDIO
 from composer.backends.base import BACKENDS, BackendSpec
-from composer.backends.identity import Identity
+from composer.backends.identity_file import Identity
 from composer.cli.options import composer_option, curve_key_option
 from composer.daemon.clocks import ASSUMED_RTF
 from composer.daemon.supervisor import RemoteWorker

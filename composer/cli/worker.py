@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec

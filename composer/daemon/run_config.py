@@ -9,7 +9,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.archive.resume import Resumed
 from composer.backends.base import GEOMETRY
-from composer.backends.identity import Identity
+from composer.backends.identity_file import Identity
 from composer.music.acceptance import unfaded_samples
 from composer.music.loudness import HOP_SAMPLES, BandPowers
 from composer.music.prompts import SectionPrompts

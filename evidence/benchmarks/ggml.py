@@ -12,8 +12,8 @@ import click
 import numpy as np
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure

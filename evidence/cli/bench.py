@@ -7,8 +7,8 @@ from typing import Any, get_args
 import click
 from click.core import ParameterSource
 
-from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import Seconds, json_option, model_options, print_json
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.precision import Precision

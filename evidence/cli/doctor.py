@@ -2,7 +2,7 @@
 
 import click
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import json_option, model_options, print_json
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
 from ace_tiny.checkpoint.published import MINIATURE_FOLDER, TURBO
 from ace_tiny.cli.options import OUTPUT_FOLDER, json_option, model_options, print_json
 from ace_tiny.errors import BadInput

@@ -16,7 +16,7 @@ from ace_tiny.prompt import BPM_RANGE, Prompt
 from composer import events
 from composer.archive.reader import DamagedArchive, RunHistory, Take, joined_status, sounding_takes
 from composer.archive.writer import ArchiveWriter, require_available
-from composer.backends.identity import read_identity
+from composer.backends.identity_file import read_identity
 from composer.cli.events import DRIVE, reading_options
 from composer.cli.options import archive_option, control_option, stems_option
 from composer.cli.run_options import (

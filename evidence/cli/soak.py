@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
+from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
 from composer.archive.writer import ArchiveWriter, require_available
 from composer.backends.base import BACKENDS, BackendSpec

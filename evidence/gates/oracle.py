@@ -13,8 +13,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import MINIATURE, ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt

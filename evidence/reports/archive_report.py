@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ace_tiny.checkpoint.choice import MINIATURE, SEEDED
+from ace_tiny.checkpoint.model_choice import MINIATURE, SEEDED
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.archive.reader import DamagedArchive, RunHistory, Take

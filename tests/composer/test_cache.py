@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.system.cache import FileCache
 from composer.backends.base import BackendSpec
 from composer.cli.run_options import fetch_weights

@@ -10,8 +10,8 @@ import { keepSource } from "./source.js";
 import { find, forget, keep } from "./store.js";
 import { hasTake } from "./takes.js";
 
-const [POLL_MS, MOST_PAUSE_MS, ANSWER_MS] = [400, 4000, 15000];
-const MOST_SENDS = 4; // The job may itself be what ends the server.
+const [POLL_MS, MAX_PAUSE_MS, ANSWER_MS] = [400, 4000, 15000];
+const MAX_SENDS = 4; // The job may itself be what ends the server.
 const PASSING = [undefined, 401, 408, 409, 502, 503, 504]; // No answer at all, and refusals that are no fault of the job's.
 
 const json = async (route, options) => (await request(route, options)).json();
@@ -56,7 +56,7 @@ export class Job {
         this.#show({ stage: error.status && error.status !== 409 ? `${error.message} Trying again` : "reconnecting" });
         failures++;
       }
-      await new Promise((resolve) => setTimeout(resolve, Math.min(POLL_MS * 1.5 ** failures, MOST_PAUSE_MS)));
+      await new Promise((resolve) => setTimeout(resolve, Math.min(POLL_MS * 1.5 ** failures, MAX_PAUSE_MS)));
     }
   }
 
@@ -77,7 +77,7 @@ export class Job {
     if (job.status === "cancelled" || this.#record.cancelling) return this.#close();
     if (job.status === "done") return this.#compose(job);
     if (job.status === "failed" || !fields) throw Object.assign(new Error(job.error), { status: 500 });
-    if (sends >= MOST_SENDS) throw Object.assign(new Error(`The server has lost this job ${sends} times. See its log.`), { status: 500 });
+    if (sends >= MAX_SENDS) throw Object.assign(new Error(`The server has lost this job ${sends} times. See its log.`), { status: 500 });
     await this.#send();
   }
 

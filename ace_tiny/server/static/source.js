@@ -4,7 +4,7 @@ import { $, showError } from "../shell/shell.js";
 import { Player, outline } from "./player.js";
 import { find, keep, newId } from "./store.js";
 
-const [MOST_BYTES, MOST_SECONDS] = [255 * 2 ** 20, 600];
+const [MAX_BYTES, MAX_SECONDS] = [255 * 2 ** 20, 600];
 const form = $("order");
 const edges = [form.elements.repainting_start, form.elements.repainting_end];
 
@@ -46,10 +46,10 @@ export const middleThird = ({ seconds }) => [1, 2].map((thirds) => Number(((thir
 async function load(file) {
   if (!file) return;
   showError("");
-  if (file.size > MOST_BYTES) return showError(`${file.name} is over the limit of 255 MB. Save it as FLAC, or cut it shorter.`);
+  if (file.size > MAX_BYTES) return showError(`${file.name} is over the limit of 255 MB. Save it as FLAC, or cut it shorter.`);
   const sound = await outline(file).catch(() => null);
   if (!sound) return showError(`Cannot read ${file.name} as audio. Use a whole WAV, FLAC, Ogg, MP3 or AAC file.`);
-  if (sound.seconds > MOST_SECONDS) return showError(`${file.name} is longer than the limit of 10 minutes. Cut it shorter.`);
+  if (sound.seconds > MAX_SECONDS) return showError(`${file.name} is longer than the limit of 10 minutes. Cut it shorter.`);
   const blob = new Blob([await file.arrayBuffer()], { type: file.type }); // A copy, since the file may change or move.
   showSource(await keepSource({ ...sound, blob, id: newId(), name: file.name }));
   setRegion(middleThird(sound));

@@ -6,7 +6,7 @@ const RATE = 48000;
 const HEADER_BYTES = 44;
 const FRAME_BYTES = 4;
 const LEAD_SAMPLES = 0.3 * RATE;
-const MOST_LEAD_SAMPLES = 1.5 * RATE;
+const MAX_LEAD_SAMPLES = 1.5 * RATE;
 
 export class Player {
   #abort = null;
@@ -59,7 +59,7 @@ export class Player {
   #queue(samples) {
     const context = this.#context;
     const now = Math.ceil(context.currentTime * RATE);
-    if (this.#next - now > MOST_LEAD_SAMPLES) return; // What piled up in a stall is skipped, and adds no lasting delay.
+    if (this.#next - now > MAX_LEAD_SAMPLES) return; // What piled up in a stall is skipped, and adds no lasting delay.
     if (this.#next <= now) this.#next = now + LEAD_SAMPLES;
     const buffer = context.createBuffer(2, samples.length / 2, RATE);
     for (const channel of [0, 1]) {

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad import Context, Device, Tensor
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.denoiser import TOKENS_STEP, Denoiser
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.system.files import cache_folder
 from ace_tiny.units import FRAME_RATE, frames_in

@@ -2,8 +2,8 @@
 
 import click
 
-from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import model_options, planner_option
 from evidence.benchmarks.harness import TUNED_MALLOC, Row, alternate, best_seconds, tolerance, torch_device
 from evidence.benchmarks.planner.workload import PROMPT_TOKENS

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.planner.planner import Planner

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import SEEDED, ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.training.objective import Example
 from ace_tiny.training.run_folder import TrainingOptions

@@ -10,7 +10,7 @@ import numpy as np
 
 from ace_tiny.audio.files import AudioWriter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory
 from ace_tiny.training.dataset import Clip, Dataset

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 from ace_tiny import BadInput, Model, Request
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.checkpoint import open_planner
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, locate_planner, open_folder
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.seeded import seed_planner
 from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary
 from ace_tiny.cli.main import run

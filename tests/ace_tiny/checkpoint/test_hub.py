@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from ace_tiny.checkpoint import hub as downloads
-from ace_tiny.checkpoint.choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.locate import is_on_disk, locate, locate_planner, open_folder
+from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.published import TRAINED_REVISION, VARIANT_REVISIONS, XL_TURBO
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput, Failure, as_flag

@@ -3,9 +3,9 @@
 import pytest
 
 from ace_tiny.checkpoint import locate as locating
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.hub import HubNetwork
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput
 
 pytestmark = pytest.mark.usefixtures("cache")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ace_tiny.checkpoint import published, seeded
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate, open_folder
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.seeded import seed_planner
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure

@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 from ace_tiny import BadInput, Request
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.pipeline.task_inputs import caption_ids
 from ace_tiny.prompt import Prompt

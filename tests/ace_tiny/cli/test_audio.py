@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli import audio as commands
 from ace_tiny.cli.main import run
 from ace_tiny.engine import codec

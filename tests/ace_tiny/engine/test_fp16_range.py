@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels.plain import HALF_MAX
 from tests.material import MINIATURE, case, rel_rmse

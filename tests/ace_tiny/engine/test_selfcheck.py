@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from ace_tiny.checkpoint import published
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes
 from ace_tiny.engine import selfcheck
 from ace_tiny.engine.engine import Engine

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.audio.levels import normalized
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import request_warnings, resolve_without_model
 from ace_tiny.pipeline.source_audio import SourceLayout

@@ -1,7 +1,7 @@
 import pytest
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.planner.planner import Planner
 
 

@@ -6,7 +6,7 @@ import soundfile
 
 from ace_tiny.audio.latent_files import write_latents
 from ace_tiny.cli.main import run
-from composer.backends.identity import read_identity
+from composer.backends.identity_file import read_identity
 from tests.material import case
 
 MINIATURE = ["--model", "miniature", "--precision", "fp32"]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.server import jobs as limits
 from ace_tiny.server.jobs import JobQueue, ModelProcess
 from ace_tiny.server.messages import ServerSettings

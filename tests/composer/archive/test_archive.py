@@ -16,7 +16,7 @@ import pytest
 import soundfile
 from safetensors.numpy import load_file
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from tinygrad import Context
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.published import MINIATURE_FOLDER
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends.ace import AceBackend, CachedConditions
 from composer.backends.base import GEOMETRY, unguarded
-from composer.backends.identity import Identity, read_identity
+from composer.backends.identity_file import Identity, read_identity
 from composer.music.roles import ROLES
 from composer.protocol.control import Steer
 from composer.protocol.worker import Compose, Hello

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends import files

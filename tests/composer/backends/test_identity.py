@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 from ace_tiny.errors import BadInput
-from composer.backends.identity import Identity, read_identity
+from composer.backends.identity_file import Identity, read_identity
 
 SAMPLE = Path(__file__).with_name("version_1.safetensors")
 

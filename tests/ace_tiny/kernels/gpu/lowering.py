@@ -8,8 +8,8 @@ import numpy as np
 from tinygrad import Device, Tensor
 from tinygrad.device import Compiler
 
-from ace_tiny.checkpoint.choice import ModelChoice
 from ace_tiny.checkpoint.locate import locate
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.kernels import internals

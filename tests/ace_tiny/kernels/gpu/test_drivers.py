@@ -5,7 +5,7 @@ import pytest
 from tinygrad import Context, Device, helpers
 from tinygrad.runtime.support.compiler_cuda import PTXCompiler
 
-from ace_tiny.checkpoint.choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import Failure
 from ace_tiny.kernels import devices, internals
 from ace_tiny.kernels.plain import Kernels

@@ -5,7 +5,7 @@ import pytest
 
 from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
-from composer.daemon.on_demand import sections
+from composer.daemon.in_process import sections
 from evidence.soak.tone_backend import ToneBackend
 from tests.composer.rig import CALM, RATE, WILD, Simulation, click, faulty, first_heard_s, levels_db, run_config
 
