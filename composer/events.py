@@ -18,6 +18,8 @@ from composer.protocol.control import Steer
 from composer.protocol.renderer import Position
 from composer.protocol.worker import Geometry, Section, Timing
 
+Source = Literal["listener", "schedule", "queue", "move"]  # of a command
+
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, tag_field="kind"):
   """Something that has happened in a run, as plain data that is ready for JSON."""
@@ -33,11 +35,25 @@ class TargetRecord(msgspec.Struct, frozen=True, kw_only=True):
   key: str | None
   role: str
   state: str | None
+  blend: str | None = None
+  weight: float = 0.0
+  adapter: str | None = None
+  adapter_scale: float | None = None
 
   @classmethod
   def of(cls, target: MusicTarget) -> Self:
     prompt = target.prompt
-    return cls(caption=prompt.caption, bpm=prompt.bpm, key=prompt.keyscale, role=target.role, state=target.state)
+    return cls(
+      caption=prompt.caption,
+      bpm=prompt.bpm,
+      key=prompt.keyscale,
+      role=target.role,
+      state=target.state,
+      blend=target.blend,
+      weight=target.weight,
+      adapter=target.adapter,
+      adapter_scale=target.adapter_scale,
+    )
 
 
 class Began(Event, frozen=True, kw_only=True):
@@ -63,6 +79,13 @@ class WorkerReady(Event, frozen=True, kw_only=True):
   geometry: Geometry
   provenance: dict[str, str]
   after_s: float  # of real time since the run began
+
+
+class BankOpened(Event, frozen=True, kw_only=True):
+  """The bank holds music of this model, which may play before a worker is ready."""
+
+  geometry: Geometry
+  provenance: dict[str, str]
 
 
 class WorkerLost(Event, frozen=True):
@@ -128,10 +151,13 @@ class Spliced(Event, frozen=True, kw_only=True):
   state: str | None
   grid: BeatGrid = BeatGrid()  # in seconds on the timeline
   key: Key = Key()
+  banked: bool = False  # It comes from the bank, so no request was made for it.
+  prompt: Prompt | None = None  # of banked music
+  target: TargetRecord | None = None
 
 
 class Discarded(Event, frozen=True):
-  """The request in flight is no longer wanted: it is an outro, or a cut whose place has passed while the worker reloaded."""
+  """The request in flight has lost its place on the timeline: to a new route, to banked music, or while the worker reloaded."""
 
   serial: int
 
@@ -167,6 +193,7 @@ class Commanded(Event, frozen=True):
   steer: Steer
   heard_in_s: float | None
   target: TargetRecord | None = msgspec.field(default=None, name="wish")  # if the command made a new one
+  source: Source = "listener"
 
 
 class Sensed(Event, frozen=True):

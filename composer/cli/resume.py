@@ -27,6 +27,8 @@ from composer.music.roles import AUTO
 from composer.music.score import MusicTarget, Score
 from composer.status import printable
 
+DIGEST_FIELDS = ("prompt", "role", "state", "arrangement")  # of a state. Archives store the digest, so they may not change.
+
 log = logging.getLogger(__name__)
 
 
@@ -41,7 +43,8 @@ def asked_music(
 
 def with_digest(music: MusicOptions, score: Score) -> MusicOptions:
   """Add the score's digest, so that a later start can tell whether it has been edited."""
-  content = msgspec.json.encode([target for target, _ in score.states.values()] or score.opening.prompt)
+  states = [{name: getattr(target, name) for name in DIGEST_FIELDS} for target, _ in score.states.values()]
+  content = msgspec.json.encode(states or score.opening.prompt)
   return msgspec.structs.replace(music, score_sha256=hashlib.sha256(content).hexdigest() if music.score else None)
 
 

@@ -32,6 +32,7 @@ class RunConfig:
   resumed: Resumed | None = None  # or state to go on from
   reference: Floats | None = None  # PCM that gives the timbre
   identity: Identity | None = None
+  schedule_start_s: float | None = None  # the Unix time at which an unpaced run begins. None is the schedule's origin.
 
   @property
   def lyrics_from_s(self) -> float:

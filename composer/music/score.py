@@ -66,6 +66,10 @@ class MusicTarget:
   role: str = AUTO
   state: str | None = None
   arrangement: tuple[str, ...] | None = None  # the roles that take turns under AUTO, if a drive has chosen them
+  blend: str | None = None  # a second caption
+  weight: float = 0.0  # its share of the condition
+  adapter: str | None = None  # with its scale; None leaves each as the worker loaded it
+  adapter_scale: float | None = None
 
 
 @dataclass(frozen=True)

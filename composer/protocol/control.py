@@ -15,6 +15,12 @@ MAX_COMMAND_BYTES = 1 << 20
 GAIN_RANGE_DB = (-60.0, 12.0)
 LOWPASS_RANGE_HZ = (100.0, OPEN_HZ)
 DUCK_RANGE_S = (0.0, 3600.0)
+WEIGHT_RANGE = INTENSITY_RANGE = (0.0, 1.0)
+OVER_RANGE_S = (0.0, 600.0)
+HOLD_RANGE_S = (5.0, 86_400.0)
+ADAPTER_SCALE_RANGE = (-4.0, 4.0)
+NO_ADAPTER = "none"
+MAX_QUEUE = 64  # requests
 
 SteerTiming = Literal["now", "beat", "bar"]
 
@@ -33,6 +39,13 @@ class Steer(Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
   duck_s: Annotated[float, msgspec.Meta(ge=DUCK_RANGE_S[0], le=DUCK_RANGE_S[1])] | None = None
   paused: bool | None = None
   at: SteerTiming | None = None
+  weight: Annotated[float, msgspec.Meta(ge=WEIGHT_RANGE[0], le=WEIGHT_RANGE[1])] | None = None  # of `caption`, in a blend
+  intensity: Annotated[float, msgspec.Meta(ge=INTENSITY_RANGE[0], le=INTENSITY_RANGE[1])] | None = None
+  adapter: str | None = None  # an absolute path, or NO_ADAPTER
+  adapter_scale: Annotated[float, msgspec.Meta(ge=ADAPTER_SCALE_RANGE[0], le=ADAPTER_SCALE_RANGE[1])] | None = None
+  over_s: Annotated[float, msgspec.Meta(ge=OVER_RANGE_S[0], le=OVER_RANGE_S[1])] | None = None  # how long the move takes
+  queue: bool | None = None  # True makes it a request, which waits its turn. False alone clears the queue.
+  hold_s: Annotated[float, msgspec.Meta(ge=HOLD_RANGE_S[0], le=HOLD_RANGE_S[1])] | None = None  # how long a request plays
 
 
 class Sense(Message, frozen=True, forbid_unknown_fields=True):
@@ -87,7 +100,16 @@ class Status(Message, frozen=True, kw_only=True):
   caption: str | None = None
   role: str | None = None
   state: str | None = None
+  blend: str | None = None
+  weight: float = 0.0
+  intensity: float | None = None
+  adapter: str | None = None
+  adapter_scale: float | None = None
   coming: Coming | None = None
+  queue: tuple[str, ...] = ()
+  banked: bool = False
+  banked_sections: int = 0
+  banked_s: float = 0.0
   gain_db: float = 0.0
   lowpass_hz: float = OPEN_HZ
   duck_s: float = 0.0

@@ -17,6 +17,8 @@ class Splice(Message, frozen=True, kw_only=True):
   gain_db: float = 0.0  # what brings this music to the target loudness
   loop_samples: int  # how much of it to repeat if nothing follows in time
   final: bool = False
+  fade_samples: int = 0  # It fades in over what was queued. Such a splice is never late: what the listener has passed is skipped.
+  keeps_rest: bool = False  # It also fades out, and what was queued goes on after it.
 
 
 class Start(Message, frozen=True):
