@@ -1,4 +1,4 @@
-"""Counts the kernels, FLOP and memory of a continuation on a GPU that is not here, by compiling for tinygrad's NULL device.
+"""Counts the kernels, FLOP and traffic of a continuation on a GPU that is not here, by compiling for tinygrad's NULL device.
 
 Usage: DEV=NULL:CUDA:sm_90 python -m evidence.lowering [--kernels tuned] [--record results]
 """
@@ -45,12 +45,15 @@ def count(engine: Engine) -> dict[str, Any]:
     backend.compose(request, lambda _: None)
   kernels = [kernel for submission in submissions for kernel in submission]
   flop = sum(kernel.flop for kernel in kernels)
+  step = max(submissions, key=len)
   return {
     "provenance": engine.provenance(),
     "submissions": len(submissions),
     "kernels": len(kernels),
     "distinct_kernels": len({kernel.source for kernel in kernels}),
-    "kernels_in_a_step": max(map(len, submissions)),
+    "kernels_in_a_step": len(step),
+    "buffer_bytes": _buffer_bytes(kernels),
+    "buffer_bytes_in_a_step": _buffer_bytes(step),
     "tensor_core_kernels": sum(kernel.tensor_cores for kernel in kernels),
     "tflop": flop / 1e12,
     "tensor_core_share": sum(kernel.flop for kernel in kernels if kernel.tensor_cores) / flop,
@@ -58,6 +61,14 @@ def count(engine: Engine) -> dict[str, Any]:
     "host_bytes": memory.host_bytes(),
     "peak_host_bytes": memory.peak_host_bytes(),
     "first_continuation_cpu_s": ready_s,
+  }
+
+
+def _buffer_bytes(kernels: list[internals.KernelLaunch]) -> dict[str, int]:
+  """The traffic of kernels that read or write each of their arguments once."""
+  return {
+    "tensor_core_kernels": sum(kernel.buffer_bytes for kernel in kernels if kernel.tensor_cores),
+    "other_kernels": sum(kernel.buffer_bytes for kernel in kernels if not kernel.tensor_cores),
   }
 
 

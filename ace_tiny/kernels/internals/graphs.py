@@ -53,6 +53,7 @@ class KernelLaunch:
   flop: int
   tensor_cores: bool
   source: str
+  buffer_bytes: int  # of all its arguments: its traffic, if it reads or writes each of them once
 
 
 def launches_of(*outputs: Tensor) -> list[KernelLaunch]:
@@ -64,7 +65,8 @@ def launches_of(*outputs: Tensor) -> list[KernelLaunch]:
 def _describe(call: UOp) -> KernelLaunch:
   program = call.src[0]
   wmma = any(option.op is OptOps.TC for option in program.src[0].arg.applied_opts)
-  return KernelLaunch(program.arg.function_name, int(realize.estimate_uop(call).ops), wmma, program.src[2].arg)
+  buffer_bytes = sum(u.max_numel() * u.dtype.itemsize for u in realize.get_call_arg_uops(call))
+  return KernelLaunch(program.arg.function_name, int(realize.estimate_uop(call).ops), wmma, program.src[2].arg, buffer_bytes)
 
 
 @contextlib.contextmanager
