@@ -1,7 +1,7 @@
-"""Reads a score file: named states of the music, the words of its roles, and its stingers."""
+"""Reads a score file: named states of the music, the words of its roles, its stingers, and what chooses among its states."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,10 @@ from ace_tiny.prompt import Prompt, require_key
 from ace_tiny.system.text_files import decode_text
 from ace_tiny.units import Floats
 from composer.music.gesture_sounds import VOICES, synthesise
+from composer.music.intensity import IntensityMap, Level
+from composer.music.midi_map import MidiMap, MidiTable
 from composer.music.roles import AUTO, ROLES, match_name, normalize_name
+from composer.music.schedule import Schedule, ScheduleEntry
 
 SHIPPED = Path(__file__).with_name("scores")
 VERSION = 1
@@ -21,6 +24,13 @@ MAX_BYTES = 1 << 20
 MAX_STINGERS, MAX_STINGER_S = 64, 10
 MAX_KEY_PARTS = 16  # tomllib takes memory that grows with the square of a dotted key's parts.
 DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
+# TOML 1.0 wants a bare time as 06:30:00, and people leave out a zero or the seconds. Strings and comments are left alone.
+BARE_TIME = re.compile(
+  r""""{3}(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|"""
+  r"'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+|"
+  r"(?P<field>\bat[ \t]*+=[ \t]*+)(?P<time>\d\d?(?::\d\d){1,2}(?: ?[ap]m)?)(?![\d.:])",
+  re.DOTALL | re.IGNORECASE,
+)
 
 
 class ScoreSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,6 +66,10 @@ class ScoreFile(ScoreSettings, frozen=True):
   roles: dict[str, str] = {}
   stingers: dict[str, str] = {}  # a voice's name, or an audio file
   states: dict[str, ScoreState] = {}
+  timezone: str | None = None
+  schedule: list[ScheduleEntry] = []
+  intensity: list[Level] = []
+  midi: MidiTable = MidiTable()
 
 
 @dataclass(frozen=True)
@@ -80,12 +94,25 @@ class Score:
   roles: dict[str, str] = field(default_factory=ROLES.copy)
   states: dict[str, tuple[MusicTarget, str | None]] = field(default_factory=dict)  # each with its stinger
   stingers: dict[str, Floats] = field(default_factory=dict)
+  title: str = ""
+  schedule: Schedule | None = None
+  intensity: IntensityMap = field(default_factory=IntensityMap)
+  midi: MidiMap = field(default_factory=MidiMap)
 
   def role(self, name: str) -> str:
     return match_name("role", name, [AUTO, *self.roles])
 
   def state(self, name: str) -> tuple[MusicTarget, str | None]:
     return self.states[match_name("state", name, self.states)]
+
+  def at_intensity(self, level: int, current: MusicTarget) -> tuple[MusicTarget, str | None]:
+    """The target for a level of intensity, and the stinger of a state that it enters. What the level does not set is kept."""
+    state = self.intensity.state(level)
+    target, stinger = (current, None) if state in (None, current.state) else self.states[state or ""]
+    if any(each.role for each in self.intensity.levels):
+      own_role = self.states[target.state][0].role if target.state in self.states else AUTO
+      target = replace(target, role=self.intensity.role(level) or own_role)
+    return replace(target, prompt=self.intensity.with_layers(target.prompt, level)), stinger
 
   @property
   def event_names(self) -> list[str]:
@@ -111,6 +138,7 @@ def read_score(name: str, prompt: Prompt | None, roles: dict[str, str]) -> Score
       raise BadInput("It is empty. The fields are in docs/how-to/steer.md.")
     if DEEP_KEY.search(text):
       raise BadInput(f"It has a dotted name of more than {MAX_KEY_PARTS} parts. The fields are in docs/how-to/steer.md.")
+    text = BARE_TIME.sub(lambda match: f'{match["field"]}"{match["time"]}"' if match["time"] else match[0], text)
     return _resolve(msgspec.toml.decode(text, type=ScoreFile, strict=False), path.parent, prompt, roles)
   except OSError as error:
     raise BadInput(f"Cannot read the score {name}: {error.strerror}. Name a file, or {', '.join(shipped_scores())}.") from error
@@ -148,4 +176,13 @@ def _resolve(file: ScoreFile, folder: Path, prompt: Prompt | None, roles: dict[s
 
   start = file.start or next(iter(states), None)
   opening = states[match_name("state", start, states)][0] if start else MusicTarget(file.over(prompt))
-  return Score(opening, roles, states, stingers)
+  return Score(
+    opening,
+    roles,
+    states,
+    stingers,
+    title=file.title,
+    schedule=Schedule.of(file.schedule, file.timezone, states) if file.schedule else None,
+    intensity=IntensityMap.of(file.intensity, states, roles),
+    midi=MidiMap.of(file.midi, states, stingers | VOICES),
+  )
