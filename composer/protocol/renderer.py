@@ -38,6 +38,7 @@ class Controls(Message, frozen=True, kw_only=True):
   lowpass_hz: float = OPEN_HZ
   paused: bool = False
   at_sample: int = 0  # on the output's clock. Until then the last ones hold.
+  over_s: float = 0.0  # how long the gain and the filter take to get there
 
 
 class Duck(Message, frozen=True):
@@ -82,6 +83,7 @@ class Position(Message, frozen=True, kw_only=True):
   min_buffer: int | None = None
   warm_up: int = 0
   fallback_loops: int = 0
+  skipped: int = 0  # of loops that a splice with a fade has cut short
   underruns: int = 0
   timed_cues: int = 0
   late_cues: int = 0

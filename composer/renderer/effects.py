@@ -26,6 +26,13 @@ def crossfade(leaving: Floats, coming: Floats, start: float = 0.0, stop: float =
   return np.asarray(leaving * np.cos(angle) + coming * np.sin(angle))
 
 
+def matched_crossfade(leaving: Floats, coming: Floats) -> Floats:
+  """A crossfade that keeps the level however alike the two are. At equal power, two takes of one note would swell by 3 dB."""
+  alike = max(0.0, float(np.vdot(leaving, coming) / (np.linalg.norm(leaving) * np.linalg.norm(coming) + 1e-12)))
+  angle = np.linspace(0, np.pi, len(leaving), endpoint=False, dtype=np.float32)[:, None]
+  return np.asarray(crossfade(leaving, coming) / np.sqrt(1 + alike * np.sin(angle)))
+
+
 @dataclass
 class Fader:
   """A gain that ramps to each new level."""

@@ -9,8 +9,10 @@ import numpy as np
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer.music.loudness import BandPowers
+from composer.music.moves import Move
 from composer.protocol.renderer import (
   LATE_S,
+  OPEN_HZ,
   Advance,
   Controls,
   Cue,
@@ -97,6 +99,8 @@ class Mixer:
     self._rest: Rest | None = None
     self._awake = 1.0  # falls to 0 as the music fades into a rest
     self._controls = self._next_controls = Controls()
+    self._gain_db = Move(0.0, 0.0)
+    self._cutoff_octaves = Move(0.0, 0.0)  # under OPEN_HZ
     self._ducked_until = self._warm_up_samples = self._handover_samples = 0
 
     self._warm_up = None if warm_up is None else _looping(warm_up)
@@ -114,7 +118,8 @@ class Mixer:
         self._until_sample = max(self._until_sample, until_sample)
       case Controls():
         self._next_controls = message
-        self._controls = message if message.at_sample <= self.played else self._controls
+        if message.at_sample <= self.played:
+          self._set(message)
       case Duck(duration_s):
         self._ducked_until = self.played + round(duration_s * SAMPLE_RATE)
       case Cue() if self.sounding:
@@ -158,6 +163,7 @@ class Mixer:
       min_buffer=self._min_buffer,
       warm_up=self._warm_up_samples,
       fallback_loops=self._buffer.loops,
+      skipped=self._buffer.skipped,
       underruns=self._buffer.underruns,
       timed_cues=self._cues.timed,
       late_cues=self._cues.late,
@@ -173,16 +179,17 @@ class Mixer:
     endings = self._all_endings()
     samples = min([BLOCK_SAMPLES, *(stop - self.played for stop, _ in endings)])
     if self._next_controls.at_sample <= self.played + samples // 2:
-      self._controls = self._next_controls
+      self._set(self._next_controls)
+    now_s = self.played / SAMPLE_RATE
 
     cues = self._cues.read(self.played, samples)
     if self._controls.paused and self._volume.level == 0:
       pcm = silence(samples)
     else:
       self._duck_db = DUCK_DB if self.played < self._ducked_until else min(0.0, self._duck_db + UNDUCK_DB)
-      pcm = self._lowpass(self._music_or_rest(samples), self._controls.lowpass_hz)
+      pcm = self._lowpass(self._music_or_rest(samples), OPEN_HZ * 2 ** self._cutoff_octaves.at(now_s))
       pcm = self._ducker(pcm if cues is None else np.hstack([pcm, cues]), amplitude(self._duck_db))
-      pcm = self._volume(pcm, 0.0 if self._controls.paused else amplitude(self._controls.gain_db))
+      pcm = self._volume(pcm, 0.0 if self._controls.paused else amplitude(self._gain_db.at(now_s)))
 
     if fading := [(stop, fade) for stop, fade in endings if stop - self.played - samples < fade]:
       next_samples = self.played + 1 + np.arange(samples)[:, None]
@@ -190,6 +197,12 @@ class Mixer:
       pcm = pcm * np.square(np.sin(np.pi / 2 * left), dtype=np.float32)
     self.played += samples
     return pcm
+
+  def _set(self, controls: Controls) -> None:
+    now_s = self.played / SAMPLE_RATE
+    self._controls = controls
+    self._gain_db = self._gain_db.toward(controls.gain_db, now_s, controls.over_s)
+    self._cutoff_octaves = self._cutoff_octaves.toward(math.log2(controls.lowpass_hz / OPEN_HZ), now_s, controls.over_s)
 
   def _all_endings(self) -> list[tuple[int, float]]:
     """Each as the output sample at which it is over, and the length of its fade."""

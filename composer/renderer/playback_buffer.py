@@ -8,7 +8,7 @@ import numpy as np
 
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.protocol.renderer import Splice
-from composer.renderer.effects import crossfade, silence
+from composer.renderer.effects import crossfade, matched_crossfade, silence
 
 SEAM_SAMPLES = SAMPLE_RATE * 80 // 1000  # a loop's crossfade
 KEPT_SAMPLES = 20 * SAMPLE_RATE  # behind the head, for the longest loop
@@ -28,6 +28,11 @@ class BufferedAudio:
   def stop(self) -> int:
     return self.start + len(self.pcm)
 
+  def until(self, stop: int) -> "BufferedAudio":
+    """A small part is copied, or each change in a burst would keep a whole section in memory."""
+    pcm = self.pcm[: stop - self.start]
+    return replace(self, pcm=pcm.copy() if 2 * len(pcm) < len(self.pcm) else pcm)
+
 
 class PlaybackBuffer:
   """The timeline's audio and the play head. `head`, `committed` and `end` are as `Position` describes them.
@@ -40,25 +45,41 @@ class PlaybackBuffer:
     self._pieces: deque[BufferedAudio] = deque()
     self._seam = silence(0)  # the rest of a crossfade under way
     self.head = self.committed = self.end = self._loop_samples = 0
-    self.revision = self.loops = self.underruns = 0
+    self.revision = self.loops = self.underruns = self.skipped = 0
     self.final = self._starved = False
 
   def splice(self, splice: Splice) -> bool:
     """Replace everything after the splice's start sample. False if it is stale, too late, or would leave a hole."""
     if splice.revision <= self.revision:
       return splice.revision == self.revision
-    if not self.committed <= splice.at_sample <= self.end:
+    fade = splice.fade_samples
+    start = max(splice.at_sample, self.committed) if fade else splice.at_sample
+    pcm = splice.pcm[start - splice.at_sample :]
+    stop = start + len(pcm)
+    looping = self.head < self.committed
+    if not self.committed <= start <= self.end or len(pcm) < 2 * fade or (splice.keeps_rest and (looping or stop > self.end)):
       return False
 
-    while self._pieces and self._pieces[-1].stop > splice.at_sample:
-      last = self._pieces.pop()
-      if last.start < splice.at_sample:
-        self._pieces.append(replace(last, pcm=last.pcm[: splice.at_sample - last.start]))
-    self._pieces.append(BufferedAudio(splice.at_sample, splice.pcm, splice.gain_db, _power(splice.pcm)))
-    self.end = self._pieces[-1].stop
+    parts = [pcm]
+    if fade:
+      leaves_loop = looping and start == self.committed
+      leaving = self._leave_loop(fade) if leaves_loop else self._running_on(start, fade)
+      parts = [matched_crossfade(leaving, pcm[:fade]), pcm[fade:]]
+    if splice.keeps_rest:
+      parts[1:] = [pcm[fade:-fade], matched_crossfade(pcm[-fade:], self._between(stop - fade, stop))]
+
+    pieces = [piece.until(start) for piece in self._pieces if piece.start < start]
+    power = _power(pcm)
+    for part in parts:
+      pieces.append(BufferedAudio(start, part, splice.gain_db, power))
+      start += len(part)
+    if splice.keeps_rest:
+      rest = [piece for piece in self._pieces if piece.stop > stop]
+      pieces += [replace(piece, start=max(piece.start, stop), pcm=piece.pcm[max(0, stop - piece.start) :]) for piece in rest]
+    else:
+      self.end, self.final, self._loop_samples = stop, splice.final, splice.loop_samples
+    self._pieces = deque(pieces)
     self.revision = splice.revision
-    self.final = splice.final
-    self._loop_samples = splice.loop_samples
     return True
 
   def read(self, samples: int) -> Floats:
@@ -87,6 +108,19 @@ class PlaybackBuffer:
     """How far the music that is about to play lies under the mean of its section."""
     piece = self._playing()
     return 10 * math.log10((piece.power if piece else 1) / _power(self._between(self.head, self.head + LOOK_AHEAD_SAMPLES)))
+
+  def _running_on(self, start: int, samples: int) -> Floats:
+    """What is queued from `start`. Where that ends it runs on backwards, which has no step in it."""
+    queued = self._between(start, start + samples)
+    mirrored = self._between(self.end - samples, self.end)[::-1]
+    return np.concatenate([queued, mirrored, silence(samples)])[:samples]
+
+  def _leave_loop(self, samples: int) -> Floats:
+    """Move the head to the end of the loop, and return what it would have played next."""
+    leaving = np.concatenate([self._seam, self._running_on(self.head + len(self._seam), samples)])[:samples]
+    self.skipped += self.committed - self.head
+    self.head, self._seam = self.committed, silence(0)
+    return leaving
 
   def _playing(self) -> BufferedAudio | None:
     return next((piece for piece in reversed(self._pieces) if piece.start <= self.head), None)

@@ -76,3 +76,51 @@ def test_left_alone_it_plays_out_what_is_queued_and_fades():
   play(mixer, 1)
   mixer.play_out()
   assert levels_db(play(mixer, 3))[[9, -1]] == pytest.approx([-17, -66], abs=3) and mixer.ended
+
+
+def pitch(pcm):
+  return np.abs(np.fft.rfft(pcm[:, 0], RATE)).argmax()
+
+
+@pytest.mark.parametrize(("at_s", "heard_s"), [(1.5, 1.5), (0.7, 1.0)])
+def test_a_splice_with_a_fade_is_never_late_and_keeps_its_place_on_the_timeline(at_s, heard_s):
+  mixer, new = playing(tone(500, 3)), tone(307, 4)
+  before = play(mixer, 1)
+  mixer.take(Splice(at_sample=round(at_s * RATE), pcm=new, revision=2, loop_samples=RATE, fade_samples=1440))
+  pcm = np.concatenate([before, play(mixer, 2)])
+  assert np.allclose(pcm[RATE // 2 : round(heard_s * RATE)], tone(500, 3)[RATE // 2 : round(heard_s * RATE)])
+  assert np.allclose(pcm[round(heard_s * RATE) + 1440 :], new[round((heard_s - at_s) * RATE) + 1440 : round((3 - at_s) * RATE)])
+  assert click(pcm[RATE // 2 :]) < 0.02
+
+
+def test_a_fade_between_two_takes_of_the_same_sound_cannot_be_heard():
+  mixer = playing(tone(500, 3))
+  mixer.take(Splice(at_sample=RATE, pcm=tone(500, 2), revision=2, loop_samples=RATE, fade_samples=1440))
+  assert np.allclose(play(mixer, 2)[RATE // 2 :], tone(500, 2)[RATE // 2 :], atol=1e-5)
+
+
+def test_what_was_queued_goes_on_after_a_splice_that_keeps_it():
+  mixer = playing(tone(500, 4))
+  mixer.take(Splice(at_sample=RATE, pcm=tone(307, 1), revision=2, loop_samples=0, fade_samples=1440, keeps_rest=True))
+  pcm = play(mixer, 3)
+  assert [pitch(second) for second in np.split(pcm, 3)] == [500, 307, 500]
+  assert click(pcm[RATE // 2 :]) < 0.02 and mixer.position().queued == 4 * RATE
+
+
+def test_a_splice_with_a_fade_does_not_wait_for_a_loop_to_end():
+  mixer = playing(tone(500, 2))
+  before = play(mixer, 2.2)
+  mixer.take(Splice(at_sample=2 * RATE, pcm=tone(307, 3), revision=2, loop_samples=RATE, fade_samples=1440))
+  after = play(mixer, 0.5)
+  assert pitch(after) == 307 and click(np.concatenate([before, after])[RATE:]) < 0.02
+  assert mixer.position().skipped == round(0.8 * RATE)
+
+
+def test_a_timed_move_of_the_gain_is_steady_and_goes_on_through_another_command():
+  mixer = playing(tone(500, 6))
+  level_db = levels_db(play(mixer, 1))[-1]
+  mixer.take(Controls(gain_db=-20, over_s=2))
+  first = play(mixer, 1)
+  mixer.take(Controls(gain_db=-20, lowpass_hz=19_999))
+  levels = levels_db(np.concatenate([first, play(mixer, 2)])) - level_db
+  assert levels == pytest.approx(np.maximum(-20, -0.5 - np.arange(30)), abs=0.2)
