@@ -18,7 +18,7 @@ from ace_tiny.errors import BadInput, Failure, Setting
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
-from composer.backends.base import GEOMETRY, BackendSpec, Progress
+from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
 from composer.backends.identity_file import CURE, Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
 from composer.music.roles import with_role
@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # The daemon imports this module too, and must stay clear of 
 CACHED_TENSORS = 512  # about 350 MB at full size
 
 
-class AceBackend:
+class AceBackend(Backend):
   """Composes each section as a repaint of what follows its prefix, and decodes the part that is to be heard."""
 
   geometry = GEOMETRY

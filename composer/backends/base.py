@@ -55,6 +55,14 @@ class Backend(Protocol):
     """Load and compile all that composing needs. Return the timbre, which each request brings back."""
     return None
 
+  def preview(self, request: Compose, progress: Progress) -> Floats | None:
+    """The PCM of the first `request.preview_frames` after the prefix, if it can be had early. `compose` is called next."""
+    return None
+
+  def adapters(self) -> tuple[str, ...]:
+    """The names of the adapters that a request may choose. It is asked after `prepare`."""
+    return ()
+
   def plan(self, prompt: Prompt, seed: int, progress: Progress) -> Prompt | None:
     """The prompt with a tempo and a key, or None if there is no planner to choose them."""
     return None
@@ -70,6 +78,8 @@ class BackendSpec(msgspec.Struct, frozen=True):
   module: str = BACKENDS["ace"]
   choice: ModelChoice = ModelChoice()
   options: dict[str, Any] = {}
+  adapters: str | None = None  # a folder of adapters that requests may choose by name. No other file is read for a request.
+  yield_to: str | None = None  # a file. The worker starts no step while another process holds a lock on it.
 
   def fetch(self) -> str | None:
     return cast("str | None", importlib.import_module(self.module).fetch(self))
@@ -78,15 +88,22 @@ class BackendSpec(msgspec.Struct, frozen=True):
     return cast("Backend", importlib.import_module(self.module).load(self))
 
   def require_no_adapter(self) -> None:
-    if self.choice.adapter:
-      raise BadInput("--adapter is for ACE-Step, and this back end would not use it. Leave out --adapter, or --composer.")
+    if flag := "--adapter" if self.choice.adapter else "--adapters" if self.adapters else None:
+      raise BadInput(f"{flag} is for ACE-Step, and this back end would not use it. Leave out {flag}, or --composer.")
 
 
 def prepare_backend(backend: Backend, hello: Hello, progress: Progress) -> Ready:
   """Warm a back end up. The planner runs first, so that it has left the memory before the other networks load."""
   planned = None if hello.planner_seed is None else backend.plan(hello.prompt, hello.planner_seed, progress)
   timbre = backend.prepare(msgspec.structs.replace(hello, prompt=planned or hello.prompt), progress)
-  return Ready(geometry=backend.geometry, provenance=backend.provenance(), timbre=timbre, prepare_s=0.0, planned=planned)
+  return Ready(
+    geometry=backend.geometry,
+    provenance=backend.provenance(),
+    timbre=timbre,
+    prepare_s=0.0,
+    planned=planned,
+    adapters=backend.adapters(),
+  )
 
 
 def unguarded(geometry: Geometry) -> Geometry:
@@ -94,6 +111,7 @@ def unguarded(geometry: Geometry) -> Geometry:
   return msgspec.structs.replace(
     geometry,
     window_frames=tuple(frames - geometry.guard_frames for frames in geometry.window_frames),
+    long_window_frames=tuple(frames - geometry.guard_frames for frames in geometry.long_window_frames),
     opening_frames=geometry.opening_frames - geometry.guard_frames,
     guard_frames=0,
     final_guard_frames=0,

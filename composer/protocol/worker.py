@@ -11,14 +11,29 @@ from composer.protocol.wire import Message, Refused
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Duration = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 MODEL_KEYS = ("backend", "weights", "adapter", "vae")  # of the provenance
+NO_ADAPTER = "none"
 
 
 def same_model(provenance: dict[str, str], other: dict[str, str]) -> bool:
   """Whether two provenances name the same back end and weights."""
   return all(provenance.get(key) == other.get(key) for key in MODEL_KEYS)
+
+
+class Revision(msgspec.Struct, frozen=True, kw_only=True):
+  """The short window in which a back end revises a draft: music that is composed, and not yet played.
+
+  A revision plays the draft's beats and chords in another sound, from its first frame on. It cannot change the tempo or key.
+  """
+
+  window_frames: int
+  prefix_frames: int  # the usual prefix. A longer one, up to the geometry's, makes up for a short draft.
+  guard_frames: Count
+  preview_frames: Count  # the most that one short decode gives
+  noise_small: Share  # for a change by degrees, such as of a weight
+  noise_large: Share  # for a new caption
 
 
 class Geometry(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +48,9 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
   lag_frames: Count  # How far the PCM stays behind the state, since the next section may still change that much.
   guard_frames: Count = 0  # They take the ending that a model gives every window.
   final_guard_frames: Count = 0  # The last section plays its ending, and loses only the silence after it.
+  long_window_frames: tuple[int, ...] = ()  # longer windows still, of which a slow machine throws less away
+  revision: Revision | None = None  # None if it takes no `draft`
+  blends: bool = False  # whether it takes a `blend`
 
   def __post_init__(self) -> None:
     windows = list(self.window_frames)
@@ -42,6 +60,15 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
       raise ValueError("the lag, the prefixes and the windows less their guard must each be longer than the last")
     if self.final_guard_frames > self.guard_frames:
       raise ValueError("the final guard must be no longer than the guard")
+    if (longer := [windows[-1], *self.long_window_frames]) != sorted(set(longer)):
+      raise ValueError("the long windows must rise from the others")
+    if revision := self.revision:
+      preview_end = revision.prefix_frames + revision.preview_frames + self.lag_frames
+      if (
+        not self.lag_frames < revision.prefix_frames <= self.prefix_frames
+        or preview_end > revision.window_frames - revision.guard_frames
+      ):
+        raise ValueError("a revision's prefix must outlast the lag, and its window hold the prefix, preview, lag and guard")
 
   @property
   def frame_s(self) -> float:
@@ -67,6 +94,8 @@ class Ready(Message, frozen=True, kw_only=True):
   prepare_s: Duration
   planned: Prompt | None = None  # the hello's prompt, with the planner's tempo and key
   warnings: tuple[str, ...] = ()  # for the user, such as that a caption was shortened
+  adapters: tuple[str, ...] = ()  # the names that a request's `adapter` may have, besides NO_ADAPTER
+  cancels: bool = False  # whether it knows `Cancel`
 
 
 class Compose(Message, frozen=True, kw_only=True):
@@ -82,6 +111,14 @@ class Compose(Message, frozen=True, kw_only=True):
   source: Floats | None = None  # or PCM to go on from
   opening: bool = False  # Nothing has been heard, so the reply covers the window from its first frame.
   final: bool = False  # Nothing follows, so the PCM runs up to the guard.
+  state: str | None = None  # the name of the score's state
+  draft: Floats | None = None  # the state rows that follow the prefix. With them, the request is for a revision.
+  noise: Share = 1.0  # how much of the draft gives way to noise
+  preview_frames: Count = 0  # With any, a `Preview` may come before the `Section`.
+  blend: Prompt | None = None  # a second prompt, which has the share `weight` of the condition
+  weight: Share = 0.0
+  adapter: str | None = None  # one of `Ready.adapters` or NO_ADAPTER, and never a path. None is the one that it started with.
+  adapter_scale: float | None = None  # None is the one that it started with
 
   @property
   def kept_frames(self) -> int:
@@ -101,6 +138,14 @@ class Timing(msgspec.Struct, frozen=True):
   step_s: Duration = 0.0  # the longest stretch in which it could not be cancelled
 
 
+class Preview(Message, frozen=True, kw_only=True):
+  """The first `preview_frames` of PCM after the prefix, sent while the rest is decoded. The `Section` has them again."""
+
+  serial: int
+  pcm: Floats
+  timing: Timing  # so far
+
+
 class Section(Message, frozen=True, kw_only=True):
   """The reply to `Compose`: the new state, and its PCM."""
 
@@ -111,6 +156,12 @@ class Section(Message, frozen=True, kw_only=True):
   peak_host_bytes: int = 0
   device_bytes: int = 0
   warnings: tuple[str, ...] = ()
+
+
+class Cancel(Message, frozen=True):
+  """Abandon a request at its next step. Neither gets an answer."""
+
+  serial: Count
 
 
 class Ping(Message, frozen=True):
@@ -130,5 +181,5 @@ class Bye(Message, frozen=True):
   """Release the worker."""
 
 
-ToWorker = Hello | Compose | Ping | Bye
-FromWorker = Ready | Section | Heartbeat | Refused
+ToWorker = Hello | Compose | Cancel | Ping | Bye
+FromWorker = Ready | Preview | Section | Heartbeat | Refused

@@ -24,7 +24,7 @@ from ace_tiny.units import CHANNELS
 from composer.backends.base import Backend, BackendSpec, Stage, prepare_backend
 from composer.protocol.sockets import Server, Wakeup
 from composer.protocol.wire import Message, Refused
-from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section, Timing
+from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section, Timing, ToWorker
 
 HUNG = 3  # the exit code of a worker that missed its own deadline
 CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim on the worker.
@@ -200,7 +200,7 @@ class WorkerService:
         log.error("The worker made %s, and gives up.", stall)
         os._exit(HUNG)  # A hung device would hang the clean-up too.
 
-  def _handle(self, peer: bytes, message: Hello | Compose | Ping | Bye) -> None:
+  def _handle(self, peer: bytes, message: ToWorker) -> None:
     now_s = awake_s()
     if isinstance(message, Hello) and (self._owner is None or now_s - self._owner_heard_s > CLAIM_S):
       self._owner = peer
