@@ -16,13 +16,13 @@ from composer import events
 from composer.backends.base import BackendSpec
 from composer.protocol.sockets import CurveKey, Peer
 from composer.protocol.wire import Refused
-from composer.protocol.worker import Bye, Compose, FromWorker, Heartbeat, Hello, Ping, Ready, Section, same_model
+from composer.protocol.worker import Bye, Cancel, Compose, FromWorker, Heartbeat, Hello, Ping, Preview, Ready, Section, same_model
 from composer.worker.service import HUNG, Deadlines, WorkerSpec
 
 PING_EVERY_S = 0.5
 MAX_HANGS_WITH_GRAPHS = 2  # After that, workers launch their kernels one by one.
 
-Delivered = Ready | Section | events.WorkerLost
+Delivered = Ready | Preview | Section | events.WorkerLost
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,12 @@ class WorkerSupervisor:
     self._request = request
     if self.link and self._ready:
       self.link.send(request)
+
+  def cancel(self) -> None:
+    """Abandon the request in flight. A worker that cannot is left to finish, and its answer is ignored."""
+    request, self._request = self._request, None
+    if request and self.link and self._ready and self._first_ready and self._first_ready.cancels:
+      self.link.send(Cancel(request.serial))
 
   def poll(self) -> list[Delivered]:
     """Do what is due, and return what the worker has delivered, and its loss."""
@@ -142,6 +148,8 @@ class WorkerSupervisor:
         self._lose(f"refused a request ({text})")
       case Ready() if not self._ready:
         self._on_ready(message)
+        self._delivered.append(message)
+      case Preview() if self._request and message.serial == self._request.serial:
         self._delivered.append(message)
       case Section() if self._request and message.serial == self._request.serial:
         self._request = None
