@@ -1,10 +1,15 @@
-"""Reads an archive back. It holds what its log lists: a file that was still being written does not count."""
+"""Reads an archive back. It holds what its log lists: a file that was still being written does not count.
+
+Its oldest sound may be gone, by retention or by hand. Any other missing file is damage.
+"""
 
 import bisect
 import functools
 import hashlib
+import itertools
+import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,11 +34,15 @@ COUNTS = (  # the fields of a status that add up over takes
   "trimmed_sections",
   "late_splices",
   "reanchors",
+  "banked_sections",
+  "banked_s",
   "gestures",
   "late_gestures",
 )
 
 EventT = TypeVar("EventT", bound=Event)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,34 +89,45 @@ class Take(RunHistory):
 
   paths: schema.TakePaths
   opened: schema.Opened
+  start_sample: int = 0  # The sound before this has been deleted.
 
   @property
   def segments(self) -> list[schema.Segment]:
-    return self.of(schema.Segment)
+    """Those that are still kept."""
+    return [segment for segment in self.of(schema.Segment) if segment.until_sample > self.start_sample]
 
   @property
   def samples(self) -> int:
-    return max((segment.until_sample for segment in self.segments), default=0)
+    """Where its sound ends."""
+    return max((segment.until_sample for segment in self.of(schema.Segment)), default=0)
 
   @property
   def whole(self) -> bool:
-    """The run ended, and all that it played is here."""
+    """The run ended, and all that it played was stored."""
     return self.status.phase == "ended" and self.status.seconds == self.samples / SAMPLE_RATE
 
   def sound(self) -> Iterator[Floats]:
-    """Yield the audio a segment at a time, each after checking it against its digest."""
-    digest = hashlib.sha256()
-    for number, segment in enumerate(self.segments, 1):
-      path = self.paths.segment(number)
+    """Yield the audio from `start_sample`, a segment at a time, each after checking it against the log.
+
+    Version 1 has digests only from a take's start. Without that, its segments are checked by their lengths.
+    """
+    digest, at_sample = hashlib.sha256(), self.start_sample
+    for segment in self.segments:
+      path = self.paths.segment(segment.number)
       try:
         pcm = read_audio(path)
       except BadInput as error:
         raise DamagedArchive(f"{path} is missing, or cannot be read") from error
-      digest.update(pcm.data)
-      if digest.hexdigest() != segment.pcm_sha256:
+      if self.start_sample:
+        at_sample += len(pcm)
+        intact = at_sample == segment.until_sample and segment.own_sha256 in (None, hashlib.sha256(pcm.data).hexdigest())
+      else:
+        digest.update(pcm.data)
+        intact = digest.hexdigest() == segment.pcm_sha256
+      if not intact:
         raise DamagedArchive(f"{path} does not match its digest in the log")
       yield pcm
-    if self.segments and self.whole and digest.hexdigest() != self.status.pcm_sha256:
+    if self.segments and not self.start_sample and self.whole and digest.hexdigest() != self.status.pcm_sha256:
       raise DamagedArchive(f"take {self.paths.take} does not match the digest of what was played")
 
 
@@ -116,13 +136,24 @@ def read_takes(folder: Path) -> list[Take]:
   try:
     for event in schema.read(folder / schema.LOG):
       if isinstance(event, schema.Opened):
-        takes.append(Take(paths=schema.TakePaths(str(folder), len(takes) + 1), opened=event, events=[]))
+        takes.append(Take(paths=schema.TakePaths(str(folder), event.take), opened=event, events=[]))
       elif not takes:
         raise DamagedArchive(f"{folder / schema.LOG} has lost its first line")
       else:
         takes[-1].events.append(event)
+    return _without_deleted_sound(takes)
   except OSError as error:
     raise BadInput(f"Cannot read {folder / schema.LOG}: {error.strerror}. Name a folder that `play --archive` made.") from error
+
+
+def _without_deleted_sound(takes: list[Take]) -> list[Take]:
+  """Each take starts after those of its segments that are missing from the archive's start."""
+  for index, take in enumerate(takes):
+    logged = take.of(schema.Segment)
+    gone = list(itertools.takewhile(take.paths.lacks, logged))
+    takes[index] = replace(take, start_sample=gone[-1].until_sample if gone else 0)
+    if len(gone) < len(logged):
+      break
   return takes
 
 
@@ -130,7 +161,9 @@ def sounding_takes(folder: Path) -> list[Take]:
   """The takes that hold audio. There must be one."""
   takes = [take for take in read_takes(folder) if take.segments]
   if not takes:
-    raise BadInput(f"The archive {folder} holds no sound: its run ended before the first segment. Play again.")
+    raise BadInput(f"The archive {folder} holds no sound: its run ended before the first segment, or it was deleted. Play again.")
+  if takes[0].start_sample:
+    log.warning("The sound before %.0f s of take %d has been deleted.", takes[0].start_sample / SAMPLE_RATE, takes[0].paths.take)
   return takes
 
 
@@ -143,7 +176,7 @@ def joined_status(takes: list[Take]) -> Status:
     passed=not failed,
     failed=failed,
     error=next((status.error for status in reversed(statuses) if status.error), None),
-    seconds=sum(take.samples for take in takes) / SAMPLE_RATE,
+    seconds=sum(take.samples - take.start_sample for take in takes) / SAMPLE_RATE,
     min_buffer_s=min(status.min_buffer_s for status in statuses),
     worker_pid=None,
     **{name: sum(getattr(status, name) for status in statuses) for name in COUNTS},

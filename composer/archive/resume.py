@@ -74,7 +74,8 @@ def resume_point(take: Take) -> tuple[Resumed, Prompt]:
   sections = [section for section in spliced if not (section.final and section.role == OUTRO)] or spliced
 
   unclear = DamagedArchive(f"the log does not tell how the last latents of take {take.paths.take} were made")
-  ready = next(iter(take.of(events.WorkerReady)), None)
+  models: list[events.WorkerReady | events.BankOpened] = [*take.of(events.WorkerReady), *take.of(events.BankOpened)]
+  ready = next(iter(models), None)
   if not ready or not 0 < ready.geometry.prefix_frames * ready.geometry.state_width <= MAX_PREFIX_VALUES:
     raise unclear
 
@@ -82,7 +83,8 @@ def resume_point(take: Take) -> tuple[Resumed, Prompt]:
   stop = min(_head_sample(take) + geometry.prefix_frames * geometry.frame_samples, sections[-1].at_sample + sections[-1].samples)
   stop_frame = stop // geometry.frame_samples
   last = next((section for section in reversed(sections) if section.at_sample < stop), None)
-  prompt = next((request.prompt for request in take.of(events.Requested) if last and request.serial == last.serial), None)
+  requested = (request.prompt for request in take.of(events.Requested) if last and request.serial == last.serial)
+  prompt = last.prompt if last and last.prompt else next(requested, None)
   if stop_frame < 1 or not last or not prompt:
     raise unclear
 

@@ -1,13 +1,18 @@
 """The archive's format: where its files are, and its log of events in JSON Lines.
 
-Two processes append to the log, and either may be killed in mid-line.
+Two processes append to the log, and either may be killed in mid-line. Retention replaces its start.
 """
 
+import contextlib
+import fcntl
 import functools
 import operator
 import os
-from collections.abc import Iterator
+import re
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Annotated, BinaryIO
 
 import msgspec
 
@@ -15,11 +20,14 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.events import Event, Spliced
 
-VERSION = 1
+VERSION = 2  # which numbers its takes and segments, since the first may have been deleted
 LOG = "log.jsonl"
 AUDIO = "audio"
 LATENTS = LATENTS_KEY = "latents"  # the folder, and the tensor in each of its files
+FILE_NAME = re.compile(r"(?:\.\d+\.)?(\d{3,})-(\d{6,})\.(?:flac|safetensors)")  # or that of its scratch file
 MAX_LINE_BYTES = 1 << 22
+
+Number = Annotated[int, msgspec.Meta(ge=0)]  # from 1. `read` counts on from the last where a line has none.
 
 
 class TakePaths(msgspec.Struct, frozen=True):
@@ -34,6 +42,9 @@ class TakePaths(msgspec.Struct, frozen=True):
 
   def segment(self, number: int) -> Path:
     return Path(self.folder, AUDIO, f"{self.take:03}-{number:06}.flac")
+
+  def lacks(self, segment: "Segment") -> bool:
+    return not self.segment(segment.number).exists()
 
   def latents(self, serial: int) -> Path:
     return Path(self.folder, LATENTS, f"{self.take:03}-{serial:06}.safetensors")
@@ -54,6 +65,7 @@ class Opened(Event, frozen=True, kw_only=True):
   """The first line of each take. A take is one run of `play`."""
 
   version: int
+  take: Number = 0
   composer: str
   model: str
   dit: str
@@ -66,33 +78,77 @@ class Opened(Event, frozen=True, kw_only=True):
 class Segment(Event, frozen=True, kw_only=True):
   """The take's next FLAC file is whole, and on the disk."""
 
+  number: Number = 0
   until_sample: int
   pcm_sha256: str  # of the take up to there
+  own_sha256: str | None = None  # of this segment alone
 
 
 def append(path: Path, event: Event) -> None:
   """Add an event to a log in one write, so that lines never interleave. A line that was cut off is ended first."""
-  with path.open("a+b", buffering=0) as file:
+  with _appending(path) as file:
     cut_off = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
     line = (b"\n" if cut_off else b"") + msgspec.json.encode(event) + b"\n"
     if file.write(line) != len(line):
       raise OSError("a write fell short")
 
 
+def replace_start(path: Path, log: BinaryIO, start: Iterable[Event]) -> None:
+  """Put events in place of all that has been read from an open log. Whoever appends meanwhile waits only for the last lines."""
+  scratch = path.with_name(f".{LOG}")
+  try:
+    with scratch.open("wb") as new:
+      shutil.copymode(path, scratch)
+      new.write(msgspec.json.Encoder().encode_lines(start))
+      for lock in (fcntl.LOCK_UN, fcntl.LOCK_EX):
+        fcntl.flock(log, lock)
+        shutil.copyfileobj(log, new)
+        new.flush()
+        os.fsync(new.fileno())
+    scratch.replace(path)
+  finally:
+    fcntl.flock(log, fcntl.LOCK_UN)
+    scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+  """The log, which `replace_start` cannot swap for another until it is closed."""
+  while True:
+    with path.open("a+b", buffering=0) as file:
+      fcntl.flock(file, fcntl.LOCK_EX)
+      if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+        file.seek(0, os.SEEK_END)
+        yield file
+        return
+
+
 def read(path: Path) -> Iterator[Event]:
   """Yield the events of a log. Lines that were cut off are left out."""
-  decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Event.__subclasses__()))
   with path.open("rb") as file:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
-      try:
-        event = _validated(decoder.decode(line))
-      except (msgspec.ValidationError, OverflowError) as error:
-        raise BadInput(f"Line {number} of {path} is not an event: {error}. Restore the file, or upgrade ace-tiny.") from error
-      except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        continue
-      if isinstance(event, Opened) and event.version != VERSION:
-        raise BadInput(f"{path} has version {event.version}, and this reads {VERSION}. Upgrade ace-tiny.")
-      yield event
+    yield from read_open(file)
+
+
+def read_open(file: BinaryIO) -> Iterator[Event]:
+  """As `read`. The file stands just after the line of each event that is yielded."""
+  decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Event.__subclasses__()))
+  take = segment = 0
+  for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
+    try:
+      event = _validated(decoder.decode(line))
+    except (msgspec.ValidationError, OverflowError) as error:
+      raise BadInput(f"Line {number} of {file.name} is not an event: {error}. Restore the file, or upgrade ace-tiny.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+      continue
+    if isinstance(event, Opened):
+      if not 1 <= event.version <= VERSION:
+        raise BadInput(f"{file.name} has version {event.version}, and this reads up to {VERSION}. Upgrade ace-tiny.")
+      take, segment = event.take or take + 1, 0
+      event = msgspec.structs.replace(event, take=take)
+    elif isinstance(event, Segment):
+      segment = event.number or segment + 1
+      event = msgspec.structs.replace(event, number=segment)
+    yield event
 
 
 def _validated(event: Event) -> Event:

@@ -11,6 +11,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from ace_tiny.units import SAMPLE_RATE, Floats
 from composer import events
 from composer.archive import schema
 from composer.archive.reader import Take, read_takes
+from composer.archive.retention import Retention, prune
 from composer.protocol.worker import Section
 
 SEGMENT_SAMPLES = 10 * SAMPLE_RATE  # the most that a power cut loses
@@ -147,7 +149,13 @@ class AudioRecorder(_TakeWriter):
     self._digest.update(pcm.data)
     self._stored_segments += 1
     self._stored_samples += len(pcm)
-    schema.append(self.paths.log, schema.Segment(until_sample=self._stored_samples, pcm_sha256=self._digest.hexdigest()))
+    segment = schema.Segment(
+      number=self._stored_segments,
+      until_sample=self._stored_samples,
+      pcm_sha256=self._digest.hexdigest(),
+      own_sha256=hashlib.sha256(pcm.data).hexdigest(),
+    )
+    schema.append(self.paths.log, segment)
     sync_to_disk(self.paths.log)
 
 
@@ -167,8 +175,37 @@ class EventWriter(_TakeWriter):
     super().close()
 
 
+class Pruner:
+  """Applies a retention to an archive as its sound is played, on a thread of its own."""
+
+  def __init__(self, folder: Path, retention: Retention, wall_clock: Callable[[], float], *, paced: bool):
+    self._folder, self._retention, self._wall_clock, self._paced = folder, retention, wall_clock, paced
+    self._pruned_sample = 0
+    self.prune()  # before the take opens, for which a full disk would have no room
+    self._thread = WriterThread(max_jobs=2, paced=paced, on_stop=functools.partial(log.warning, "--keep has stopped. %s"))
+
+  def on_played(self, sample: int) -> None:
+    if sample - self._pruned_sample >= self._retention.step_s * SAMPLE_RATE and not (self._paced and self._thread.backlog):
+      self._pruned_sample = sample
+      self._thread.submit(self.prune)
+
+  def close(self) -> None:
+    self._thread.close()
+    self.prune()
+
+  def prune(self) -> None:
+    """A failure is tried again next time."""
+    try:
+      prune(self._folder, self._retention, self._wall_clock())
+    except OSError as error:
+      log.warning("Cannot delete the oldest part of %s: %s. Check its permissions and its disk.", self._folder, error.strerror)
+
+
 class ArchiveWriter(EventWriter):
-  """Opens a new take in a folder and stores its events. It keeps any other `play` out until it is closed."""
+  """Opens a new take in a folder and stores its events. It keeps any other `play` out until it is closed.
+
+  Nothing is ever deleted without a `retention`.
+  """
 
   def __init__(
     self,
@@ -179,21 +216,34 @@ class ArchiveWriter(EventWriter):
     resumed: bool,
     paced: bool,
     music: schema.MusicOptions | None = None,
+    retention: Retention | None = None,
+    wall_clock: Callable[[], float] = time.time,
   ):
     model = {name: value for name, value in msgspec.structs.asdict(choice).items() if name in schema.Opened.__struct_fields__}
     try:
       folder.mkdir(parents=True, exist_ok=True)
       with _exclusive_lock(folder) as lock:
         takes = _earlier_takes(folder, resumed)
-        paths = schema.TakePaths(str(folder.absolute()), len(takes) + 1)
+        paths = schema.TakePaths(str(folder.absolute()), takes[-1].paths.take + 1 if takes else 1)
         for name in (schema.AUDIO, schema.LATENTS):
           (folder / name).mkdir(exist_ok=True)
-        schema.append(paths.log, schema.Opened(version=schema.VERSION, composer=composer, music=music, **model))
+        self._pruner = retention and Pruner(folder.absolute(), retention, wall_clock, paced=paced)
+        schema.append(paths.log, schema.Opened(version=schema.VERSION, take=paths.take, composer=composer, music=music, **model))
         fcntl.flock(lock, fcntl.LOCK_SH)  # so that the writer's own lock takes over with no gap
         super().__init__(paths, paced=paced)
     except OSError as error:
       cause = error.strerror or error
       raise UnwritableArchive(f"Cannot write an archive in {folder}: {cause}. Make room, or name another place.") from error
+
+  def __call__(self, event: events.Event, section: Section | None) -> None:
+    super().__call__(event, section)
+    if self._pruner and isinstance(event, events.Heard):
+      self._pruner.on_played(event.position.played)
+
+  def close(self) -> None:
+    if self._pruner:
+      self._pruner.close()
+    super().close()
 
   def judge(self, verdicts: events.Judged) -> None:
     """Append a soak's or a replay's verdicts to the log. Call it after `close`."""
@@ -222,7 +272,7 @@ def sync_to_disk(path: Path) -> None:
 
 def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
   takes = read_takes(folder) if (folder / schema.LOG).exists() else []
-  if not resumed and any(take.segments for take in takes):
+  if not resumed and any(take.samples for take in takes):
     raise BadInput(f"{folder} already holds an archive. Name another folder: only `play` can go on with one.")
   return takes
 

@@ -14,6 +14,7 @@ from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, PORT, ListenAddress, host_option, token_option
+from composer.archive.retention import Retention
 from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter, UnwritableArchive, require_available
 from composer.backends.identity_file import read_identity
@@ -97,6 +98,7 @@ class LiveOptions:
 @drive_option
 @stems_option
 @archive_option
+@click.option("--keep", multiple=True, metavar="AGE|SIZE", help="Delete the oldest of --archive past this, such as 7d or 50GB.")
 @click.option("--resume", is_flag=True, help="Go on from where --archive left off, as happens without it too.")
 @worker_options
 @control_option
@@ -113,11 +115,15 @@ def play(
   worker: WorkerOptions,
   live: LiveOptions,
   fallback: Path | None,
+  keep: tuple[str, ...],
   drive: str | None,
   control: str | None,
 ) -> None:
   """Play an endless soundtrack from CAPTION."""
   http = live.http_address()
+  if keep and not output.archive:
+    raise BadInput("--keep limits an archive. Add --archive DIR, or leave it out.")
+  retention = Retention.parse(keep) if keep else None
   config, worker, stored_music = _run_config(piece, worker, output.archive)
   if fallback:
     read_warm_up(fallback)
@@ -150,7 +156,13 @@ def play(
     if output.archive:
       try:
         writer = ArchiveWriter(
-          output.archive, worker.composer, worker.choice, resumed=True, paced=destination.paced, music=stored_music
+          output.archive,
+          worker.composer,
+          worker.choice,
+          resumed=True,
+          paced=destination.paced,
+          music=stored_music,
+          retention=retention,
         )
         setup = setup.with_archive(stack.enter_context(contextlib.closing(writer)))
       except UnwritableArchive as error:

@@ -70,8 +70,10 @@ def figures(status: Status) -> Mapping[str, object]:
 def read(take: Take, name: str) -> RunReport:
   status, opened, judged = take.status, take.opened, take.of(events.Judged)
   end_s = max(status.seconds, take.samples / SAMPLE_RATE)
-  sections = _section_spans(take, end_s)
-  chart = Chart("Timeline", end_s or 1, clock, CLOCK_STEPS_S, min(max(1, end_s / SCREEN_S), MAX_SCREENS))
+  start_s = take.start_sample / SAMPLE_RATE if take.segments else 0
+  sections = [section for section in _section_spans(take, end_s) if section.stop_s >= start_s]
+  screens = min(max(1, (end_s - start_s) / SCREEN_S), MAX_SCREENS)
+  chart = Chart("Timeline", end_s or 1, clock, CLOCK_STEPS_S, screens, start_s)
   joins = [pair for pair in pairwise(sections) if pair[1].start_s * SAMPLE_RATE < take.samples]
   _add_event_lanes(chart, take, sections)
   excerpts = _scan_audio(take, chart, choose_excerpts(joins)) if take.segments else []
@@ -79,7 +81,12 @@ def read(take: Take, name: str) -> RunReport:
 
   notices = [words for name, words in shortcomings(status).items() if name == "error" or name in take.failed]
   if not take.whole:
-    notices.append(f"The run was cut off or is still going. The archive has {clock(take.samples / SAMPLE_RATE)} of its sound.")
+    kept = clock((take.samples - take.start_sample) / SAMPLE_RATE)
+    notices.append(f"The run was cut off or is still going. The archive has {kept} of its sound.")
+  if take.start_sample:
+    notices.append(
+      f"The sound before {clock(take.start_sample / SAMPLE_RATE)} has been deleted, and some counts may start there."
+    )
   if opened.composer == "ace" and opened.model in (MINIATURE, SEEDED):
     notices.append("These weights are untrained. They make noise, not music.")
   some = f"{len(excerpts)} of the {len(joins)} joins" if len(excerpts) < len(joins) else "Each join"
@@ -123,12 +130,12 @@ def _checks(stored: list[dict[str, Any]]) -> list[Check]:
 def _scan_audio(take: Take, chart: Chart, joins: list[tuple[SectionSpan, SectionSpan]]) -> list[Excerpt]:
   """Adds the spectrogram to the chart, and returns an excerpt of each join."""
   middles = [round(new.start_s * SAMPLE_RATE) for _, new in joins]
-  cutter = ExcerptCutter([(max(0, at - AROUND_JOIN_SAMPLES), min(at + AROUND_JOIN_SAMPLES, take.samples)) for at in middles])
-  spectrogram = Spectrogram(round(chart.end * SAMPLE_RATE), round(SCREEN_COLUMNS * chart.screens))
-  at_sample = 0
+  at_sample = first = take.start_sample
+  cutter = ExcerptCutter([(max(first, at - AROUND_JOIN_SAMPLES), min(at + AROUND_JOIN_SAMPLES, take.samples)) for at in middles])
+  spectrogram = Spectrogram(round(chart.end * SAMPLE_RATE) - first, round(SCREEN_COLUMNS * chart.screens))
   for pcm in take.sound():
     cutter.add(at_sample, pcm)
-    spectrogram.add(at_sample, pcm)
+    spectrogram.add(at_sample - first, pcm)
     at_sample += len(pcm)
   chart.lanes.append(spectrogram.lane())
   return [
@@ -212,6 +219,6 @@ def _incidents(take: RunHistory) -> Iterator[Mark]:
         yield _mark(t_s, "●", "section rejected", "warn", reason)
       case events.Late():
         yield _mark(t_s, "○", "a splice came too late", "warn")
-      case events.Commanded(steer):
+      case events.Commanded(steer, source=source) if source != "move":
         given = (f"{name} {value}" for name in steer.__struct_fields__ if (value := getattr(steer, name)) is not None)
-        yield _mark(t_s, "◆", "steered", "cool", ", ".join(given))
+        yield _mark(t_s, "◆", "steered" if source == "listener" else f"steered by the {source}", "cool", ", ".join(given))

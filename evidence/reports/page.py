@@ -72,17 +72,19 @@ class Chart:
   label: Callable[[float], str]
   steps: Sequence[float] = ()  # between ticks; by default 1, 2 or 5 times a power of ten
   screens: float = 1  # A long run scrolls.
+  start: float = 0
   lanes: list[Lane] = field(default_factory=list)
 
   def place(self, x: float) -> float:
     """Where `x` lies on the axis, in percent."""
-    return round(100 * min(max(x / self.end, 0), 1), 3)
+    return round(100 * min(max((x - self.start) / (self.end - self.start), 0), 1), 3)
 
   @property
   def ticks(self) -> list[Tick]:
-    min_step = max(1, self.end / MAX_TICKS / self.screens)
+    min_step = max(1, (self.end - self.start) / MAX_TICKS / self.screens)
     step = next((step for step in self.steps if step >= min_step), round_up(min_step))
-    return [(self.place(i * step), self.label(i * step)) for i in range(int(self.end / step) + 1)]
+    steps = int((self.end - self.start) / step)
+    return [(self.place(self.start + i * step), self.label(self.start + i * step)) for i in range(steps + 1)]
 
   def plot(self, name: str, unit: str, *series: Series, from_zero: bool = True) -> None:
     """Adds a lane of lines. One with nothing to draw is left out."""
@@ -100,7 +102,7 @@ class Chart:
 
   def mark(self, name: str, marks: Sequence[Mark]) -> None:
     """Adds a lane of marks, if there are any."""
-    if marks:
+    if marks := [mark for mark in marks if not self.start or (mark.stop or mark.start) >= self.start]:
       self.lanes.append(Lane(name, marks=marks))
 
 

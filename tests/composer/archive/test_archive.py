@@ -109,7 +109,7 @@ def test_the_whole_archive_of_a_run_that_failed_is_verified_and_does_not_pass(ar
 def test_the_files_need_no_reader_of_ours(played):
   folder, _, pcm = played
   log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-  assert (log[0]["kind"], log[0]["version"]) == ("opened", 1)
+  assert (log[0]["kind"], log[0]["version"]) == ("opened", 2)
   assert [line["seed"] for line in log if line["kind"] == "requested"] == [3, 4, 5]
   assert [line["provenance"] for line in log if line["kind"] == "workerready"] == [{"backend": "scripted", "untrained": "yes"}]
   assert np.array_equal(np.concatenate([read(path) for path in sorted(folder.glob("audio/*"))]), pcm)
@@ -173,7 +173,7 @@ def test_a_log_that_makes_no_sense_is_refused(tmp_path, old, new):
 def test_what_is_no_archive_of_this_version_is_refused(archive, replay, tmp_path):
   assert replay(archive, "--out", archive / "audio/001-000001.flac")[0] == 2
   assert replay(tmp_path)[0] == 2
-  (archive / "log.jsonl").write_text((archive / "log.jsonl").read_text().replace('"version":1', '"version":2'))
+  (archive / "log.jsonl").write_text((archive / "log.jsonl").read_text().replace('"version":2', '"version":3'))
   code, _, stderr = replay(archive)
   assert (code, "Upgrade" in stderr) == (2, True)
 
