@@ -92,8 +92,15 @@ def track_beats(
   if not before and length_s < STANDALONE_S:
     confidence = min(confidence, 0.9 * MIN_CONFIDENCE * length_s / STANDALONE_S)
 
+  pitches = chroma(pcm)
+  metre_is_open = not (beats_per_bar or (before and before.bar_confidence >= MIN_CONFIDENCE))
   beats_per_bar = beats_per_bar or (before.beats_per_bar if before else bar_length(autocorrelation, period))
-  first, bar_confidence = first_downbeat(rises, chroma(pcm), places, beats_per_bar)
+  first, bar_confidence = first_downbeat(rises, pitches, places, beats_per_bar)
+  if metre_is_open and beats_per_bar == 3 and bar_confidence < MIN_CONFIDENCE:
+    # A figure in three over a beat in four repeats as a waltz does, but its harmony changes every four beats.
+    in_four = first_downbeat(rises, pitches, places, 4)
+    if in_four[1] > bar_confidence:
+      beats_per_bar, (first, bar_confidence) = 4, in_four
   if before and before.beats_per_bar == beats_per_bar:
     counted = (before.first_downbeat - round(before.position(beats_s[0]))) % beats_per_bar
     if counted == first:

@@ -88,10 +88,8 @@ def shifted(grid: BeatGrid, by_s: float) -> BeatGrid:
 
 
 def bar_samples(grid: BeatGrid, samples: int) -> tuple[int, ...]:
-  """The downbeats that have room for a join, or evenly spaced places if there is no beat."""
-  places = (
-    (round(t_s * SAMPLE_RATE) for t_s in grid.downbeats_s) if grid.sure else range(PRE_ROLL_SAMPLES, samples, FREE_BAR_SAMPLES)
-  )
+  """The downbeats that have room for a join, or evenly spaced places if none was found. Even an unsure one is the best guess."""
+  places = [round(t_s * SAMPLE_RATE) for t_s in grid.downbeats_s] or range(PRE_ROLL_SAMPLES, samples, FREE_BAR_SAMPLES)
   return tuple(place for place in places if PRE_ROLL_SAMPLES <= place <= samples)
 
 

@@ -9,7 +9,7 @@ from ace_tiny.analysis.grid import BeatGrid
 from ace_tiny.analysis.key import Key
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.bank.clip import FADE_SAMPLES, FREE_FADE_SAMPLES, PRE_ROLL_SAMPLES, Clip, Sound, shifted
-from composer.bank.selection import Selection, Span, cut
+from composer.bank.selection import TOUCH, Selection, Span, cut
 from composer.bank.store import Bank
 from composer.music.score import MusicTarget
 from composer.music.targets import without_drive
@@ -71,7 +71,7 @@ class BankPlayer:
   def follow(self, target: MusicTarget, beats: BeatMap, earliest_sample: int, end_sample: int) -> Passage | None:
     """A passage to come after the music that is queued until `end_sample`. It begins no sooner than `earliest_sample`."""
     at_end = Selection(self._spans, end_sample, self._rng)
-    at_bar = Selection(self._spans, _last_join(beats, earliest_sample, end_sample), self._rng)
+    at_bar = Selection(self._spans, _last_join(at_end.last, beats, earliest_sample, end_sample), self._rng)
 
     def choose() -> Span | None:
       clips = self._bank.clips(target) or self._bank.clips(without_drive(target))
@@ -100,8 +100,12 @@ class BankPlayer:
     return None
 
 
-def _last_join(beats: BeatMap, earliest_sample: int, end_sample: int) -> int:
+def _last_join(last: Span | None, beats: BeatMap, earliest_sample: int, end_sample: int) -> int:
   """Where to leave the queued music: just before its last downbeat, or else its last beat, or else as late as a fade allows."""
+  if last:
+    joins = (last.at_sample + bar - last.start - PRE_ROLL_SAMPLES for bar in last.clip.bars if bar > last.start + TOUCH)
+    if in_reach := [sample for sample in joins if earliest_sample <= sample <= end_sample - last.clip.fade_samples]:
+      return in_reach[-1]
   end_s = (end_sample + PRE_ROLL_SAMPLES - FADE_SAMPLES) / SAMPLE_RATE
   start_s = (earliest_sample + PRE_ROLL_SAMPLES) / SAMPLE_RATE
   beats_s, bars_s = beats.between(max(start_s, end_s - FOLLOW_BEFORE_S), end_s)

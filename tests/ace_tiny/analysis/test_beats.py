@@ -50,6 +50,13 @@ def test_bars_begin_where_they_were_written(style, bpm):
   assert worst_miss_s(grid.downbeats_s, beats_s[::beats_per_bar]) < 0.03
 
 
+def test_a_doubtful_metre_in_three_is_not_carried_on():
+  pcm, beats_s = play("rock", 120, 20)
+  doubtful = BeatGrid(120, tuple(beats_s[:8]), confidence=1.0, beats_per_bar=3, bar_confidence=0.1)
+  grid = track_beats(pcm[4 * RATE :], start_s=4, previous=doubtful)
+  assert grid.beats_per_bar == 4 and worst_miss_s(grid.downbeats_s, beats_s[::4]) < 0.03
+
+
 @pytest.mark.parametrize(("hint", "bpm"), [(40, 40), (80, 80), (160, 160), (84, 80), (105, 80)])
 def test_a_hint_picks_the_level_and_cannot_overrule_the_sound(hint, bpm):
   assert track_beats(play("rock", 80)[0], bpm=hint).bpm == pytest.approx(bpm, rel=0.01)
