@@ -1,6 +1,8 @@
 """Clients of a running `ace-tiny play`: `Client` for Python programs, and `AsyncClient` for the live servers."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from typing import Any
 
 from ace_tiny.errors import BadInput, Failure
@@ -10,6 +12,7 @@ from composer.protocol.control import (
   MAX_COMMAND_BYTES,
   Answer,
   Ask,
+  Coming,
   Command,
   Reply,
   Sense,
@@ -26,6 +29,8 @@ from composer.protocol.wire import encode
 
 DEFAULT_TIMEOUT_S = 30.0  # for a daemon that is there
 PROBE_EVERY_S = 5.0  # to see whether it still is
+
+WAIT_POLL_EVERY_S = 0.05
 
 ASYNC_TIMEOUT_S = 5.0
 ASYNC_POLL_EVERY_S = 0.002
@@ -55,6 +60,13 @@ class Client:
     lowpass_hz: float | None = None,
     duck_s: float | None = None,
     at: SteerTiming | None = None,
+    weight: float | None = None,
+    intensity: float | None = None,
+    adapter: str | None = None,
+    adapter_scale: float | None = None,
+    over_s: float | None = None,
+    queue: bool | None = None,
+    hold_s: float | None = None,
   ) -> Steered:
     """Changes the music or the mix. What is left out stays as it is: see docs/how-to/steer.md."""
     steer = Steer(
@@ -68,8 +80,22 @@ class Client:
       lowpass_hz=lowpass_hz,
       duck_s=duck_s,
       at=at,
+      weight=weight,
+      intensity=intensity,
+      adapter=adapter,
+      adapter_scale=adapter_scale,
+      over_s=over_s,
+      queue=queue,
+      hold_s=hold_s,
     )
     return self._call(steer, Steered)
+
+  def wait(self, on_coming: Callable[[Coming], None] = lambda _: None) -> Status:
+    """Waits until no change of the music is pending. Meanwhile `on_coming` is told the latest estimate of its time."""
+    while (status := self.status()).coming:
+      on_coming(status.coming)
+      time.sleep(WAIT_POLL_EVERY_S)
+    return status
 
   def drive(self, **fields: Any) -> None:
     """Sends one reading of a live drive, with the fields in docs/reference/drive-logs.md."""

@@ -1,10 +1,13 @@
 """A back end that plays a folder of the user's own music, for `--composer files`."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import re
+import time
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +21,7 @@ from ace_tiny.errors import BadInput
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, Floats
 from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress, unguarded
 from composer.music.loudness import BandPowers, lufs, moving_mean
+from composer.music.roles import normalize_name
 from composer.protocol.worker import Compose, Hello
 
 MAX_TRACK_S = 1200.0  # 460 MB of PCM
@@ -26,6 +30,9 @@ QUIET_LUFS = -45.0
 REST_FRAMES = FRAME_RATE  # Anything quiet for this long is left out, since the daemon would refuse it as silence.
 CROSSFADE_FRAMES = 6
 MEASURE_SAMPLES = 1000 * FRAME_SAMPLES  # at a time
+SETTLE_S = 2.0  # A file that was written more recently may still be being copied.
+WORD = re.compile(r"\w+(?:-\w+)*")  # Pre-chorus is one word, and not a chorus.
+MAX_NAME_WORDS, MAX_CAPTION_WORDS = 8, 1000
 
 TrackFrame = tuple[int, int]  # a track's key, and a frame of it
 
@@ -63,9 +70,10 @@ class FilesBackend(Backend):
 
   def __init__(self, folder: Path):
     self._folder = folder
-    # Keyed by name, so that a state still means the same after files are added.
-    self._paths = {zlib.crc32(bytes(path.relative_to(folder))): path for path in _audio_files(folder)}
-    self._track = functools.lru_cache(2)(self._read)
+    self._paths: dict[int, Path] = {}  # keyed by name, so that a row still means the same after files are added
+    self._written_s: dict[int, float] = {}
+    self._read_cached = functools.lru_cache(2)(self._read)
+    self._scan(settle_s=0.0)
 
   def prepare(self, hello: Hello, progress: Progress) -> None:
     if hello.reference is not None:
@@ -75,7 +83,10 @@ class FilesBackend(Backend):
     if request.source is not None:
       log.warning("--composer files cannot go on from --src-audio, and starts with a track of its own.")
     kept = [] if request.prefix is None else [(int(high) << 16 | int(low), int(frame)) for high, low, frame in request.prefix]
-    following = self._following(kept[-1] if kept else None, self._playlist(request.prompt.caption), request.seed, progress)
+    progress("loading")
+    self._scan(SETTLE_S)
+    playlist = self._playlist(request.state, request.prompt.caption)
+    following = self._following(kept[-1] if kept else None, playlist, request.seed, progress)
     rows = [*kept, *itertools.islice(following, request.kept_frames - len(kept))]
 
     progress("composing")
@@ -86,12 +97,26 @@ class FilesBackend(Backend):
   def provenance(self) -> dict[str, str]:
     return {"backend": "files", "tracks": str(len(self._paths))}
 
-  def _playlist(self, caption: str) -> list[int]:
-    """The tracks in the subfolder that the caption names first, or else all."""
+  def _scan(self, settle_s: float) -> None:
+    """Take in the files that are new, and forget those that are gone."""
+    paths, written_s = {}, {}
+    for path in _audio_files(self._folder):
+      key = zlib.crc32(bytes(path.relative_to(self._folder)))
+      with contextlib.suppress(FileNotFoundError):
+        written_s[key] = path.stat().st_mtime
+        if key in self._paths or abs(time.time() - written_s[key]) >= settle_s:
+          paths[key] = path
+    self._paths = paths
+    self._written_s |= written_s  # A track that is deleted as it plays stays in the cache, to fade out.
+
+  def _playlist(self, state: str | None, caption: str) -> list[int]:
+    """The tracks in the state's subfolder, or else in the one that the caption names first, or else all."""
     subfolders = {
-      key: _words(path.relative_to(self._folder).parts[0]) for key, path in self._paths.items() if path.parent != self._folder
+      key: _plain(path.relative_to(self._folder).parts[0]) for key, path in self._paths.items() if path.parent != self._folder
     }
-    named = min((name for name in subfolders.values() if name in _words(caption)), key=_words(caption).index, default=None)
+    words, names = WORD.findall(caption)[:MAX_CAPTION_WORDS], set(subfolders.values()) - {""}
+    phrases = (" ".join(words[start : start + count]) for start in range(len(words)) for count in range(MAX_NAME_WORDS, 0, -1))
+    named = next((name for name in map(_plain, itertools.chain([state or ""], phrases)) if name in names), None)
     return [key for key in self._paths if named is None or subfolders.get(key) == named]
 
   def _following(self, last: TrackFrame | None, playlist: list[int], seed: int, progress: Progress) -> Iterator[TrackFrame]:
@@ -125,7 +150,11 @@ class FilesBackend(Backend):
       row += frames
     return out
 
-  def _read(self, key: int) -> LibraryTrack | None:
+  def _track(self, key: int) -> LibraryTrack | None:
+    return self._read_cached(key, self._written_s.get(key))
+
+  def _read(self, key: int, written_s: float | None) -> LibraryTrack | None:
+    """`written_s` tells the cache of a file that has been replaced."""
     try:
       return LibraryTrack(self._paths[key]) if key in self._paths else None
     except BadInput as error:
@@ -133,9 +162,9 @@ class FilesBackend(Backend):
       return None
 
 
-def _words(text: str) -> str:
-  """Lower-case words with a space on each side, so that `in` matches whole words only."""
-  return " ".join(["", *re.findall(r"[^\W_]+", text.casefold()), ""])
+def _plain(name: str) -> str:
+  """A name without its case, spaces and punctuation. macOS stores accents apart from their letters."""
+  return normalize_name("".join(WORD.findall(unicodedata.normalize("NFC", name))))
 
 
 def _audio_files(folder: Path) -> list[Path]:

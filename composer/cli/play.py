@@ -64,16 +64,18 @@ class PieceOptions:
 
 @dataclass(frozen=True)
 class LiveOptions:
-  """The ports for listening and steering over the network."""
+  """The ports for listening and steering from other programs."""
 
   http: int | None
   host: str
   token: str | None
   osc: int | None
+  midi_in: str | None
+  midi_out: str | None
 
   @property
   def wanted(self) -> bool:
-    return self.http is not None or self.osc is not None
+    return any(port is not None for port in (self.http, self.osc, self.midi_in, self.midi_out))
 
   def http_address(self) -> ListenAddress | None:
     if self.http is None and self.host != LOOPBACK:
@@ -106,6 +108,8 @@ class LiveOptions:
 @host_option
 @token_option
 @click.option("--osc", type=PORT, metavar="PORT", help="Take OSC messages on this UDP port of loopback.")
+@click.option("--midi-in", metavar="PORT", help="Steer by MIDI from this port, or from a new one with: virtual")
+@click.option("--midi-out", metavar="PORT", help="Send MIDI clock to this port, or from a new one with: virtual")
 @model_options()
 @json_option
 @grouped(piece=PieceOptions, output=OutputOptions, worker=WorkerOptions, live=LiveOptions)
@@ -148,7 +152,7 @@ def play(
     if live.wanted:
       from composer.live.server import LiveServer  # Late, so that other runs do not wait for aiohttp.
 
-      setup = stack.enter_context(LiveServer(config.score, http, live.osc)).attach(setup)
+      setup = stack.enter_context(LiveServer(config.score, http, live.osc, live.midi_in, live.midi_out)).attach(setup)
     if fingerprint := fetch_weights(setup.worker):  # After the ports are ours, since it may download gigabytes.
       openings = OpeningCache(config, fingerprint)
       warm_up = (fallback or openings.find()) if destination.paced else None

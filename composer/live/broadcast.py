@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import struct
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Generic, TypeVar
 
 import lameenc
@@ -12,6 +12,7 @@ import numpy as np
 from aiohttp import web
 
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
+from composer.live import icy
 
 MAX_LISTENERS = 128
 SEND_BUFFER_BYTES = 64 << 10  # Left to itself, the kernel would hide minutes of a stall.
@@ -82,6 +83,8 @@ class AudioStreams:
   def __init__(self) -> None:
     self._wav, self._mp3 = Broadcast[bytes](MAX_CHUNKS_BEHIND), Broadcast[bytes](MAX_CHUNKS_BEHIND)
     self._encoder: lameenc.Encoder | None = None
+    self.station = ""  # These two are for players that ask for ICY metadata.
+    self.title = ""
 
   @property
   def listeners(self) -> int:
@@ -106,21 +109,32 @@ class AudioStreams:
     self._mp3.end()
 
   async def wav(self, request: web.Request) -> web.StreamResponse:
-    return await _serve(request, self._wav, "audio/wav", WAV_HEADER)
+    return await _serve(request, self._wav, {"Content-Type": "audio/wav"}, WAV_HEADER)
 
   async def mp3(self, request: web.Request) -> web.StreamResponse:
-    return await _serve(request, self._mp3, "audio/mpeg", b"")
+    headers = {"Content-Type": "audio/mpeg", **icy.headers(self.station, MP3_KBPS)}
+    if request.headers.get("Icy-MetaData", "").strip() != "1":
+      return await _serve(request, self._mp3, headers)
+    interleaver = icy.Interleaver()
+    headers["icy-metaint"] = str(icy.INTERVAL_BYTES)
+    return await _serve(request, self._mp3, headers, framed=lambda chunk: interleaver.add(chunk, self.title))
 
 
-async def _serve(request: web.Request, broadcast: Broadcast[bytes], content_type: str, header: bytes) -> web.StreamResponse:
-  response = web.StreamResponse(headers={"Content-Type": content_type, "Accept-Ranges": "none", "X-Accel-Buffering": "no"})
+async def _serve(
+  request: web.Request,
+  broadcast: Broadcast[bytes],
+  headers: dict[str, str],
+  start: bytes = b"",
+  framed: Callable[[bytes], bytes] = lambda chunk: chunk,
+) -> web.StreamResponse:
+  response = web.StreamResponse(headers=headers | {"Accept-Ranges": "none", "X-Accel-Buffering": "no"})
   if request.method == "HEAD":
     return response
   with broadcast.subscribe(request) as chunks:
     await response.prepare(request)
-    await response.write(header)
+    await response.write(start)
     async for chunk in chunks:
-      await response.write(chunk)
+      await response.write(framed(chunk))
   return response
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import struct
 import time
@@ -12,16 +13,18 @@ import msgspec
 from pythonosc import osc_message, osc_message_builder
 
 from ace_tiny.errors import BadInput, Failure
-from composer.client import AsyncClient
-from composer.protocol.control import Steer, Steered, SteerTiming, Stop, Stopping
+from composer.live.commands import CommandQueue, Outcome
+from composer.live.page_state import MAX_CHARACTERS
+from composer.protocol.control import Ask, Status, Steer, Steered, SteerTiming, Stop, Stopping
 from composer.status import printable
 
 BUNDLE, BUNDLE_HEADER_BYTES = b"#bundle\0", 16
 FIELDS = {"gain": "gain_db", "lowpass": "lowpass_hz", "duck": "duck_s", "pause": "paused"} | {
-  name: name for name in ("caption", "role", "bpm", "key", "state", "event")
+  name: name
+  for name in ("caption", "role", "bpm", "key", "state", "event", "weight", "intensity", "adapter", "adapter_scale", "queue")
 }
-BUTTONS = ("state", "event", "role")  # which may have their name in the address
-MAX_WAITING = 32
+OPTIONS = FIELDS | {"at": "at", "over": "over_s", "hold": "hold_s"}
+BUTTONS = ("state", "event", "role", "adapter", "queue")  # which may have their name in the address
 MAX_BYTES = 8192
 WARN_EVERY_S = 1.0
 
@@ -48,43 +51,45 @@ def parse_packet(packet: bytes) -> Iterator[osc_message.OscMessage]:
     raise BadInput("The packet is not OSC. Send OSC 1.0 over UDP, with text in UTF-8.") from error
 
 
-def command(message: osc_message.OscMessage) -> Steer | Stop | None:
-  """Returns the command that a message stands for, or None for the release of a button."""
+def command(message: osc_message.OscMessage) -> Steer | Stop | Ask | None:
+  """Returns the command that a message stands for, or None for the release of a button.
+
+  Names and values may follow its own value in pairs, as in: /caption "dub" weight 0.3 over 8
+  """
   word, _, name = message.address.strip("/").partition("/")
   word, values = word.lower(), message.params
-  timing = {"at": values.pop()} if len(values) == 2 and values[1] in get_args(SteerTiming) else {}
+  options: dict[str, object] = {"at": values.pop()} if len(values) == 2 and values[1] in get_args(SteerTiming) else {}
+  while len(values) >= 3 and isinstance(values[-2], str) and values[-2].lower() in OPTIONS:
+    options[OPTIONS[values[-2].lower()]] = values[-1]
+    del values[-2:]
 
-  if word == "stop" or (name and word in BUTTONS):
+  if word in ("stop", "coming") or (name and word in BUTTONS):
     if values and not values[0]:
       return None
-    if word == "stop":
-      return Stop()
-    values = [name]
+    if word in ("stop", "coming"):
+      return Stop() if word == "stop" else Ask()
+    word, values, options = ("state", [name], options | {"queue": True}) if word == "queue" else (word, [name], options)
   elif name or word not in FIELDS:
-    raise BadInput(f"There is no address {message.address[:80]!r}. Use one of: /{', /'.join(FIELDS)}, /stop.")
+    raise BadInput(f"There is no address {message.address[:80]!r}. Use one of: /{', /'.join(FIELDS)}, /coming, /stop.")
 
   if len(values) != 1 or values[0] is None:
-    raise BadInput(f"/{word} takes one value, and got {len(values)}.")
-  value = values[0]
-  if isinstance(value, float) and word in ("bpm", "pause") and abs(value) < 1e6:  # Many senders have only floats.
-    value = round(value)
+    raise BadInput(f"/{word} takes one value, and got {len(values)}. Any more come in pairs, such as: over 8")
+  fields = {FIELDS[word]: values[0]} | options
+  for field in ("bpm", "paused", "queue"):
+    if isinstance(value := fields.get(field), float) and abs(value) < 1e6:  # Many senders have only floats.
+      fields[field] = round(value)
   try:
-    return msgspec.convert({FIELDS[word]: value} | timing, Steer, strict=False)
+    return msgspec.convert(fields, Steer, strict=False)
   except msgspec.ValidationError as error:
-    raise BadInput(f"/{word} cannot be {str(value)[:80]}: {error}.") from error
+    raise BadInput(f"/{word} cannot be {' '.join(map(str, fields.values()))[:80]}: {error}.") from error
 
 
 class OscProtocol(asyncio.DatagramProtocol):
-  """Receives OSC, forwards it to the daemon, and replies to the sender.
+  """Receives OSC, passes it on to the daemon, and replies to the sender."""
 
-  A fader sends far more than is needed, so a waiting command gives way to the next one for the same address.
-  """
-
-  def __init__(self, daemon: AsyncClient):
-    self._daemon = daemon
+  def __init__(self, commands: CommandQueue):
+    self._commands = commands
     self._warned_s = -WARN_EVERY_S
-    self._waiting: dict[str, tuple[Steer | Stop, Any]] = {}
-    self._arrival = asyncio.Event()
 
   def connection_made(self, transport: Any) -> None:
     self._transport: asyncio.DatagramTransport = transport
@@ -94,40 +99,33 @@ class OscProtocol(asyncio.DatagramProtocol):
       for message in list(parse_packet(data)):
         with self._refuse_on_failure(addr):
           if request := command(message):
-            self._enqueue(f"{message.address.lower()} {request.event if isinstance(request, Steer) else ''}", request, addr)
-
-  async def forward_commands(self) -> None:
-    """Sends the waiting commands to the daemon, for ever."""
-    while await self._arrival.wait():
-      self._arrival.clear()
-      while self._waiting:
-        request, sender = self._waiting.pop(next(iter(self._waiting)))
-        with self._refuse_on_failure(sender):
-          if isinstance(request, Stop):
-            self._reply(sender, "/stopping", (await self._daemon.call(request, Stopping)).ends_in_s)
-          else:
-            self._reply(sender, "/steered", (await self._daemon.call(request, Steered)).heard_in_s)
-
-  def _enqueue(self, kind: str, request: Steer | Stop, sender: Any) -> None:
-    self._waiting.pop(kind, None)
-    if len(self._waiting) >= MAX_WAITING:
-      raise BadInput(f"{MAX_WAITING} commands are already waiting. Send fewer.")
-    self._waiting[kind] = request, sender
-    self._arrival.set()
+            self._commands.put(request, functools.partial(self._answer, addr))
 
   @contextlib.contextmanager
   def _refuse_on_failure(self, sender: Any) -> Iterator[None]:
-    """Turns a failure into a /refused reply, and a warning at most once a second."""
     try:
       yield
     except Failure as error:
-      self._reply(sender, "/refused", printable(str(error)))
-      if time.monotonic() - self._warned_s >= WARN_EVERY_S:  # Few senders read replies.
-        self._warned_s = time.monotonic()
-        log.warning("Refused an OSC message. %s", printable(str(error)))
+      self._answer(sender, error)
 
-  def _reply(self, sender: Any, address: str, value: str | float | None) -> None:
+  def _answer(self, sender: Any, outcome: Outcome) -> None:
+    """A failure becomes a /refused reply, and a warning at most once a second."""
+    match outcome:
+      case Steered(heard_in_s):
+        self._reply(sender, "/steered", heard_in_s)
+      case Stopping(ends_in_s):
+        self._reply(sender, "/stopping", ends_in_s)
+      case Status(coming=coming):
+        self._reply(sender, "/coming", *((printable(coming.text[:MAX_CHARACTERS]), coming.in_s) if coming else ()))
+      case Failure():
+        self._reply(sender, "/refused", printable(str(outcome)))
+        if time.monotonic() - self._warned_s >= WARN_EVERY_S:  # Few senders read replies.
+          self._warned_s = time.monotonic()
+          log.warning("Refused an OSC message. %s", printable(str(outcome)))
+
+  def _reply(self, sender: Any, address: str, *values: str | float | None) -> None:
     builder = osc_message_builder.OscMessageBuilder(address)
-    if value is not None:
-      builder.add_arg(value)
+    for value in values:
+      if value is not None:
+        builder.add_arg(value)
     self._transport.sendto(builder.build().dgram, sender)

@@ -28,7 +28,7 @@ class Span(msgspec.Struct, kw_only=True):
   caption: str
   role: str
   state: str | None
-  rtf: float
+  rtf: float | None  # None for music from the bank
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -120,11 +120,18 @@ class PageState:
       if since_s < beat_s <= until_s and span.start_s <= beat_s < span.end_s
     ]
 
+  @property
+  def playing(self) -> str:
+    """The state that is heard, or else its caption."""
+    return (self._status.state or self._status.caption or "")[:MAX_CHARACTERS]
+
   def snapshot(self) -> dict[str, Any]:
     """The status and the timeline, ready for JSON."""
     status = self._status
     return msgspec.structs.asdict(status) | {
       "caption": status.caption and status.caption[:MAX_CHARACTERS],
+      "blend": status.blend and status.blend[:MAX_CHARACTERS],
+      "queue": [name[:MAX_CHARACTERS] for name in status.queue],
       "coming": status.coming and msgspec.structs.replace(status.coming, text=status.coming.text[:MAX_CHARACTERS]),
       "timeline": {
         "position_s": self._position_s,
@@ -146,7 +153,7 @@ class PageState:
       caption=event.caption[:MAX_CHARACTERS],
       role=event.role,
       state=event.state,
-      rtf=self._composed_s / event.new_s,
+      rtf=self._composed_s / event.new_s if event.new_s > 0 and not event.banked else None,
     )
     self._sections.append(PlacedSection(span, event.grid))
 

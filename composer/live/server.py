@@ -1,15 +1,17 @@
-"""The HTTP routes of `play --http`, and the thread of the daemon that serves them and OSC.
+"""The HTTP routes of `play --http`, and the thread of the daemon that serves them, OSC and MIDI.
 
 It only reads the renderer's tap, so it cannot hold up the sound.
 """
 
 import asyncio
 import contextlib
+import importlib.util
 import logging
 import os
 import tempfile
 import threading
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -26,13 +28,13 @@ from composer import events
 from composer.client import AsyncClient
 from composer.daemon.session import SessionSetup
 from composer.live.broadcast import AudioStreams, Broadcast
+from composer.live.commands import CommandQueue
 from composer.live.osc import OscProtocol
 from composer.live.page_state import PageState
 from composer.music.score import Score
 from composer.protocol.control import Answer, Command, Status, Steer, Steered, Stop, Stopping
 from composer.protocol.renderer import Sound
 from composer.protocol.sockets import IPC, Server, runtime_folder
-from composer.protocol.worker import Section
 
 RELAY_EVERY_S = 0.1
 STATUS_EVERY_S = 0.25
@@ -60,7 +62,7 @@ class LiveRoutes:
     add_page(app, "live", Path(__file__).with_name("static"))
     app.add_routes(
       [
-        web.get("/stream.mp3", self._streams.mp3),
+        web.get("/stream.mp3", self._get_mp3),
         web.get("/stream.wav", self._streams.wav),
         web.get("/now", self._get_now),
         web.get("/score", self._get_score),
@@ -94,6 +96,7 @@ class LiveRoutes:
     if not (sounds := [sound for _, sound in self.tap.receive()]):
       return
     pcm = np.concatenate([sound.pcm for sound in sounds])
+    self._streams.title = self._title
     self._streams.write(pcm)
 
     since_samples = len(pcm)
@@ -106,8 +109,26 @@ class LiveRoutes:
     if len(self._event_listeners):
       self._event_listeners.send(_json({"type": "now", **self._now()}))
 
+  @property
+  def _title(self) -> str:
+    """In the form that players split into an artist and a song."""
+    return " - ".join(filter(None, [self._score.title, self.page_state.playing]))
+
   def _now(self) -> dict[str, Any]:
-    return self.page_state.snapshot() | {"listeners": self._streams.listeners, "dropped_listeners": self._streams.dropped}
+    listeners = {"listeners": self._streams.listeners, "dropped_listeners": self._streams.dropped}
+    return self.page_state.snapshot() | listeners | {"title": self._title, "scheduled": self._scheduled()}
+
+  def _scheduled(self) -> dict[str, Any] | None:
+    """The schedule's next state."""
+    if not (schedule := self._score.schedule):
+      return None
+    now_s = time.time()
+    slot = schedule.at(schedule.at(now_s).end_s)
+    return {"state": slot.state, "in_s": round(slot.start_s - now_s, 1)}
+
+  async def _get_mp3(self, request: web.Request) -> web.StreamResponse:
+    self._streams.station = self._score.title
+    return await self._streams.mp3(request)
 
   async def _get_now(self, request: web.Request) -> web.Response:
     return web.json_response(self._now(), dumps=_json)
@@ -167,10 +188,15 @@ def _json(value: object) -> str:
 
 
 class LiveServer:
-  """Keeps the HTTP and OSC ports open for the length of a `with` block."""
+  """Keeps the HTTP, OSC and MIDI ports open for the length of a `with` block."""
 
-  def __init__(self, score: Score, http: ListenAddress | None, osc_port: int | None):
+  def __init__(
+    self, score: Score, http: ListenAddress | None, osc_port: int | None, midi_in: str | None = None, midi_out: str | None = None
+  ):
     self._score, self._http, self._osc_port = score, http, osc_port
+    self._midi_in, self._midi_out = midi_in, midi_out
+    self._listeners: list[events.Listener] = []
+    self._status_listeners: list[Callable[[Status], None]] = []
     self._daemon = AsyncClient()
     self._resources = contextlib.AsyncExitStack()
     self._routes: LiveRoutes | None = None
@@ -198,26 +224,26 @@ class LiveServer:
       self._daemon.address = address
       setup.on_control(address)
 
-    def listener(event: events.Event, section: Section | None) -> None:
-      if self._routes:
-        self._loop.call_soon_threadsafe(self._routes.page_state.on_event, event)
-
     def on_status(status: Status) -> None:
-      if self._routes:
-        self._loop.call_soon_threadsafe(self._routes.page_state.on_status, status)
+      for listener in self._status_listeners:
+        listener(status)
 
     destination = msgspec.structs.replace(setup.destination, tap=self._routes and self._routes.tap.address)
     return replace(
-      setup, destination=destination, on_control=on_control, on_status=on_status, listeners=(*setup.listeners, listener)
+      setup, destination=destination, on_control=on_control, on_status=on_status, listeners=(*setup.listeners, *self._listeners)
     )
 
   async def _open(self) -> None:
+    commands = CommandQueue(self._daemon)
+    self._run_until_closed(commands.forward())
     if self._osc_port is not None:
-      await self._open_osc(self._osc_port)
+      await self._open_osc(self._osc_port, commands)
     if self._http:
       folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="live-", dir=runtime_folder()))
       tap = self._resources.enter_context(Server(f"{IPC}{folder}/tap", Sound))
       routes = self._routes = LiveRoutes(self._score, self._daemon, tap)
+      self._listeners.append(lambda event, _: self._soon(routes.page_state.on_event, event))
+      self._status_listeners.append(lambda status: self._soon(routes.page_state.on_status, status))
       runner, url = await start(routes.app(self._http), self._http)
       self._resources.push_async_callback(runner.cleanup)
       self._resources.callback(routes.end)
@@ -225,14 +251,33 @@ class LiveServer:
       self._run_until_closed(routes.relay_status())
       query = "?token=TOKEN" if self._http.token else ""
       log.info("Listen and steer at %s%s or give a player %sstream.mp3%s", url, query, url, query)
+    if self._midi_in is not None or self._midi_out is not None:
+      self._open_midi(commands)
 
-  async def _open_osc(self, port: int) -> None:
+  def _soon(self, call: Callable[[Any], None], argument: object) -> None:
+    """Hands a call from the daemon's thread to the server's."""
+    self._loop.call_soon_threadsafe(call, argument)
+
+  def _open_midi(self, commands: CommandQueue) -> None:
+    if not importlib.util.find_spec("supriya_midi"):
+      raise BadInput("MIDI needs a library that is not installed. Install it with: pip install 'ace-tiny[midi]'")
+    from composer.live import midi  # Late, since it is an extra.
+
+    if self._midi_in is not None:
+      port = self._resources.enter_context(midi.open_input(self._midi_in))
+      self._run_until_closed(midi.take_steering(port, self._score.midi, commands))
+    if self._midi_out is not None:
+      sender = midi.ClockSender(self._resources.enter_context(midi.open_output(self._midi_out)))
+      self._resources.callback(sender.close)
+      self._listeners.append(sender.on_event)
+      self._status_listeners.append(sender.on_status)
+
+  async def _open_osc(self, port: int, commands: CommandQueue) -> None:
     try:
-      transport, osc = await self._loop.create_datagram_endpoint(lambda: OscProtocol(self._daemon), local_addr=(LOOPBACK, port))
+      transport, _ = await self._loop.create_datagram_endpoint(lambda: OscProtocol(commands), local_addr=(LOOPBACK, port))
     except OSError as error:
       raise BadInput(f"Cannot take OSC on port {port}: {os.strerror(error.errno or 0)}. Name another port.") from error
     self._resources.callback(transport.close)
-    self._run_until_closed(osc.forward_commands())
     log.info("Taking OSC at %s, UDP port %d.", *transport.get_extra_info("sockname"))
 
   def _run_until_closed(self, work: Coroutine[Any, Any, None]) -> None:

@@ -6,6 +6,7 @@ const RECONNECT_MS = 2000;
 const SILENCE_MS = 3000; // The server speaks four times a second, so by then it hangs or its link is down.
 const FADER_HOLD_MS = 1000; // A fader that was just moved is not pulled back by a status that is older.
 const [LOWEST_HZ, OPEN_HZ] = [100, 20000];
+const FIRST_WEIGHT = 0.5;
 const PHASES = {
   warming: ["Warming up", "warn"],
   buffering: ["Buffering", "warn"],
@@ -22,6 +23,7 @@ let movedAt = -Infinity;
 
 const post = (route, body) => request(route, { method: "POST", body: JSON.stringify(body) });
 const steer = (change) => post("steer", change).then(() => true, showError);
+const move = (change) => steer(Number($("over").value) ? { ...change, over_s: Number($("over").value) } : change);
 
 function put(id, text, tone = "") {
   if ($(id).textContent !== String(text)) $(id).textContent = text;
@@ -39,6 +41,9 @@ function show(now) {
   put("caption", failure || now.caption || "The first section is on its way");
   if (!now.bpm) $("beats").replaceChildren();
   showComing(now);
+  showQueue(now);
+  showAdapters(now);
+  $("blend").hidden = !now.blend;
   put("buffer", `${Math.round(now.buffer_s)} s`, now.phase === "playing" && now.buffer_s < 5 ? "warn" : "");
   put("rtf", now.rtf?.toFixed(2) ?? "–", now.rtf > 1 ? "warn" : "");
   for (const count of ["fallback_loops", "worker_restarts", "underruns"]) put(count, now[count], now[count] ? "bad" : "");
@@ -53,6 +58,9 @@ function show(now) {
   if (performance.now() - movedAt > FADER_HOLD_MS) {
     $("gain").value = now.gain_db;
     $("filter").value = (100 * Math.log(now.lowpass_hz / LOWEST_HZ)) / Math.log(OPEN_HZ / LOWEST_HZ);
+    $("intensity").value = 100 * now.intensity;
+    $("weight").value = 100 * now.weight;
+    $("scale").value = now.adapter_scale ?? 1;
     showFaders(now);
   }
   const faults = now.timeline.faults.slice(-3).reverse();
@@ -77,7 +85,30 @@ function putComing(what, when = "") {
   }
 }
 
-function showFaders({ gain_db, lowpass_hz }) {
+// Replacing children that have not changed would close an open menu, and reset a list's scrolling.
+function putChildren(id, tag, names) {
+  if (JSON.stringify([...$(id).children].map((child) => child.textContent)) === JSON.stringify(names)) return;
+  $(id).replaceChildren(...names.map((name) => element(tag, tag === "option" ? { value: name } : {}, name)));
+}
+
+function showQueue({ queue, scheduled }) {
+  $("queue-group").hidden = !queue.length;
+  putChildren("queue", "li", queue);
+  put("scheduled", scheduled ? `Scheduled: ${scheduled.state} in ${clock(scheduled.in_s)}` : "", "muted");
+}
+
+function showAdapters({ adapters = [], adapter }) {
+  $("adapters").hidden = !adapters.length;
+  putChildren("adapter", "option", ["none", ...adapters]);
+  if (document.activeElement !== $("adapter")) $("adapter").value = adapter ?? "none";
+  $("scale").disabled = $("adapter").value === "none";
+}
+
+function showFaders({ gain_db, lowpass_hz, intensity, blend, weight, adapter_scale }) {
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  $("intensity-text").textContent = $("intensity").ariaValueText = intensity === null ? "not set" : percent(intensity);
+  $("weight-text").textContent = $("weight").ariaValueText = `${percent(weight)} ${blend ?? ""}`;
+  $("scale-text").textContent = $("scale").ariaValueText = (adapter_scale ?? 1).toFixed(2);
   $("gain-text").textContent = $("gain").ariaValueText = `${gain_db > 0 ? "+" : ""}${Math.round(gain_db)} dB`;
   $("filter-text").textContent = $("filter").ariaValueText = lowpass_hz >= OPEN_HZ ? "off" : `${Math.round(lowpass_hz)} Hz`;
 }
@@ -90,7 +121,8 @@ function showBeat({ beat, beats_per_bar }) {
 }
 
 function addButtons(id, field, names) {
-  const press = ({ target }) => steer({ [field]: target.value, at: $("at").value });
+  const timing = () => (field === "state" && $("request").checked ? { queue: true } : { at: $("at").value });
+  const press = ({ target }) => steer({ [field]: target.value, ...timing() });
   $(id).replaceChildren(...names.map((value) => element("button", { value, onclick: press }, value)));
 }
 
@@ -145,12 +177,15 @@ function fader(id, change) {
     showFaders(Object.assign(latest, change(Number($(id).value))));
     if (sending) return;
     sending = true;
-    for (let sent; sent !== $(id).value; ) await steer(change(Number((sent = $(id).value))));
+    for (let sent; sent !== $(id).value; ) await move(change(Number((sent = $(id).value))));
     sending = false;
   };
 }
 
 fader("gain", (gain_db) => ({ gain_db }));
+fader("intensity", (percent) => ({ intensity: percent / 100 }));
+fader("weight", (percent) => ({ weight: percent / 100 }));
+fader("scale", (adapter_scale) => ({ adapter_scale }));
 fader("filter", (percent) => ({ lowpass_hz: Math.round(LOWEST_HZ * (OPEN_HZ / LOWEST_HZ) ** (percent / 100)) }));
 
 $("listen").onclick = async () => {
@@ -162,9 +197,13 @@ $("listen").onclick = async () => {
 
 $("compose").onsubmit = async (event) => {
   event.preventDefault();
-  if (await steer({ caption: $("new-caption").value })) $("new-caption").value = "";
+  const [caption, how] = [$("new-caption").value, event.submitter?.value];
+  const sent = how === "queue" ? steer({ caption, queue: true }) : move({ caption, ...(how === "blend" && { weight: FIRST_WEIGHT }) });
+  if (await sent) $("new-caption").value = "";
 };
 
+$("clear").onclick = () => steer({ queue: false });
+$("adapter").onchange = () => steer({ adapter: $("adapter").value });
 $("duck").onclick = () => steer({ duck_s: 4 });
 $("pause").onclick = () => steer({ paused: latest.phase !== "paused" });
 

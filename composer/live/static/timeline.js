@@ -46,7 +46,7 @@ export function drawTimeline(canvas, { timeline, buffer_s, coming }) {
     ink("text");
     write(state ? [`${state} · ${role}`, state] : [role], textLeft, LANE_TOP + 22, room, 600);
     ink(rtf > 1 ? "warn" : "muted");
-    write([`RTF ${rtf.toFixed(2)}`, rtf.toFixed(2)], textLeft, LANE_TOP + 40, room);
+    write(rtf === null ? ["from the bank", "bank"] : [`RTF ${rtf.toFixed(2)}`, rtf.toFixed(2)], textLeft, LANE_TOP + 40, room);
   }
 
   const levels = [...timeline.buffer, [now, buffer_s]];

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends import files
 from composer.backends.base import BACKENDS, BackendSpec
+from composer.music.roles import ROLES
 from composer.protocol.control import Steer
+from composer.protocol.worker import Compose
 from tests.ace_tiny.audio.test_decoder import by_ffmpeg, sweep
 from tests.composer.rig import RATE, Simulation, click, command, levels_db, run_config
 
@@ -71,6 +74,34 @@ def test_a_caption_that_names_a_subfolder_plays_it(tmp_path):
   bench.steering.steer(Steer(caption="Boss Fight!"), 0.0)
   heard = pitches_hz(bench.run().pcm)
   assert (heard[:10], heard[14:], click(bench.pcm[RATE:]) < 0.01) == ([300] * 10, [500] * 16, True)
+
+
+def played_hz(backend, caption, state=None):
+  request = Compose(serial=1, prompt=Prompt(caption), state=state, seed=0, window_frames=125, opening=True)
+  return set(pitches_hz(backend.compose(request, lambda stage: None)[1]))
+
+
+def test_a_state_or_a_caption_names_a_subfolder_whole(tmp_path):
+  for hz, name in enumerate(("chorus", "Pre Chorus", "boss", "boss_fight"), 3):
+    tone(tmp_path / name / "a.flac", 100 * hz, 1.04)
+  backend = spec(tmp_path).load()
+  assert played_hz(backend, f"calm, {ROLES['prechorus']}") == played_hz(backend, "boss", "prechorus") == {400}
+  assert played_hz(backend, "a boss fight, chorus") == played_hz(backend, "chorus", "Boss-Fight") == {600}
+  assert played_hz(backend, "the boss, chorus", "no such folder") == {500}
+  assert played_hz(backend, "post-chorus") == {300, 400, 500, 600}
+
+
+def test_files_that_come_change_and_go_are_noticed(tmp_path, monkeypatch):
+  tone(tmp_path / "a.flac", 300, 2)
+  backend = spec(tmp_path).load()
+  tone(tmp_path / "b.flac", 500, 2)
+  monkeypatch.setattr(files, "SETTLE_S", 600)
+  assert played_hz(backend, "x") == {300}  # It may still be being copied.
+  os.utime(tmp_path / "b.flac", (0, 0))
+  assert played_hz(backend, "x") == {300, 500}
+  tone(tmp_path / "b.flac", 700, 2)
+  (tmp_path / "a.flac").unlink()
+  assert played_hz(backend, "x") == {700}
 
 
 def test_a_folder_with_nothing_to_play_is_refused_before_the_run(tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 
+import av
 import numpy as np
 import soundfile
 
@@ -48,6 +49,31 @@ def test_a_stalled_listener_is_dropped_and_the_others_lose_nothing():
     440,
     660,
   ]
+
+
+def test_ffmpeg_reads_the_title_as_text_and_the_sound_is_the_same():
+  pcm = (0.3 * np.sin(2 * np.pi * np.arange(RATE // 10)[:, None] * [440, 660] / RATE)).astype(np.float32)
+  station, title = "Rädio\r\nSet-Cookie: a=b", "rock';StreamUrl='http://127.0.0.1/';\n雨 isn't " + "x" * 5000
+
+  def by_ffmpeg(url, icy):
+    with av.open(url, options={"icy": icy, "http_proxy": ""}) as container:
+      return container.metadata, b"".join(map(bytes, container.demux()))
+
+  async def listen():
+    async with served() as (streams, url, _):
+      streams.station, streams.title = station, title
+      players = asyncio.gather(*(asyncio.to_thread(by_ffmpeg, url + "mp3", icy) for icy in "10"))
+      while streams.listeners < 2:
+        await asyncio.sleep(0.01)
+      for _ in range(90):
+        streams.write(pcm)
+      streams.end()
+      return await players
+
+  (metadata, sound), (_, plain) = asyncio.run(listen())
+  assert sound == plain and len(sound) > 200_000
+  assert metadata["icy-name"] == "Rädio Set-Cookie: a=b" and "StreamUrl" not in metadata
+  assert metadata["StreamTitle"].startswith("rock’;StreamUrl='http://127.0.0.1/’; 雨 isn't xxx")
 
 
 def test_a_listener_over_the_limit_is_refused_until_another_leaves(monkeypatch):

@@ -10,6 +10,7 @@ from pythonosc.osc_message_builder import build_msg
 
 from ace_tiny.errors import BadInput
 from ace_tiny.web.address import ListenAddress
+from composer.live.commands import CommandQueue
 from composer.live.osc import OscProtocol, parse_packet
 from composer.live.server import LiveRoutes
 from composer.protocol.control import Steered
@@ -64,7 +65,7 @@ def test_a_packet_may_have_8_kilobytes():
 
 
 def test_32_packets_wait_and_the_next_is_refused():
-  replies, osc = [], OscProtocol(None)
+  replies, osc = [], OscProtocol(CommandQueue(None))
   osc.connection_made(SimpleNamespace(sendto=lambda packet, sender: replies.append((sender, OscMessage(packet).address))))
   for sender in range(33):
     osc.datagram_received(build_msg("/event", [f"hit{sender}"]).dgram, sender)
