@@ -24,6 +24,7 @@ from ace_tiny.progress import Progress, no_progress
 from ace_tiny.units import CHANNELS, FRAME_RATE, Floats
 
 ROWS_STEP = CAPTION_TOKENS  # Every caption then has one shape.
+KEPT_ROWS_STEP = 64  # A CPU needs no padding, but with this little a resident encoder finds its graph ready.
 ROOM_FACTOR = 8  # The text encoder stays loaded if this many of it would fit in the free memory.
 
 PARTS = ("timbre", "lyric", "text")  # in the order in which progress counts them
@@ -49,7 +50,8 @@ class EncoderStack:
 
   def __call__(self, sequences: Sequence[Floats]) -> list[Floats]:
     ops = self.w.ops
-    rows = ops.bucket(max(map(len, sequences)), ROWS_STEP)
+    longest = max(map(len, sequences))
+    rows = ops.bucket(longest + (-longest % KEPT_ROWS_STEP if self.keep else 0), ROWS_STEP)
     positions = [Positions.of(ops, self.config, rows, len(x)) for x in sequences]
     hidden = [padded(ops, x, rows) for x in sequences]
 
@@ -89,10 +91,16 @@ class Encoders:
 
   def text_rows(self, captions: Sequence[Sequence[int]]) -> list[Floats]:
     """A row for each token of each caption. The captions share one pass over the weights."""
-    text_projector = self._w.linear("text_projector")
-    rows = [self._linear(hidden, text_projector) for hidden in self._text([self.embed(ids) for ids in captions])]
+    rows = [self._linear(hidden, self._text_projector) for hidden in self._text([self.embed(ids) for ids in captions])]
     memory.release_spare()
     return rows
+
+  def warm_text(self) -> None:
+    """Capture the text encoder for captions of every length, if it stays loaded. Call it after its first pass."""
+    lengths = {self._ops.bucket(rows, ROWS_STEP) for rows in range(KEPT_ROWS_STEP, CAPTION_TOKENS + 1, KEPT_ROWS_STEP)}
+    with self._ops.warmup(), np.errstate(all="ignore"):
+      for rows in sorted(lengths) if self._text.keep else ():
+        self._text([self.embed([0] * rows)])
 
   def lyric_rows(self, ids: Sequence[int]) -> Floats:
     """A row for each token. Of the text encoder, lyrics pass through the embedding table only."""
@@ -117,6 +125,10 @@ class Encoders:
     text_bytes = sum(text.exact_bytes(name) for name in text.shapes if name.startswith("layers."))
     has_room = ROOM_FACTOR * text_bytes < (memory.free_bytes() or 0)
     return EncoderStack(Weights(text, self._ops), text.config, causal=True, keep=has_room)
+
+  @functools.cached_property
+  def _text_projector(self) -> Matrix:
+    return self._w.linear("text_projector")
 
   def _linear(self, x: Floats, matrix: Matrix) -> Floats:
     rows = padded(self._ops, x, self._ops.bucket(len(x), ROWS_STEP))

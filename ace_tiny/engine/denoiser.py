@@ -7,6 +7,7 @@ sampler does its little arithmetic on the host, around a captured velocity.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 from tinygrad import Device, Tensor
@@ -26,6 +27,7 @@ TOKENS_STEP = 64
 CONDITION_STEP = 320  # An instrumental fits with any caption, so a new caption finds its graph ready.
 
 Switch = tuple[float, DitInput]  # the share of the steps after which another input takes over, and that input
+Slot = Literal["first", "blend", "null"]  # the conditions whose keys and values one step may need together
 
 # F frames with padding, C latent channels, X context channels
 
@@ -66,8 +68,7 @@ class Denoiser:
     self._config = config
     self.dit = Dit(w, config)
 
-    self._project_kv = w.ops.capture(self.dit.project_kv)
-    self._project_null_kv = w.ops.capture(self.dit.project_kv)  # Its results must outlive those of the real condition.
+    self._project_kv = {slot: w.ops.capture(self.dit.project_kv) for slot in get_args(Slot)}  # A graph overwrites its results.
     self._velocity_graph = w.ops.capture(self._velocity)
     self._euler_graph = w.ops.capture(self._euler_step)
     self._time = functools.lru_cache(maxsize=256)(lambda t: self.dit.time(t, t))
@@ -90,7 +91,7 @@ class Denoiser:
     steps = steps_between(times or schedule(sampling.steps, sampling.shift), strength)
     is_plain = sampling.solver == "euler" and sampling.guidance <= 1 and strength == REPAINT_STRENGTH
 
-    if is_plain and not (times or dcw or switch):
+    if is_plain and not (times or dcw or switch or inputs.blend):
       latents = self._sample_on_device(inputs, noise, steps, on_step)
     else:
       velocity = self._run_velocity(inputs, sampling.guidance, steps, switch)
@@ -107,11 +108,16 @@ class Denoiser:
     """Compute and keep the time embeddings of these settings, ahead of a run."""
     self._timesteps(steps_between(schedule(sampling.steps, sampling.shift)))
 
+  def forget_times(self) -> None:
+    """Drop the time embeddings, after their weights have changed."""
+    self._time.cache_clear()
+    self._timesteps.cache_clear()
+
   def _upload(self, steps: tuple[Step, ...]) -> dict[Step, Timestep]:
     return {step: Timestep(self._time(step.t), self._ops.floats(np.array(step))) for step in steps}
 
-  def _step_inputs(self, context: Floats, condition: Floats, *, null: bool = False) -> StepInputs:
-    """They hold until the next condition is given; a `null` one is kept apart, for guidance.
+  def _step_inputs(self, context: Floats, condition: Floats, slot: Slot = "first") -> StepInputs:
+    """They hold until the next condition is given for that slot.
 
     The zero frame that fills an odd length's last token is part of the model. All padding after it is masked.
     """
@@ -120,7 +126,7 @@ class Denoiser:
     rows = ops.bucket(tokens, TOKENS_STEP)
     condition_rows = -(-len(condition) // CONDITION_STEP) * CONDITION_STEP
 
-    project_kv = self._project_null_kv if null else self._project_kv
+    project_kv = self._project_kv[slot]
     cross_kv = CrossKV(project_kv(padded(ops, condition, condition_rows)), ops.tensor(np.array([len(condition)], np.int32)))
     context_FX = padded(ops, context, rows * self._config.patch_size)
     return StepInputs(context_FX, Positions.of(ops, self._config, rows, tokens), cross_kv)
@@ -154,14 +160,25 @@ class Denoiser:
     return lambda x, t: first(x, t) if t > switch_t else second()(x, t)
 
   def _guided_velocity(self, inputs: DitInput, apg: Apg | None) -> Velocity:
-    fixed = self._step_inputs(inputs.context, inputs.condition)
+    conditioned = self._blended_velocity(inputs)
     if apg is None:
-      return lambda x, t: self._evaluate(x, self._time(t), fixed)
+      return conditioned
 
     # Cross-attention has no positions, so one row of the null condition is as good as many.
     null_condition = self._files.read("null_condition_emb")[0].astype(np.float32)
-    null = self._step_inputs(inputs.context, null_condition, null=True)
-    return lambda x, t: apg(self._evaluate(x, self._time(t), fixed), self._evaluate(x, self._time(t), null))
+    null = self._velocity_given(inputs.context, null_condition, "null")
+    return lambda x, t: apg(conditioned(x, t), null(x, t))
+
+  def _blended_velocity(self, inputs: DitInput) -> Velocity:
+    first = self._velocity_given(inputs.context, inputs.condition, "first")
+    if inputs.blend is None:
+      return first
+    second, weight = self._velocity_given(inputs.context, inputs.blend.condition, "blend"), inputs.blend.weight
+    return lambda x, t: (1 - weight) * first(x, t) + weight * second(x, t)
+
+  def _velocity_given(self, context: Floats, condition: Floats, slot: Slot) -> Velocity:
+    fixed = self._step_inputs(context, condition, slot)
+    return lambda x, t: self._evaluate(x, self._time(t), fixed)
 
   def _evaluate(self, x: Floats, time: TimeConditioning, fixed: StepInputs) -> Floats:
     x_FC = padded(self._ops, x, len(fixed.context_FX))

@@ -1,15 +1,28 @@
 """Builds the DiT's input for every task and every caller: a context for each frame, the condition, and what a repaint holds."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ace_tiny.sampling.repaint import REPAINT_STRENGTH, Repaint
 from ace_tiny.units import Floats
 
 MIN_FRAMES = 128  # The official model composes at least this many, however few are asked for.
+LOOP_MATCH_FRAMES = 25  # A loop is judged by this many frames before its join, and is no shorter.
 
 Region = tuple[int, int]  # frames [start, stop)
+
+
+class Blend(NamedTuple):
+  """A second condition, and its share of the velocity.
+
+  Mixing the conditions' rows would cost half as much, but the sound then hardly moves over the first third of the weight.
+  """
+
+  condition: Floats
+  weight: float
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,7 @@ class DitInput:
   context: Floats  # [frames, 128]: source channels, and then a mask that is 1 where the model is to compose
   condition: Floats
   repaint: Repaint | None = None
+  blend: Blend | None = None
 
 
 def build_input(
@@ -30,6 +44,7 @@ def build_input(
   *,
   repaint_strength: float = REPAINT_STRENGTH,
   hide_region: bool = True,
+  blend: Blend | None = None,
 ) -> DitInput:
   """The input for `frames` frames, or `MIN_FRAMES` if that is more. `silence` is the checkpoint's silence latent.
 
@@ -38,7 +53,7 @@ def build_input(
   silence = silence[: max(frames, MIN_FRAMES)]
   source = silence if source is None else lengthened(source[: len(silence)], silence, len(silence))
   repaint = Repaint(source, *region, repaint_strength) if region else None
-  return DitInput(build_context(silence, source, region, hide_region=hide_region), condition, repaint)
+  return DitInput(build_context(silence, source, region, hide_region=hide_region), condition, repaint, blend)
 
 
 def build_context(
@@ -55,6 +70,15 @@ def build_context(
   mask = np.zeros_like(channels)
   mask[new] = 1
   return np.hstack([channels, mask])
+
+
+def looped(latents: Floats, frames: int) -> Floats:
+  """The latents, which if they are shorter than `frames` go on from the earlier place that is most like their end."""
+  start = 0
+  if 2 * LOOP_MATCH_FRAMES <= len(latents) < frames:
+    earlier = sliding_window_view(latents[:-LOOP_MATCH_FRAMES], LOOP_MATCH_FRAMES, axis=0)
+    start = LOOP_MATCH_FRAMES + int(np.square(earlier - latents[-LOOP_MATCH_FRAMES:].T).sum(axis=(1, 2)).argmin())
+  return np.concatenate([latents[:start], np.resize(latents[start:], (frames - start, latents.shape[1]))])
 
 
 def lengthened(latents: Floats, silence: Floats, frames: int = MIN_FRAMES) -> Floats:

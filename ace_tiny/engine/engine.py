@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 
 import numpy as np
 
 from ace_tiny import __version__
-from ace_tiny.checkpoint.adapters import chosen_adapter
+from ace_tiny.checkpoint.adapters import Adapter, chosen_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
 from ace_tiny.checkpoint.config import default_sampling
 from ace_tiny.checkpoint.model_choice import ModelChoice
@@ -18,27 +18,36 @@ from ace_tiny.engine import int8_calibration, selfcheck
 from ace_tiny.engine.codec import DECODE_FRAMES, AudioCodes, Codec
 from ace_tiny.engine.conditions import ConditionBuilder, Encoders
 from ace_tiny.engine.denoiser import Denoiser
-from ace_tiny.engine.dit_input import MIN_FRAMES, Region, build_input
+from ace_tiny.engine.dit_input import MIN_FRAMES, Blend, Region, build_input
 from ace_tiny.errors import Setting
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.kernels.precision import INT8_PRECISIONS
+from ace_tiny.models.switchable_weights import SwitchableWeights
 from ace_tiny.models.weights import Weights
 from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.sampling.noise import philox_noise
-from ace_tiny.sampling.sampler import OnStep, Sampling
+from ace_tiny.sampling.repaint import renoised
+from ace_tiny.sampling.sampler import OnStep, Sampling, from_nearest, schedule
 from ace_tiny.units import LATENT_CHANNELS, Floats
+
+# The share of a revision's steps that see the source. With fewer the beat slips, and with more the old sound stays.
+COVER_STRENGTH = 0.6
+
+Conditioning = tuple[Floats, Blend | None]
 
 
 class Engine:
   """The networks of one checkpoint. Use it from one thread: tinygrad's compile cache belongs to the thread that opened it."""
 
-  def __init__(self, checkpoint: Checkpoint, choice: ModelChoice):
+  def __init__(self, checkpoint: Checkpoint, choice: ModelChoice, adaptable: frozenset[str] = frozenset()):
+    """`adaptable` names the weights that `switch_adapter` may change, besides those of the chosen adapter."""
     self.checkpoint = checkpoint
     self.choice = choice
     self.tokenizer = Tokenizer(checkpoint.text)
-    self.adapter = chosen_adapter(choice, checkpoint.dit.shapes)
+    self.adapter = chosen_adapter(choice, checkpoint.dit.shapes)  # the one that it starts with
+    self._adaptable = adaptable.union(self.adapter.deltas if self.adapter else ())
 
     precision = "int8-storage" if choice.precision == "auto" and checkpoint.dit.is_int8 else choice.precision
     self.ops = open_kernels(precision, choice.kernels, choice.graphs)
@@ -56,10 +65,18 @@ class Engine:
     input_rms = {}
     if self.ops.precision == "int8":
       input_rms = int8_calibration.input_rms(self.checkpoint, lambda prompt: self.condition(prompt, "text2music", 30))
-    weights = Weights(self.checkpoint.dit, self.ops, "decoder.", input_rms, self.adapter)
-    denoiser = Denoiser(weights, self.checkpoint.dit.config)
+    self._weights = SwitchableWeights(self.checkpoint.dit, self.ops, "decoder.", input_rms, self.adapter, self._adaptable)
+    denoiser = Denoiser(self._weights, self.checkpoint.dit.config)
     selfcheck.warn(selfcheck.misses(self.checkpoint, self.provenance, self.encoders, lambda: denoiser.dit))
     return denoiser
+
+  def switch_adapter(self, adapter: Adapter | None, before_each: Callable[[], None] = lambda: None) -> None:
+    """Merge another adapter, or none, into the loaded DiT. If `before_each` raises, call this again before sampling."""
+    denoiser = self.denoiser
+    if any(".time_embed" in name for name in self._adaptable):
+      denoiser.forget_times()
+    self._weights.switch(adapter, before_each)
+    memory.release_spare()
 
   def selfcheck_misses(self) -> list[str] | None:
     """Each stage that differs from the values logged from the published weights, or None if there are none for these."""
@@ -70,8 +87,9 @@ class Engine:
     if "denoiser" in vars(self):
       return
     needed = resident_bytes(self.checkpoint, self.ops)
-    if self.adapter and self.ops.precision == "fp32":  # Merged matrices stay in FP32.
-      needed += sum(4 * math.prod(d.shape) - self.checkpoint.dit.exact_bytes(name) for name, d in self.adapter.deltas.items())
+    if self.ops.precision == "fp32":  # Merged matrices stay in FP32.
+      dit = self.checkpoint.dit
+      needed += sum(4 * math.prod(dit.shapes[name]) - dit.exact_bytes(name) for name in self._adaptable)
     memory.require(needed, "This model at ", Setting("precision", self.ops.precision))
 
   def sampling(self, *, repaint: bool) -> Sampling:
@@ -105,6 +123,7 @@ class Engine:
     *,
     source: Floats | None = None,
     region: Region | None = None,
+    blend: Blend | None = None,
     on_step: OnStep | None = None,
   ) -> Floats:
     """New latents, by the variant's default sampling.
@@ -115,9 +134,24 @@ class Engine:
     self.checkpoint.require_frames(length)
 
     source = self.checkpoint.silence[:0] if source is None else source[:frames]
-    inputs = build_input(self.checkpoint.silence, condition, frames, source, region or (len(source), length))
+    inputs = build_input(self.checkpoint.silence, condition, frames, source, region or (len(source), length), blend=blend)
     sampling = self.sampling(repaint=len(source) > 0)
     return self.denoiser.sample(inputs, philox_noise(seed, length), sampling, seed=seed, on_step=on_step)[:frames]
+
+  def revise(
+    self, source: Floats, noise_level: float, seed: int, *, cover: Conditioning, free: Conditioning, on_step: OnStep | None = None
+  ) -> Floats:
+    """The source's beats and chords in another sound, by the last steps of the schedule from the source in noise.
+
+    This is the official cover of less than full strength, on latents: it is conditioned by `cover`, and then by `free`, which is
+    the prompt for text2music. A repaint would keep the old sound for about a bar, and lose the beat.
+    """
+    silence, sampling = self.checkpoint.silence, self.sampling(repaint=False)
+    first = build_input(silence, cover[0], len(source), source, blend=cover[1])
+    then = build_input(silence, free[0], len(source), blend=free[1])
+    times = from_nearest(schedule(sampling.steps, sampling.shift), noise_level)
+    start = renoised(source, philox_noise(seed, len(source)), times[0])
+    return self.denoiser.sample(first, start, sampling, seed=seed, times=times, switch=(COVER_STRENGTH, then), on_step=on_step)
 
   def decode(self, latents: Floats, start: int = 0, stop: int | None = None) -> Iterator[Floats]:
     """PCM for frames [start, stop), block by block."""
@@ -127,15 +161,18 @@ class Engine:
     """The latents of the whole frames in `pcm`."""
     return self.codec.encode(pcm, progress)
 
-  def warm(self, frames: Iterable[int], condition_rows: int) -> None:
-    """Load the DiT and the decoder, and compile and capture all that composing these lengths will run."""
+  def warm(self, frames: Iterable[int], condition_rows: int, *, blended: bool = False) -> None:
+    """Load the DiT and the decoder, and compile and capture all that composing these lengths will run.
+
+    `blended` is for a blend or a revision, which step on the host.
+    """
     condition = np.zeros((condition_rows, self.checkpoint.dit.config.condition_width), np.float32)
     prefixes = {self.sampling(repaint=True): self.checkpoint.silence[:1], self.sampling(repaint=False): None}
     for sampling in prefixes:
       self.denoiser.embed_schedule(sampling)  # These are kept, so they must not be computed in a warmup.
 
     with self.ops.warmup(), np.errstate(all="ignore"):
-      for length, prefix in itertools.product(frames, prefixes.values()):
-        self.compose(condition, length, seed=0, source=prefix)
+      for length, prefix in itertools.product(frames, [None] if blended else prefixes.values()):
+        self.compose(condition, length, seed=0, source=prefix, blend=Blend(condition, 0.5) if blended else None)
       next(self.decode(np.zeros((DECODE_FRAMES, LATENT_CHANNELS), np.float32)))
     memory.release_spare()

@@ -62,8 +62,10 @@ class Weights:
     """A quantised matrix, if it is to stay so. One that an adapter changes is rounded again, to Q8_0."""
     if not (self.ops.reads_blocks and self.files.is_blocks(self.prefix + name)):
       return None
-    adapted = self.adapter and self.prefix + name in self.adapter.deltas
-    return Blocks.of(self.array(name)) if adapted else self.files.blocks(self.prefix + name)
+    return Blocks.of(self.array(name)) if self._is_adapted(name) else self.files.blocks(self.prefix + name)
+
+  def _is_adapted(self, name: str) -> bool:
+    return self.adapter is not None and self.prefix + name in self.adapter.deltas
 
   def _matrix(self, name: str, weight: Array, bias: Array | None, swiglu: bool) -> Matrix:
     return self.ops.matrix(weight, bias, swiglu=swiglu, input_rms=self.input_rms.get(self.prefix + name))

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,32 +15,43 @@ import safetensors.numpy
 from ace_tiny.checkpoint import locate
 from ace_tiny.checkpoint.adapters import chosen_adapter
 from ace_tiny.checkpoint.tokenizer import LYRIC_TOKENS
+from ace_tiny.engine.dit_input import Blend, looped
 from ace_tiny.errors import BadInput, Failure, Setting
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
+from composer.backends.adapter_library import AdapterLibrary, entries
 from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
 from composer.backends.identity_file import CURE, Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
 from composer.music.roles import with_role
-from composer.protocol.worker import Compose, Geometry, Hello
+from composer.protocol.worker import Compose, Geometry, Hello, Revision
 
 if TYPE_CHECKING:  # The daemon imports this module too, and must stay clear of tinygrad.
   from ace_tiny.engine.conditions import ConditionPart, Encode
-  from ace_tiny.engine.engine import Engine
+  from ace_tiny.engine.engine import Conditioning, Engine
+
+log = logging.getLogger(__name__)
 
 CACHED_TENSORS = 512  # about 350 MB at full size
 
+# The preview is one fine window of the decoder. On the turbo schedule, the two levels of noise leave 5 and 7 steps.
+REVISION = Revision(window_frames=384, prefix_frames=50, guard_frames=75, preview_frames=44, noise_small=0.83, noise_large=0.95)
+REVISION_DURATION_S = 120  # what its prompts say. Told the window's own length, the model would bring the piece to an end.
+
 
 class AceBackend(Backend):
-  """Composes each section as a repaint of what follows its prefix, and decodes the part that is to be heard."""
+  """Composes each section as a repaint of what follows its prefix, or revises a draft, and decodes what is to be heard."""
 
-  geometry = GEOMETRY
+  geometry = msgspec.structs.replace(GEOMETRY, long_window_frames=(1700, 2200), revision=REVISION, blends=True)
 
-  def __init__(self, engine: "Engine"):
+  def __init__(self, engine: "Engine", library: AdapterLibrary | None = None):
     self._engine = engine
+    self._library = library or AdapterLibrary(engine.choice, None, engine.checkpoint.dit.shapes)
+    self._merged: tuple[str, float] | None = self._library.resolve(None, None)  # None in the middle of a switch
+    self._previewed: tuple[Compose, Floats] | None = None  # a request, and its latents
     self._conditions = CachedConditions(engine, GEOMETRY)
-    self._warmed: set[tuple[int, int]] = set()
+    self._warmed: set[tuple[int, int, bool]] = set()
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats:
     """Load and compile all that a run will need, and return its timbre."""
@@ -49,20 +61,30 @@ class AceBackend(Backend):
     self._conditions.use(identity)
 
     timbre = identity.rows["timbre"] if identity else self._conditions.timbre(hello.reference, progress)
-    opening = self._conditions.condition(
-      hello.prompt, "text2music", GEOMETRY.opening_frames, timbre, lambda _: progress("loading")
+    [opening] = self._conditions.conditions(
+      hello.prompt, ["text2music"], GEOMETRY.opening_frames / FRAME_RATE, timbre, lambda _: progress("loading")
     )
     if hello.paced:  # Steering must know how long a new caption takes, and the first pass is all compiling.
       ids = self._engine.tokenizer.caption_ids(hello.prompt, "repaint", GEOMETRY.opening_frames / FRAME_RATE)
-      for stage in ("loading", "preparing"):
-        progress(stage)
-        self._engine.encoders.text_rows([ids])
+      progress("loading")
+      self._engine.encoders.text_rows([ids])
+      self._engine.encoders.warm_text()
+      progress("preparing")
+      self._engine.encoders.text_rows([ids])
 
     # Later windows hold half as many lines again as the opening, and some lines are longer.
     max_rows = len(opening) + hello.paced * len(self._engine.tokenizer.lyric_ids(hello.prompt))
     for frames, rows in itertools.product(GEOMETRY.window_frames, (len(opening), max_rows)):
       self._warm(frames, rows, progress)
+    if hello.paced:
+      self._warm(REVISION.window_frames, len(opening), progress, blended=True)
+      if self._engine.ops.device != "CPU":  # A CPU's kernels take any length, so there a new one compiles nothing.
+        for frames in self.geometry.long_window_frames:
+          self._warm(frames, max_rows, progress)
     return timbre
+
+  def adapters(self) -> tuple[str, ...]:
+    return self._library.names
 
   def plan(self, prompt: Prompt, seed: int, progress: Progress) -> Prompt | None:
     """Let the planner choose the tempo and key. Only a trained one that is on this machine is asked: none is downloaded."""
@@ -76,22 +98,20 @@ class AceBackend(Backend):
       planned = planner.describe(prompt, seed, lambda *_: progress("loading"), enrich=False)
     return msgspec.structs.replace(prompt, bpm=planned.bpm, keyscale=planned.keyscale)
 
+  def preview(self, request: Compose, progress: Progress) -> Floats:
+    latents = self._sample(request, progress)
+    self._previewed = request, latents
+    start = 0 if request.prefix is None else len(request.prefix)
+    return np.concatenate(list(self._engine.decode(latents, start, start + request.preview_frames)))
+
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
     """The latents and the PCM of one section."""
-    prefix = request.prefix if request.source is None else self._engine.encode(request.source, lambda *_: progress("loading"))
-    task: Task = "text2music" if prefix is None else "repaint"
-    timbre = self._conditions.timbre(None, progress) if request.timbre is None else request.timbre
-    condition = self._conditions.condition(request.prompt, task, request.window_frames, timbre, progress)
-    self._warm(request.window_frames, len(condition), progress)  # Only with lyrics can a new caption spill into another bucket.
-
-    progress("composing")
-    window = self._engine.compose(
-      condition, request.window_frames, request.seed, source=prefix, on_step=lambda *_: progress("composing")
-    )
-    latents = window[: request.kept_frames]
+    previewed, self._previewed = self._previewed, None
+    latents = previewed[1] if previewed and previewed[0] is request else self._sample(request, progress)
 
     start, stop = request.span(GEOMETRY)
     blocks = []
+    progress("composing")
     for block in self._engine.decode(latents, start, stop):
       blocks.append(block)
       progress("composing")
@@ -106,13 +126,59 @@ class AceBackend(Backend):
 
     return resident_bytes()
 
-  def _warm(self, frames: int, condition_rows: int, progress: Progress) -> None:
+  def _sample(self, request: Compose, progress: Progress) -> Floats:
+    """The window's latents, up to its guard."""
+
+    def on_step(*_: object) -> None:
+      progress("composing")
+
+    engine, frames = self._engine, request.window_frames
+    self._use_adapter(request, progress)
+    prefix = request.prefix if request.source is None else engine.encode(request.source, lambda *_: progress("loading"))
+    if prefix is not None and request.draft is not None:
+      cover, free = self._conditioning(request, ["cover", "text2music"], REVISION_DURATION_S, progress)
+      source = looped(np.concatenate([prefix, request.draft]), frames)
+      window = engine.revise(source, request.noise, request.seed, cover=cover, free=free, on_step=on_step)
+      window[: len(prefix)] = prefix
+    else:
+      task: Task = "text2music" if prefix is None else "repaint"
+      [(condition, blend)] = self._conditioning(request, [task], frames / FRAME_RATE, progress)
+      window = engine.compose(condition, frames, request.seed, source=prefix, blend=blend, on_step=on_step)
+    return window[: request.kept_frames]
+
+  def _conditioning(self, request: Compose, tasks: list[Task], duration_s: float, progress: Progress) -> list["Conditioning"]:
+    """The request's conditioning for each task, with the DiT ready to compose on it."""
+    timbre = self._conditions.timbre(None, progress) if request.timbre is None else request.timbre
+    weight = request.weight if request.blend else 0.0
+    prompts = [prompt for prompt, share in ((request.prompt, 1 - weight), (request.blend, weight)) if prompt and share]
+    first, *others = (self._conditions.conditions(prompt, tasks, duration_s, timbre, progress) for prompt in prompts)
+
+    for condition in itertools.chain(first, *others):  # Only with lyrics can a new caption spill into another bucket.
+      self._warm(request.window_frames, len(condition), progress, blended=bool(others) or request.draft is not None)
+    progress("composing")
+    return [(condition, Blend(others[0][i], weight) if others else None) for i, condition in enumerate(first)]
+
+  def _use_adapter(self, request: Compose, progress: Progress) -> None:
+    wanted = self._library.resolve(request.adapter, request.adapter_scale)
+    if wanted == self._merged:
+      return
+    progress("preparing")
+    try:
+      adapter = self._library.read(*wanted)
+    except BadInput as error:  # Its file has gone or changed, which is no reason for the music to stop.
+      log.warning("The music goes on without the adapter %r. %s", wanted[0], error)
+      adapter = None
+    self._merged = None
+    self._engine.switch_adapter(adapter, lambda: progress("preparing"))
+    self._merged = wanted
+
+  def _warm(self, frames: int, condition_rows: int, progress: Progress, *, blended: bool = False) -> None:
     from ace_tiny.engine.denoiser import CONDITION_STEP
 
-    shape = frames, math.ceil(condition_rows / CONDITION_STEP)
+    shape = frames, math.ceil(condition_rows / CONDITION_STEP), blended
     if shape not in self._warmed:
       progress("loading")
-      self._engine.warm([frames], condition_rows)
+      self._engine.warm([frames], condition_rows, blended=blended)
       self._warmed.add(shape)
 
 
@@ -163,10 +229,11 @@ class CachedConditions:
     rows = dict(zip([*captions, *lyrics], text_rows + lyric_rows, strict=True))
     return Identity(prompt, roles, self._engine.checkpoint.fingerprint, rows | {"timbre": self.timbre(reference, progress)})
 
-  def condition(self, prompt: Prompt, task: Task, frames: int, timbre: Floats, progress: Progress) -> Floats:
-    caption_ids = self._engine.tokenizer.caption_ids(prompt, task, frames / FRAME_RATE)
+  def conditions(self, prompt: Prompt, tasks: list[Task], duration_s: float, timbre: Floats, progress: Progress) -> list[Floats]:
+    """The prompt's condition for each task."""
+    captions = [self._engine.tokenizer.caption_ids(prompt, task, duration_s) for task in tasks]
     lyric_ids = self._engine.tokenizer.lyric_ids(prompt)
-    return self._builder.build(lyric_ids, timbre, [caption_ids], lambda *_: progress("preparing"))[0]
+    return self._builder.build(lyric_ids, timbre, captions, lambda *_: progress("preparing"))
 
   def timbre(self, reference: Floats | None, progress: Progress) -> Floats:
     return self._builder.rows("timbre", [reference], lambda *_: progress("loading"))[0]
@@ -202,6 +269,8 @@ def _lyric_prompts(prompt: Prompt, roles: dict[str, str]) -> dict[str, Prompt]:
 
 def fetch(spec: BackendSpec) -> str:
   """Download the weights if need be, and return their fingerprint."""
+  if spec.adapters:
+    entries(Path(spec.adapters))
   checkpoint = locate.locate(spec.choice)
   adapter = chosen_adapter(spec.choice, checkpoint.dit.shapes)
   return f"{checkpoint.fingerprint} {adapter.fingerprint} {adapter.strength}" if adapter else checkpoint.fingerprint
@@ -211,4 +280,6 @@ def load(spec: BackendSpec) -> AceBackend:
   from ace_tiny.engine.engine import Engine
 
   locate.log.setLevel(logging.ERROR)  # `fetch` has given its warnings.
-  return AceBackend(Engine(locate.locate(spec.choice), spec.choice))
+  checkpoint = locate.locate(spec.choice)
+  library = AdapterLibrary(spec.choice, spec.adapters, checkpoint.dit.shapes)
+  return AceBackend(Engine(checkpoint, spec.choice, library.weight_names), library)

@@ -17,18 +17,35 @@ from composer.worker.service import Deadlines, WorkerService
 
 WARM_UP_PROMPT = Prompt("warm synthwave, night drive, verse, steady groove, medium energy")
 
+adapters_option = click.option(
+  "--adapters",
+  type=click.Path(exists=True, file_okay=False, resolve_path=True),
+  metavar="DIR",
+  help="A folder of adapters that `steer --adapter NAME` may switch to.",
+)
+yield_to_option = click.option(
+  "--yield-to",
+  type=click.Path(dir_okay=False, resolve_path=True),
+  metavar="FILE",
+  help="Pause between steps while another process holds a lock (flock) on this file.",
+)
+
 
 @click.command()
 @click.option("--bind", required=True, metavar="ADDR", help="A socket path, or tcp://HOST:PORT.")
 @composer_option
 @curve_key_option
+@adapters_option
+@yield_to_option
 @model_options()
-def worker(bind: str, composer: str, curve_key: Path | None, choice: ModelChoice) -> None:
+def worker(
+  bind: str, composer: str, curve_key: Path | None, adapters: str | None, yield_to: str | None, choice: ModelChoice
+) -> None:
   """Keep the model warm, for `play --worker ADDR`."""
   address = parse_address(bind, encrypted=curve_key is not None)
-  backend = BackendSpec(BACKENDS[composer], choice)
+  backend = BackendSpec(BACKENDS[composer], choice, adapters=adapters)
   signal.signal(signal.SIGTERM, signal.default_int_handler)
   with Server(address, ToWorker, read_key(curve_key, make=True) if curve_key else None) as server:
     backend.fetch()
     with contextlib.suppress(KeyboardInterrupt):
-      WorkerService(server, backend.load, Deadlines()).run(warm_up=Hello(prompt=WARM_UP_PROMPT, paced=True))
+      WorkerService(server, backend.load, Deadlines(), yield_to).run(warm_up=Hello(prompt=WARM_UP_PROMPT, paced=True))

@@ -18,4 +18,4 @@ if __name__ == "__main__":
   end_with_parent()
   spec = read_spec(WorkerSpec)
   with Server(spec.address, ToWorker) as server:
-    WorkerService(server, lambda: load(spec), spec.deadlines).run()
+    WorkerService(server, lambda: load(spec), spec.deadlines, spec.backend.yield_to).run()

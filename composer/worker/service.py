@@ -4,11 +4,13 @@ The main thread computes. A second thread owns the socket, so the worker answers
 """
 
 import logging
+import math
 import os
 import queue
 import resource
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,14 +22,30 @@ from ace_tiny.checkpoint import tokenizer
 from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import WarningCollector, collect_warnings
-from ace_tiny.units import CHANNELS
+from ace_tiny.units import CHANNELS, Floats
 from composer.backends.base import Backend, BackendSpec, Stage, prepare_backend
 from composer.protocol.sockets import Server, Wakeup
 from composer.protocol.wire import Message, Refused
-from composer.protocol.worker import Bye, Compose, Geometry, Heartbeat, Hello, Ping, Ready, Section, Timing, ToWorker
+from composer.protocol.worker import (
+  Bye,
+  Cancel,
+  Compose,
+  Geometry,
+  Heartbeat,
+  Hello,
+  Ping,
+  Preview,
+  Ready,
+  Section,
+  Timing,
+  ToWorker,
+)
+from composer.worker.yielding import is_locked
 
 HUNG = 3  # the exit code of a worker that missed its own deadline
 CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim on the worker.
+YIELD_POLL_S = 0.005
+SENT_WARNINGS = (tokenizer.__name__, "composer.backends.ace", "composer.backends.adapter_library")  # by logger
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +77,14 @@ class StageTimer:
     self._record_lap()
     self._running = stage, self._clock()
 
+  def so_far(self) -> Timing:
+    """The request's timing up to the last `begin`."""
+    return Timing(self._spent_s["composing"], self._spent_s["preparing"], self._step_s)
+
   def stop(self, *, whole: bool) -> Timing:
     """End a request. Only a whole section has shown every kind of step, so only that one tightens the deadline."""
     self._record_lap()
-    timing = Timing(self._spent_s["composing"], self._spent_s["preparing"], self._step_s)
+    timing = self.so_far()
     if whole:
       self._longest_step_s = max(self._longest_step_s, self._step_s)
 
@@ -99,7 +121,7 @@ class WorkerSpec(msgspec.Struct, frozen=True):
 
 
 class RequestCancelled(Exception):
-  """A newer request has replaced the one that is being composed."""
+  """The daemon has replaced or abandoned the request that is being composed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +139,10 @@ class WorkerJob:
 class WorkerService:
   """Serves one daemon at a time, and of its requests only the newest."""
 
-  def __init__(self, server: Server, load: Callable[[], Backend], deadlines: Deadlines):
+  def __init__(self, server: Server, load: Callable[[], Backend], deadlines: Deadlines, yield_to: str | None = None):
+    """No step starts while another process holds a lock on the file `yield_to`."""
     self._server = server
+    self._yield_to = yield_to
     self._load = load
     self._timer = StageTimer(deadlines)
     self._backend: Backend | None = None
@@ -132,8 +156,8 @@ class WorkerService:
 
   def run(self, warm_up: Hello | None = None) -> None:
     """Serve until interrupted."""
-    # What is cut from a prompt is told with the next reply and not logged here, since its author may be at another host.
-    with collect_warnings(tokenizer.__name__, also_log=False) as warnings:
+    # A cut prompt or a missing adapter is told with the next reply and not logged here, since the listener may be elsewhere.
+    with collect_warnings(*SENT_WARNINGS, also_log=False) as warnings:
       listener = threading.Thread(target=self._listen, args=[warnings], daemon=True)
       listener.start()
       try:
@@ -160,22 +184,31 @@ class WorkerService:
     except Failure as error:
       self._timer.stop(whole=False)
       reply = Refused(error.worded(as_flag), isinstance(error, BadInput))
+    self._reply(job, reply)
+
+  def _reply(self, job: WorkerJob, reply: Message) -> None:
     self._replies.put((job, reply))
     self._wakeup.set()
 
   def _compute(self, job: WorkerJob) -> Message:
     def progress(stage: Stage) -> None:
-      if isinstance(job.request, Compose) and self._current is not job:
-        raise RequestCancelled
-      self._timer.begin(stage)
+      while not (isinstance(job.request, Compose) and self._current is not job):
+        self._timer.begin(stage)  # Waiting for the lock counts as work, so the daemon plans for it, and never as a hang.
+        if not (self._yield_to and is_locked(self._yield_to)):
+          return
+        time.sleep(YIELD_POLL_S)
+      raise RequestCancelled
 
     progress("loading")
     backend = self._backend = self._backend or self._load()
     _validate(job.request, backend.geometry)
     if isinstance(job.request, Hello):
       ready = prepare_backend(backend, job.request, progress)
-      return msgspec.structs.replace(ready, prepare_s=self._timer.stop(whole=False).prepare_s)
+      return msgspec.structs.replace(ready, prepare_s=self._timer.stop(whole=False).prepare_s, cancels=True)
 
+    if job.request.preview_frames and (pcm := backend.preview(job.request, progress)) is not None:
+      self._timer.begin("composing")
+      self._reply(job, Preview(serial=job.serial, pcm=pcm, timing=self._timer.so_far()))
     state, pcm = backend.compose(job.request, progress)
     timing = self._timer.stop(whole=True)
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -192,7 +225,8 @@ class WorkerService:
           if isinstance(reply, Ready | Section):
             reply = msgspec.structs.replace(reply, warnings=warnings.take(as_flag))
           self._server.send(job.peer, reply)
-          self._current = None
+          if not isinstance(reply, Preview):
+            self._current = None
 
       for peer, message in self._server.receive():
         self._handle(peer, message)
@@ -219,6 +253,8 @@ class WorkerService:
         self._server.send(peer, Refused("The worker is serving another `play`. Stop that one, or start another worker.", False))
       case Compose():
         self._server.send(peer, Heartbeat(message.serial, lost=True))
+      case Cancel(cancelled) if owns and self._current and self._current.serial == cancelled != 0:
+        self._current = None
       case Bye() if owns:
         self._owner = self._current = None
 
@@ -228,16 +264,40 @@ def _validate(request: Hello | Compose, geometry: Geometry) -> None:
   if isinstance(request, Hello):
     arrays = {"reference": (request.reference, CHANNELS, geometry.frame_samples, np.inf)}
   else:
-    if request.window_frames not in geometry.window_frames:
-      raise BadInput(f"A window of {request.window_frames} frames is not one of {geometry.window_frames}.")
-    if request.guard_frames > geometry.guard_frames:
-      raise BadInput(f"A guard of {request.guard_frames} frames is too long. Use at most {geometry.guard_frames}.")
+    _validate_window(request, geometry)
+    if request.blend and not geometry.blends:
+      raise BadInput("This back end cannot blend prompts. Send one alone.")
+    if not math.isfinite(request.adapter_scale or 0):
+      raise BadInput(f"An adapter's scale of {request.adapter_scale} is not a finite number. Use 1 for its full effect.")
     min_frames = 1 if request.opening else geometry.lag_frames + 1
     arrays = {
       "prefix": (request.prefix, geometry.state_width, min_frames, geometry.prefix_frames),
+      "draft": (request.draft, geometry.state_width, 1, request.window_frames - _rows(request.prefix)),
       "source": (request.source, CHANNELS, geometry.frame_samples, geometry.prefix_frames * geometry.frame_samples),
     }
 
   for name, (array, width, min_rows, max_rows) in arrays.items():
     if array is not None and not (array.shape[1] == width and min_rows <= len(array) <= max_rows and np.isfinite(array).all()):
       raise BadInput(f"The {name} has the shape {array.shape}. It must have {min_rows} to {max_rows} finite rows of {width}.")
+
+
+def _validate_window(request: Compose, geometry: Geometry) -> None:
+  windows, max_guard, max_preview = (*geometry.window_frames, *geometry.long_window_frames), geometry.guard_frames, 0
+  if request.draft is not None:
+    if not (revision := geometry.revision):
+      raise BadInput("This back end cannot revise a draft. Leave the draft out.")
+    if request.prefix is None or request.source is not None or request.opening or request.final:
+      raise BadInput("A revision needs a prefix, and can have no source and be no opening or final section.")
+    windows, max_guard, max_preview = (revision.window_frames,), revision.guard_frames, revision.preview_frames
+
+  if request.window_frames not in windows:
+    raise BadInput(f"A window of {request.window_frames} frames is not one of {windows}.")
+  if request.guard_frames > max_guard:
+    raise BadInput(f"A guard of {request.guard_frames} frames is too long. Use at most {max_guard}.")
+  max_preview = max(0, min(max_preview, request.kept_frames - _rows(request.prefix)))
+  if request.preview_frames > max_preview:
+    raise BadInput(f"A preview of {request.preview_frames} frames is too long. Use at most {max_preview}.")
+
+
+def _rows(array: Floats | None) -> int:
+  return 0 if array is None else len(array)

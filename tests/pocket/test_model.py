@@ -16,11 +16,13 @@ from ace_tiny.api import engine_of
 from ace_tiny.audio.files import read_audio
 from ace_tiny.checkpoint.locate import POCKET_FOLDER
 from ace_tiny.prompt import Prompt
+from composer.backends.ace import REVISION, AceBackend
 from composer.music.roles import ROLES, with_role
+from composer.protocol.worker import Compose
 from pocket.captions import PromptControls
 from pocket.music import Arrangement, Song, render, sketch
 from pocket.styles import STYLES
-from pocket.vae import CHANNEL, CHORD_PITCHES, CLOCKS
+from pocket.vae import CHANNEL, CHORD_PITCHES, CLOCKS, DRUM_OFFSETS, PITCHES
 from tests.composer.rig import RATE, levels_db
 from tests.material import rel_rmse
 
@@ -98,6 +100,43 @@ def test_a_cover_keeps_the_chords_in_another_style(model):
   chords = sketch(SONG, BEATS_F, "D major")[:, keys] > 0
   energy = np.square(track.latents[:, keys])
   assert energy[chords].sum() > 0.8 * energy.sum() and energy.sum() > 5 * np.square(track.latents[:, strings]).sum()
+
+
+def test_a_revision_changes_the_style_at_once_by_its_weight_and_keeps_the_beat(model):
+  backend, start = AceBackend(engine_of(model)), REVISION.prefix_frames
+  ambient = render(SONG, BEATS_F, lambda _: Arrangement(STYLES["ambient"], "plain", "D major"))
+  rock = render(SONG, BEATS_F, lambda _: Arrangement(STYLES["rock"], "plain", "D major"))
+  groups = [[channel for (name, _), channel in CHANNEL.items() if name == group] for group in (*PITCHES, *DRUM_OFFSETS)]
+
+  def share_of_ambient(latents, frames):
+    old, new, got = (
+      np.array([np.linalg.norm(x[:frames, at]) for at in groups]) for x in (rock[start:], ambient[start:], latents)
+    )
+    return (got - old) @ (new - old) / np.square(new - old).sum()
+
+  shares = []
+  for weight in (0, 0.3, 0.6, 1):
+    request = Compose(
+      serial=1,
+      prompt=Prompt("rock", bpm=100),
+      blend=Prompt("ambient", bpm=100),
+      weight=weight,
+      seed=1,
+      window_frames=REVISION.window_frames,
+      guard_frames=REVISION.guard_frames,
+      prefix=rock[:start],
+      draft=rock[start:320],
+      noise=REVISION.noise_large,
+      preview_frames=REVISION.preview_frames,
+    )
+    preview = backend.preview(request, lambda _: None)
+    state, pcm = backend.compose(request, lambda _: None)
+    kept, new = np.split(state, [backend.geometry.lag_frames])
+    assert np.array_equal(kept, rock[start - len(kept) : start])
+    assert rel_rmse(preview, pcm[len(kept) * 1920 :][: REVISION.preview_frames * 1920]) < 0.03
+    assert np.corrcoef(new[:, -2:].ravel(), rock[start:][: len(new), -2:].ravel())[0, 1] > 0.95  # the clock of the beat
+    shares.append(share_of_ambient(new, len(new)))
+  assert shares[0] < 0.1 < np.diff(shares).min() and min(shares[-1], share_of_ambient(new, 12)) > 0.75
 
 
 def test_the_readmes_first_command_writes_music(tmp_path):

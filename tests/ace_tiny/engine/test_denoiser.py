@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ace_tiny.engine.dit_input import MIN_FRAMES, build_input
+from ace_tiny.engine.dit_input import MIN_FRAMES, Blend, build_input, looped
 from ace_tiny.kernels import internals
 from ace_tiny.prompt import Prompt
 from ace_tiny.sampling.noise import philox_noise
@@ -43,3 +43,17 @@ def test_a_short_source_is_lengthened_with_silence_and_its_region_is_marked(hide
   assert inputs.context.shape == (MIN_FRAMES, 128)
   assert inputs.context[:11, 0].tolist() == [7, 7, *[0 if hide_region else 7] * 3, 7, 7, 7, 7, 7, 0]
   assert np.flatnonzero(inputs.context[:, 64]).tolist() == np.flatnonzero(inputs.repaint.kept() == 0).tolist() == [2, 3, 4]
+
+
+def test_a_blend_weighs_the_velocities_of_its_two_conditions(engine):
+  calm, loud = (engine.condition(Prompt(caption), "text2music", 6) for caption in ("calm", "loud drums and brass"))
+  inputs, noise = build_input(engine.checkpoint.silence, calm, 150, blend=Blend(loud, 0.3)), philox_noise(2, 150)
+  first, second = (engine.denoiser.velocity(noise, inputs.context, condition, 1.0) for condition in (calm, loud))
+  velocity = noise - engine.denoiser.sample(inputs, noise, Sampling(1))
+  assert rel_rmse(velocity, 0.7 * first + 0.3 * second) < 1e-5 < 1e-3 < rel_rmse(velocity, first)
+
+
+def test_short_latents_are_looped_where_they_repeat():
+  endless = np.tile(philox_noise(1, 37), (11, 1))
+  assert np.array_equal(looped(endless[:100], 384), endless[:384]) and np.array_equal(looped(endless, 384), endless[:384])
+  assert np.array_equal(looped(endless[:37], 384), endless[:384])

@@ -1,11 +1,20 @@
-import numpy as np
+import contextlib
+import fcntl
+import time
+from pathlib import Path
 
+import msgspec
+import numpy as np
+import pytest
+
+from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.child_process import ChildProcess
-from composer.backends.base import BackendSpec
+from composer.backends.ace import AceBackend
+from composer.backends.base import GEOMETRY, BackendSpec
 from composer.protocol.sockets import Peer
-from composer.protocol.worker import Compose, FromWorker, Heartbeat, Hello, Ping, Ready
-from composer.worker.service import Deadlines, StageTimer, WorkerSpec
+from composer.protocol.worker import Cancel, Compose, FromWorker, Heartbeat, Hello, Ping, Ready
+from composer.worker.service import Deadlines, StageTimer, WorkerSpec, _validate
 from tests.composer.rig import TONE_BACKEND, until
 
 
@@ -26,8 +35,49 @@ def test_the_deadline_follows_the_speed_of_the_machine():
   assert [overdue_after("composing", 95), overdue_after("composing", 97), overdue_after("loading", 901)] == [False, True, True]
 
 
-def test_a_worker_refuses_bad_requests_and_answers_only_the_last_of_a_burst(runtime):
-  spec = WorkerSpec(f"ipc://{runtime}/w", BackendSpec(TONE_BACKEND.module, options={"rtf": 0.03}), Deadlines())
+ROWS = np.zeros((400, 64), np.float32)
+REVISION = Compose(serial=1, prompt=Prompt("x"), seed=0, window_frames=384, prefix=ROWS[:50], draft=ROWS[:334], preview_frames=44)
+
+
+@pytest.mark.parametrize(
+  ("change", "words"),
+  [
+    ({"draft": ROWS[:335]}, "draft has the shape"),
+    ({"draft": ROWS[:9] + np.inf}, "draft has the shape"),
+    ({"draft": None}, "not one of"),
+    ({"window_frames": 700}, "not one of"),
+    ({"prefix": None}, "needs a prefix"),
+    ({"final": True}, "needs a prefix"),
+    ({"guard_frames": 200}, "guard"),
+    ({"prefix": ROWS[:300], "guard_frames": 75}, "preview"),
+    ({"adapter_scale": np.nan}, "finite"),
+  ],
+)
+def test_a_bad_revision_is_refused(change, words):
+  _validate(REVISION, AceBackend.geometry)
+  with pytest.raises(BadInput, match=words):
+    _validate(msgspec.structs.replace(REVISION, **change), AceBackend.geometry)
+
+
+def test_a_back_end_is_given_only_what_its_geometry_offers():
+  plain = Compose(serial=1, prompt=Prompt("x"), seed=0, window_frames=700)
+  for change in ({"blend": Prompt("y")}, {"window_frames": 2200}, msgspec.structs.asdict(REVISION)):
+    _validate(request := msgspec.structs.replace(plain, **change), AceBackend.geometry)
+    with pytest.raises(BadInput):
+      _validate(request, GEOMETRY)
+
+
+@contextlib.contextmanager
+def locked(path):
+  with path.open("w") as file:
+    fcntl.flock(file, fcntl.LOCK_EX)
+    yield
+
+
+def test_a_worker_refuses_bad_requests_answers_only_the_last_of_a_burst_and_yields_to_a_lock(runtime):
+  lock = Path(runtime, "gpu.lock")
+  backend = BackendSpec(TONE_BACKEND.module, options={"rtf": 0.003}, yield_to=str(lock))
+  spec = WorkerSpec(f"ipc://{runtime}/w", backend, Deadlines())
   worker = ChildProcess("composer.worker", spec)
 
   def answer(*messages):
@@ -46,7 +96,14 @@ def test_a_worker_refuses_bad_requests_and_answers_only_the_last_of_a_burst(runt
       assert "not one of" in answer(compose(2, 10**9)).message
       for prefix in (np.zeros((300, 4)), np.zeros((3, 3)), np.full((300, 3), np.nan)):
         assert "prefix" in answer(compose(3, prefix=prefix.astype(np.float32))).message
-      assert answer(*map(compose, range(4, 9))).serial == 8
+      with locked(lock):
+        assert not answer(*map(compose, range(4, 9)), Cancel(7), Ping(8)).lost
+        time.sleep(0.4)  # long enough to compose it three times
+        assert answer(Ping(8)) == Heartbeat(8, lost=False)
+      assert answer().serial == 8
+      with locked(lock):
+        assert answer(compose(9), Cancel(9), Ping(9)).lost
+      time.sleep(0.4)
       assert [answer(Ping(None)).lost, answer(Ping(8)).lost] == [False, True]
   finally:
     worker.end(5)
