@@ -73,6 +73,7 @@ class Denoiser:
     self._euler_graph = w.ops.capture(self._euler_step)
     self._time = functools.lru_cache(maxsize=256)(lambda t: self.dit.time(t, t))
     self._timesteps = functools.lru_cache(maxsize=4)(self._upload)
+    self._positions = functools.lru_cache(maxsize=8)(functools.partial(Positions.of, w.ops, config))
 
   def sample(
     self,
@@ -129,7 +130,7 @@ class Denoiser:
     project_kv = self._project_kv[slot]
     cross_kv = CrossKV(project_kv(padded(ops, condition, condition_rows)), ops.tensor(np.array([len(condition)], np.int32)))
     context_FX = padded(ops, context, rows * self._config.patch_size)
-    return StepInputs(context_FX, Positions.of(ops, self._config, rows, tokens), cross_kv)
+    return StepInputs(context_FX, self._positions(rows, tokens), cross_kv)
 
   def _sample_on_device(self, inputs: DitInput, noise: Floats, steps: tuple[Step, ...], on_step: OnStep | None) -> Floats:
     """Plain Euler. All that its graph reads is on the device before the first step."""

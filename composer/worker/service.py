@@ -22,6 +22,7 @@ from ace_tiny.checkpoint import tokenizer
 from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import WarningCollector, collect_warnings
+from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 from ace_tiny.units import CHANNELS, Floats
 from composer.backends.base import Backend, BackendSpec, Stage, prepare_backend
 from composer.protocol.sockets import Server, Wakeup
@@ -43,6 +44,7 @@ from composer.protocol.worker import (
 from composer.worker.yielding import is_locked
 
 HUNG = 3  # the exit code of a worker that missed its own deadline
+LOST = 4  # and of one whose device has gone
 CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim on the worker.
 YIELD_POLL_S = 0.005
 SENT_WARNINGS = (tokenizer.__name__, "composer.backends.ace", "composer.backends.adapter_library")  # by logger
@@ -181,6 +183,9 @@ class WorkerService:
     except RequestCancelled:
       self._timer.stop(whole=False)
       return
+    except DeviceLost as error:
+      log.error("%s", error)
+      os._exit(HUNG if isinstance(error, DeviceHung) else LOST)  # Only a new process can open the device again.
     except Failure as error:
       self._timer.stop(whole=False)
       reply = Refused(error.worded(as_flag), isinstance(error, BadInput))

@@ -137,11 +137,10 @@ def played_piece(run: RunHistory, features: Features, spoilt: Container[int]) ->
   """The piece that a run played. The sections with `spoilt` serial numbers are excused."""
   requests = {request.serial: request.prompt for request in run.of(events.Requested)}
   kept = surviving_splices(run)
+  prompts = [each.prompt or requests[each.serial] for each in kept]
   sections = [
-    PlayedSection(
-      run.output_sample(each.at_sample) / SAMPLE_RATE, each.caption, requests[each.serial].bpm, requests[each.serial].keyscale
-    )
-    for each in kept
+    PlayedSection(run.output_sample(each.at_sample) / SAMPLE_RATE, each.caption, prompt.bpm, prompt.keyscale)
+    for each, prompt in zip(kept, prompts, strict=True)
   ]
   excused = _excused(run) + [
     (section.start_s, section.start_s + each.samples / SAMPLE_RATE)
