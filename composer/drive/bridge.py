@@ -1,17 +1,26 @@
 """Converts openpilot's messages to readings. Run with openpilot's own Python, it prints them as JSON Lines.
 
-It only subscribes. It imports nothing of ace-tiny, so this one file is all that the car needs. Forks change the schema, so any
-field may be absent.
+It only reads, and openpilot cannot tell that it is there. It imports nothing of ace-tiny, so this one file is all that the car
+needs. Forks change the schema, so any field may be absent.
 """
 
+import contextlib
 import importlib
 import json
 import math
+import os
+import time
+from pathlib import Path
 from typing import Any
 
 ALERT_SERVICES = ("selfdriveState", "controlsState")  # The alert moved from the second to the first.
 PLAN_SERVICES = ("modelV2", "drivingModelData", "lateralPlan", "lateralPlanDEPRECATED")  # each has held the lane change
 SERVICES = ("carState", "carParams", "navInstruction", "navRoute", *ALERT_SERVICES, *PLAN_SERVICES)
+
+QUEUE_STEMS = ("/dev/shm/msgq_", "/dev/shm/")  # the second before 2026
+MIN_QUEUE_BYTES = 4096
+NEXT_LAP = -1  # in place of a message's length
+POLL_S = 0.02
 
 STEER_RATIO, WHEELBASE_M = 15.0, 2.7  # of a middling car
 UNDERSTEER = 0.0015  # for each (m/s)²
@@ -108,20 +117,86 @@ class OpenpilotTranslator:
     self._route_ends = ends
 
 
+class QueueReader:
+  """Reads one service's queue in shared memory, without subscribing to it.
+
+  msgq gives each subscriber one of a queue's 15 slots, and does not take it back when the subscriber exits. When they run out it
+  evicts every reader, openpilot's too, so each restart of a subscriber is a risk. This opens the file read-only instead.
+
+  The file is a header and then a ring of messages, each after its length and padded to 8 bytes.
+  """
+
+  def __init__(self, service: str):
+    prefix = os.environ.get("OPENPILOT_PREFIX")
+    self._paths = [Path(f"{stem}{prefix}/{service}" if prefix else stem + service) for stem in QUEUE_STEMS]
+    self._queue: tuple[int, int] | None = None  # the inode and size of the file that `_read_to` is about
+    self._read_to = 0, 0  # laps of the ring, and an offset in it
+
+  def latest(self) -> bytes | None:
+    """Returns the newest message since the last call, if there is one."""
+    for path in self._paths:
+      with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        return self._latest(file.fileno())
+    return None
+
+  def _latest(self, file: int) -> bytes | None:
+    stat = os.fstat(file)
+    if stat.st_size < MIN_QUEUE_BYTES:  # Its publisher is only now making it.
+      return None
+    ring_start = _header_bytes(stat.st_size)
+    ring_bytes = stat.st_size - ring_start
+    start, end = self._read_to, _write_position(file)
+    is_known = self._queue == (stat.st_ino, stat.st_size)
+    self._queue, self._read_to = (stat.st_ino, stat.st_size), end
+
+    def ahead(position: tuple[int, int]) -> int:
+      return (position[0] - start[0]) * ring_bytes + position[1] - start[1]
+
+    # A message takes at most a third of the ring, so within half of it the publisher cannot be writing over what is read here.
+    if not (is_known and 0 < ahead(end) < ring_bytes // 2):
+      return None
+    (lap, offset), newest = start, None
+    while (lap, offset) < end:
+      length = int.from_bytes(os.pread(file, 8, ring_start + offset), "little", signed=True)
+      if length == NEXT_LAP:
+        lap, offset = lap + 1, 0
+      elif 0 < length < ring_bytes - offset:
+        newest = length, ring_start + offset + 8
+        offset += (8 + length + 7) & -8
+      else:
+        return None
+    message = os.pread(file, *newest) if newest else None
+    return message if (lap, offset) == end and ahead(_write_position(file)) < ring_bytes // 2 else None
+
+
+def _header_bytes(file_bytes: int) -> int:
+  """The header is three words, and three more for each slot. Releases differ in their slots, but a ring is always whole KiB."""
+  for size in range(file_bytes % 1024, 3 * 1024, 1024):
+    if size > 24 and size % 24 == 0:
+      return size
+  raise SystemExit(f"A message queue of {file_bytes} bytes has a layout that this bridge does not know. It needs a later one.")
+
+
+def _write_position(file: int) -> tuple[int, int]:
+  return divmod(int.from_bytes(os.pread(file, 8, 8), "little"), 1 << 32)
+
+
 def main() -> None:
-  """Prints a reading for each of openpilot's messages, until interrupted."""
+  """Prints a reading for each service's newest message, until interrupted."""
   try:
     messaging = importlib.import_module("openpilot.cereal.messaging")
   except ImportError:
     messaging = importlib.import_module("cereal.messaging")
-  services = [service for service in SERVICES if service in messaging.SERVICE_LIST]
-  master, translator = messaging.SubMaster(services), OpenpilotTranslator()
+  readers = {service: QueueReader(service) for service in SERVICES if service in messaging.SERVICE_LIST}
+  translator = OpenpilotTranslator()
 
   while True:
-    master.update(1000)
-    for service in services:
-      if master.updated[service] and (fields := translator.fields(service, master[service], master.valid[service])):
-        print(json.dumps({"t": master.logMonoTime[service] / 1e9, **fields}), flush=True)
+    for service, reader in readers.items():
+      if message := reader.latest():
+        event = messaging.log_from_bytes(message)
+        if fields := translator.fields(service, getattr(event, service), event.valid):
+          print(json.dumps({"t": event.logMonoTime / 1e9, **fields}), flush=True)
+    time.sleep(POLL_S)
 
 
 if __name__ == "__main__":

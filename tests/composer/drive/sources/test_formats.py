@@ -2,8 +2,6 @@ import bz2
 import datetime
 import json
 import socket
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -11,7 +9,6 @@ import numpy as np
 import pytest
 
 from ace_tiny.errors import BadInput
-from composer.drive import bridge
 from composer.drive.schema import Reading
 from composer.drive.sources import live
 from composer.drive.sources.log_files import DriveLog
@@ -181,22 +178,3 @@ def test_an_openpilot_route_out_of_order_cut_off_and_from_a_fork(tmp_path, route
 def test_a_qlog_has_no_forecast_so_the_wheel_gives_its_curves(tmp_path, route):
   (tmp_path / "qlog").write_bytes(b"".join(route[1::5]))
   assert_events(detected(tmp_path / "qlog", schema=DRIVE_TESTS))
-
-
-def test_the_bridge_runs_alone_and_only_subscribes(tmp_path):
-  (tmp_path / "cereal").mkdir()
-  (tmp_path / "cereal/messaging.py").write_text(
-    "from types import SimpleNamespace\n"
-    "SERVICE_LIST = {'carState': 0, 'sendcan': 0}\n"
-    "class SubMaster(dict):\n"
-    "  updated = valid = {'carState': True}\n"
-    "  logMonoTime = {'carState': 2e9}\n"
-    "  def __init__(self, services): assert services == ['carState']\n"
-    "  def update(self, timeout):\n"
-    "    if self: raise KeyboardInterrupt\n"
-    "    self['carState'] = SimpleNamespace(vEgo=5.0, yawRate=0.25, leftBlinker=True)\n"
-  )
-  with Path(bridge.__file__).open() as script:
-    out = subprocess.check_output([sys.executable, "-E", "-S", "-"], stdin=script, cwd=tmp_path)
-  lamps = {"left_blinker": True, "right_blinker": False}
-  assert json.loads(out) == {"t": 2, "speed_mps": 5, "yaw_rate_rps": 0.25, "parked": False, **lamps}
