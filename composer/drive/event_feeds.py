@@ -19,6 +19,7 @@ REST_S = 10.0  # what is left of the time between two trips: an ending, and a sh
 
 DELAY_S = 0.01  # longer than the limiter looks ahead, so that an event cannot touch a sample before its own time
 MAX_QUEUED = 4096  # readings
+CLOCK_RESET_S = 1.0  # A source whose time goes back by more has restarted. Less is two of its sensors out of step.
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class RecordedFeed:
 
   def __init__(self, events: Iterable[DriveEvent]):
     self._events = deque(events)
+    self.clock_error_s: float | None = None  # the most that an event was late, on the audio's clock
 
   @property
   def next_s(self) -> float:
@@ -95,14 +97,34 @@ class RecordedFeed:
     """Removes and returns the events that are due."""
     due = []
     while self.next_s <= now_s:
+      self.clock_error_s = max(self.clock_error_s or 0.0, now_s - self.next_s)
       due.append(self._events.popleft())
     return due
+
+
+@dataclass
+class ClockComparison:
+  """Measures how far a live drive's clock and the audio's have moved against each other. Neither knows the other's zero."""
+
+  error_s: float | None = None
+  _drive_s: float = math.inf
+  _least_s: float = 0.0  # of the audio's time less the drive's
+  _most_s: float = 0.0
+
+  def add(self, drive_s: float, audio_s: float) -> None:
+    offset_s = audio_s - drive_s
+    if drive_s < self._drive_s - CLOCK_RESET_S:
+      self._least_s = self._most_s = offset_s
+    self._drive_s = drive_s
+    self._least_s, self._most_s = min(self._least_s, offset_s), max(self._most_s, offset_s)
+    self.error_s = max(self.error_s or 0.0, self._most_s - self._least_s)
 
 
 class LiveFeed:
   """Detects events in live readings, which a thread takes from `readings` or a client sends.
 
-  A reading is stamped as it comes, so sources with clocks of their own can be mixed.
+  A reading is stamped as it comes, so sources with clocks of their own can be mixed. The drive's clock is the time that
+  `readings` carry, or else that stamp.
   """
 
   next_s = math.inf
@@ -111,37 +133,54 @@ class LiveFeed:
     self._clock = clock
     self._detector = EventDetector()
     self._now_t = -math.inf
-    self._queue: queue.Queue[Reading | None] = queue.Queue(MAX_QUEUED)
+    self._queue: queue.Queue[tuple[Reading, float] | None] = queue.Queue(MAX_QUEUED)  # each with the time that it came
+    self._clocks = ClockComparison()
+    self._drive_s: float | None = None  # of the newest reading since the last call of `due`
+    self._has_source = readings is not None
+    self._is_stamped = False  # whether the source gives times
     self._pending: list[DriveEvent] = []
     self._ended = False
     if readings is not None:
       threading.Thread(target=self._enqueue, args=(readings,), daemon=True).start()
 
+  @property
+  def clock_error_s(self) -> float | None:
+    return self._clocks.error_s
+
   def put(self, reading: Reading) -> None:
     """Takes a reading that a client has sent."""
-    self._detect(msgspec.structs.replace(reading, t=self._clock()))
+    came_s = self._clock()
+    self._drive_s = self._drive_s if self._has_source else came_s
+    self._detect(reading, came_s)
 
   def due(self, now_s: float) -> list[DriveEvent]:
     """Returns the events since the last call, stamped with `now_s` on the music's clock."""
     for _ in range(self._queue.qsize()):
-      if reading := self._queue.get():
-        self._detect(reading)
+      if item := self._queue.get():
+        reading, came_s = item
+        if reading.t and not self._is_stamped:
+          self._is_stamped, self._clocks = True, ClockComparison()
+        self._drive_s = (reading.t or self._drive_s) if self._is_stamped else came_s
+        self._detect(reading, came_s)
       else:
         self._pending += [*self._detector.close(self._now_t), DriveEvent(self._now_t, "end")]
         self._ended = True
-    self.put(Reading())
+    if self._drive_s is not None and now_s > 0:  # The audio's clock stands still until the first sound.
+      self._clocks.add(self._drive_s, now_s)
+    self._drive_s = None
+    self._detect(Reading(), self._clock())
     events, self._pending = self._pending, []
     return [msgspec.structs.replace(event, t=now_s) for event in events]
 
-  def _detect(self, reading: Reading) -> None:
-    reading.t = self._now_t = max(reading.t, self._now_t)
+  def _detect(self, reading: Reading, came_s: float) -> None:
+    self._now_t = max(came_s, self._now_t)
     if not self._ended:
-      self._pending += self._detector.update(reading)
+      self._pending += self._detector.update(msgspec.structs.replace(reading, t=self._now_t))
 
   def _enqueue(self, readings: Iterable[Reading]) -> None:
     try:
       for reading in readings:
-        self._queue.put(msgspec.structs.replace(reading, t=self._clock()))
+        self._queue.put((reading, self._clock()))
     finally:
       self._queue.put(None)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import socket
 import time
 import urllib.parse
@@ -53,7 +54,7 @@ def _decode_lines(file: TextIO) -> Iterator[Reading]:
     for line in lines_of(file):
       try:
         if reading := decode(line):
-          reading.t = 0.0  # The daemon stamps it as it comes.
+          reading.t = 0.0 if math.isnan(reading.t) else reading.t  # It has no time of its own.
           yield reading
       except BadInput as error:
         if (skipped := skipped + 1) <= MAX_WARNINGS:

@@ -1,4 +1,5 @@
 import json
+import queue
 import subprocess
 
 import numpy as np
@@ -7,8 +8,8 @@ import soundfile
 
 from ace_tiny.errors import BadInput
 from composer import Client
-from composer.drive.event_feeds import LiveFeed
-from composer.drive.schema import Reading
+from composer.drive.event_feeds import ClockComparison, LiveFeed, RecordedFeed
+from composer.drive.schema import DriveEvent, Reading
 from tests.composer.drive.roads import assert_events, readings
 from tests.composer.rig import PATIENCE_S, command, heard, run_config, running, session, until
 
@@ -53,3 +54,35 @@ def test_an_unpaced_run_takes_no_live_drive():
     heard(0.1)
     with pytest.raises(BadInput, match="paced"):
       Client().drive(speed_mps=3)
+
+
+def test_the_clock_error_is_the_drift_and_the_jitter_whatever_the_zeros_and_across_a_restart():
+  clocks = ClockComparison()
+  for second in range(3601):
+    clocks.add(9000 + second, 7 + 1.0001 * second)  # a sound card that runs 100 ppm fast
+  assert clocks.error_s == pytest.approx(0.36)
+  clocks.add(0, 3700)
+  clocks.add(1, 3701.344)
+  assert clocks.error_s == pytest.approx(0.36)
+  clocks.add(2, 3702.5)
+  assert clocks.error_s == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(("times", "error_s"), [((50.0, 51.0, 52.0), 0.344), ((0.0, 0.0, 0.0), 0.0)], ids=["stamped", "not"])
+def test_a_reading_that_is_held_up_on_its_way_shows_if_it_has_a_time(times, error_s):
+  sent, now_s = queue.Queue(), 0.0
+  feed = LiveFeed(iter(sent.get, None), clock=lambda: 100 + now_s)
+  for t, now_s in zip(times, (1.0, 2.344, 3.0), strict=True):
+    sent.put(Reading(t=t, speed_mps=9))
+    until(feed._queue.qsize)
+    feed.due(now_s)
+  sent.put(None)
+  assert feed.clock_error_s == pytest.approx(error_s)
+
+
+def test_a_recorded_events_clock_error_is_its_lateness():
+  feed = RecordedFeed([DriveEvent(1, "go"), DriveEvent(2, "stop")])
+  assert (feed.due(0.5), feed.clock_error_s) == ([], None)
+  feed.due(1.04)
+  feed.due(2.02)
+  assert feed.clock_error_s == pytest.approx(0.03)
