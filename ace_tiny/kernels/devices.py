@@ -20,15 +20,16 @@ from ace_tiny.kernels.cpu.runtime import ThreadPool, clang
 from ace_tiny.kernels.gpu.kernels import GpuKernels
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.precision import KernelChoice, Precision
-from ace_tiny.system import machine
+from ace_tiny.system import machine, usb_cards
 from ace_tiny.system.files import cache_folder
 
 log = logging.getLogger(__name__)
 
 # CUDA comes before NV, which lacks Hopper. OpenCL and WebGPU run only when DEV names them: they are often a slow CPU in disguise.
 # PTX needs only the driver, where NVRTC may lack its headers or be too new for it. AMD and NV name the kernel's driver, or else
-# tinygrad would go on to take the card from that driver, and the display with it.
-PREFERRED = ("METAL", "CUDA", "CUDA:PTX", "KFD+AMD", "NVK+NV", "CPU")
+# tinygrad would go on to take the card from that driver, and the display with it. A card on USB was plugged in to be used, so it
+# comes before an AMD GPU that may be the processor's own.
+PREFERRED = ("METAL", "CUDA", "CUDA:PTX", usb_cards.TARGET, "KFD+AMD", "NVK+NV", "CPU")
 # Where one of these exists there is a card, even if its back end does not open.
 GPU_FILES = {
   "METAL": ("/System/Library/Frameworks/Metal.framework",),
@@ -39,7 +40,7 @@ SIMULATED = ("NULL", "PYTHON")  # Autotuning there would prove nothing about spe
 SHAREABLE = ("CPU", *SIMULATED)
 
 _locks: list[object] = []
-_unusable_gpus: dict[str, str] = {}  # The GPUs that are here and were passed over for the CPU, each with its fault.
+_unusable_gpus: dict[str, str] = {}  # The GPUs that are here and were passed over, each with its fault and its cure.
 
 
 @functools.cache
@@ -49,40 +50,51 @@ def open_device() -> str:
   internals.configure(clang(), cache_folder(f"kernels/{machine.processor_key()}"))
   requested = internals.requested_device()
   fault = ""
+  explained = False  # whether the fault is a message of ours, with its cure
   failed_gpus = dict[str, str]()
   for target in [requested] if requested else PREFERRED:
+    on_usb = target == usb_cards.TARGET
+    if on_usb and not usb_cards.find_cards():
+      continue
     if not requested:
       internals.make_default(target)
     name = Device.DEFAULT
-    is_present = any(Path(path).exists() for path in GPU_FILES.get(name, ()))
+    is_present = on_usb or any(Path(path).exists() for path in GPU_FILES.get(name, ()))
     try:
+      if name == "AMD" and (on_usb or requested):
+        from ace_tiny.kernels.internals import usb
+
+        usb.configure(named=bool(requested))
       _open(name)
       is_present = True
       _smoke_test(name)
     except Exception as error:  # Each back end fails in its own way.
       causes = error.exceptions if isinstance(error, ExceptionGroup) else [error]
-      fault = " ".join(f"{name}: {'; '.join(map(str, causes))}".split())
+      explained = isinstance(causes[-1], Failure)
+      fault = str(causes[-1]) if explained else " ".join(f"{name}: {'; '.join(map(str, causes))}".split())
       if is_present:
-        failed_gpus.setdefault(name, f"{fault:.200}")
+        warning = fault if explained else f"The GPU does not work ({fault:.200}). Check its driver, or set DEV=CPU."
+        failed_gpus.setdefault(target if on_usb else name, warning)
       continue
 
     if name not in SHAREABLE:
       _locks.append(lock_device(name))
+    _unusable_gpus.update({gpu: why for gpu, why in failed_gpus.items() if name == "CPU" or gpu == usb_cards.TARGET})
+    if passed_over := gpu_fallback_warning():
+      log.warning(passed_over)
     if name == "CPU":
-      _unusable_gpus.update(failed_gpus)
-      if warning := gpu_fallback_warning():
-        log.warning(warning)
       internals.launch_cpu_kernels_with(ThreadPool(internals.cpu_threads()).launch)
     return name
 
+  if explained:
+    raise Failure(fault)
   cure = "Unset DEV to use the best device that works." if requested else "Name a working clang in ACE_TINY_CC."
   raise Failure(f"Cannot open the device {fault:.300}. {cure}")
 
 
 def gpu_fallback_warning() -> str | None:
-  """Why the CPU is in use although there is a GPU, or None."""
-  faults = "; ".join(_unusable_gpus.values())
-  return f"Using the CPU, because the GPU does not work ({faults}). Check its driver, or set DEV=CPU." if faults else None
+  """Why a GPU that is here is not in use, with the cure, or None."""
+  return " ".join([f"Using the {Device.DEFAULT} device.", *_unusable_gpus.values()]) if _unusable_gpus else None
 
 
 def _open(name: str) -> None:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -34,12 +34,16 @@ Spec = TypeVar("Spec", bound=msgspec.Struct)
 class ChildProcess(subprocess.Popen[bytes]):
   """A running child. What it prints goes to the parent's stderr, unless it `keeps_stdout` or both its outputs are `piped`."""
 
-  def __init__(self, module: str, spec: msgspec.Struct, *, keeps_stdout: bool = False, piped: bool = False):
+  def __init__(
+    self, module: str, spec: msgspec.Struct, *, keeps_stdout: bool = False, piped: bool = False, env: Mapping[str, str] = {}
+  ):
     # -P keeps the user's folder off the import path. In its own session, the terminal's Ctrl-C does not reach it.
     command = [sys.executable, "-P", "-m", module, json.dumps(msgspec.to_builtins(spec))]
     pipe = subprocess.PIPE if piped else None
     stdout = pipe if piped or keeps_stdout else STDERR
-    super().__init__(command, bufsize=0, stdin=subprocess.PIPE, stdout=stdout, stderr=pipe, start_new_session=True)
+    super().__init__(
+      command, bufsize=0, stdin=subprocess.PIPE, stdout=stdout, stderr=pipe, start_new_session=True, env={**os.environ, **env}
+    )
 
   @property
   def exit_code(self) -> int | None:
@@ -90,10 +94,10 @@ class ProcessSupervisor:
     """Whether the back-off is over, and the last child is gone and so has let go of the device."""
     return awake_s() >= self._start_at_s and not self.is_running
 
-  def start(self, spec: msgspec.Struct) -> ChildProcess:
-    """Start a child in place of the last one."""
+  def start(self, spec: msgspec.Struct, env: Mapping[str, str] = {}) -> ChildProcess:
+    """Start a child in place of the last one. `env` is added to this process's environment."""
     self.end(0)
-    self.child = ChildProcess(self.module, spec, piped=self.piped)
+    self.child = ChildProcess(self.module, spec, piped=self.piped, env=env)
     return self.child
 
   def fail(self) -> None:
