@@ -12,6 +12,7 @@ import msgspec
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.child_process import ProcessSupervisor
 from ace_tiny.system.clock import awake_s
+from ace_tiny.system.usb_cards import is_usb
 from composer import events
 from composer.backends.base import BackendSpec
 from composer.protocol.sockets import CurveKey, Peer
@@ -93,7 +94,7 @@ class WorkerSupervisor:
     code = self._process.child.exit_code if self._process.child else None
     if self.link and code is not None:
       died = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
-      self._lose("hung" if code == HUNG else died, hung=code == HUNG)
+      self._lose({HUNG: "hung"}.get(code, died), hung=code == HUNG)
     elif self.link and awake_s() - self._pinged_s >= PING_EVERY_S:
       self._ping(self.link)
     return self._delivered
@@ -108,10 +109,15 @@ class WorkerSupervisor:
     if isinstance(backend := self._worker, BackendSpec):
       if self._hangs >= MAX_HANGS_WITH_GRAPHS:
         backend = msgspec.structs.replace(backend, choice=msgspec.structs.replace(backend.choice, graphs=False))
-      child = self._process.start(WorkerSpec(self._endpoint.address, backend, self._deadlines))
+      child = self._process.start(WorkerSpec(self._endpoint.address, backend, self._deadlines), self._same_card())
       self._log.add(events.WorkerStarted(child.pid, backend.choice.graphs))
     self.link = Peer(self._endpoint.address, FromWorker, self._endpoint.key, self._identity)
     self.link.send(self._hello)
+
+  def _same_card(self) -> dict[str, str]:
+    """The environment that makes a new worker fail while the USB card is away. It would else settle on the CPU for good."""
+    device = self._first_ready.provenance.get("device", "") if self._first_ready else ""
+    return {"DEV": device} if is_usb(device) else {}
 
   @property
   def _awaiting(self) -> int | None:

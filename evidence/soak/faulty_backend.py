@@ -2,12 +2,15 @@
 
 import ctypes
 import signal
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 import numpy as np
 
+from ace_tiny.errors import Failure
+from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.backends.base import Backend, BackendSpec, Progress
 from composer.protocol.worker import Compose, Hello
@@ -25,6 +28,11 @@ Fault = Literal[
   "loud",
   "quiet",
 ]
+CardFault = Literal[
+  "timeout",  # The device reports that it has hung.
+  "unplug",  # Its link drops.
+  "absent",  # It is not there when the next worker starts. This must follow a fault that ends the worker.
+]
 WARM_UP = 0  # in place of a request's serial number
 
 
@@ -32,12 +40,20 @@ class FaultSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
   """The faulty back end's options."""
 
   inner: BackendSpec
-  faults: dict[int, list[Fault]]  # by request serial, or WARM_UP; one fault each time that request is tried
+  faults: dict[int, list[Fault | CardFault]]  # by request serial, or WARM_UP; one fault each time that request is tried
   folder: str  # A file is left here for each fault that has fired, since the worker does not survive them all.
 
+  def next_fault(self, serial: int) -> tuple[Fault | CardFault, Path] | None:
+    """The first of this request's faults that has not fired, with the file that will mark it."""
+    marks = (
+      (fault, Path(self.folder, f"{serial}.{attempt}.{fault}")) for attempt, fault in enumerate(self.faults.get(serial, []))
+    )
+    return next(((fault, mark) for fault, mark in marks if not mark.exists()), None)
 
-def with_faults(inner: BackendSpec, faults: dict[int, list[Fault]], folder: Path) -> BackendSpec:
-  return BackendSpec(__name__, inner.choice, msgspec.to_builtins(FaultSchedule(inner, faults, str(folder)), str_keys=True))
+
+def with_faults(inner: BackendSpec, faults: Mapping[int, Sequence[Fault | CardFault]], folder: Path) -> BackendSpec:
+  schedule = FaultSchedule(inner, {serial: list(kinds) for serial, kinds in faults.items()}, str(folder))
+  return BackendSpec(__name__, inner.choice, msgspec.to_builtins(schedule, str_keys=True))
 
 
 class FaultyBackend:
@@ -65,18 +81,21 @@ class FaultyBackend:
 
   def _fire(self, serial: int) -> Fault | None:
     """Fire the next fault for this request, and return it if the process lives."""
-    for attempt, fault in enumerate(self._schedule.faults.get(serial, [])):
-      mark = Path(self._schedule.folder, f"{serial}.{attempt}.{fault}")
-      if not mark.exists():
-        mark.touch()
-        if fault == "crash":
-          signal.raise_signal(signal.SIGKILL)
-        while fault in ("hang", "freeze"):
-          signal.signal(signal.SIGTERM, signal.SIG_IGN)
-          library = ctypes.PyDLL if fault == "freeze" else ctypes.CDLL  # PyDLL keeps the GIL, as a stuck driver may.
-          library(None).pause()
-        return fault
-    return None
+    if not (due := self._schedule.next_fault(serial)):
+      return None
+    fault, mark = due
+    mark.touch()
+    if fault == "timeout":
+      raise DeviceHung("The card hung.")
+    if fault == "unplug" or fault == "absent":
+      raise DeviceLost("The link to the card dropped.")
+    if fault == "crash":
+      signal.raise_signal(signal.SIGKILL)
+    while fault in ("hang", "freeze"):
+      signal.signal(signal.SIGTERM, signal.SIG_IGN)
+      library = ctypes.PyDLL if fault == "freeze" else ctypes.CDLL  # PyDLL keeps the GIL, as a stuck driver may.
+      library(None).pause()
+    return fault
 
 
 def _spoiled(pcm: Floats, fault: Fault) -> Floats:
@@ -101,4 +120,8 @@ def fetch(spec: BackendSpec) -> str | None:
 
 def load(spec: BackendSpec) -> FaultyBackend:
   schedule = msgspec.convert(spec.options, FaultSchedule, str_keys=True)
+  for due in filter(None, map(schedule.next_fault, schedule.faults)):
+    if due[0] == "absent":
+      due[1].touch()
+      raise Failure("No card is connected.")
   return FaultyBackend(msgspec.structs.replace(schedule.inner, choice=spec.choice).load(), schedule)

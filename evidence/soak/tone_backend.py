@@ -32,6 +32,7 @@ class ToneBackend(Backend):
   level: float = 0.2
   leaks: bool = False  # with each section: a file, a thread, host and device memory, and for the first a process
   clicks: bool = False  # Every other section has its polarity flipped.
+  device: str = ""  # what it says that it runs on
   geometry = msgspec.structs.replace(GEOMETRY, state_width=3)
 
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
@@ -59,7 +60,7 @@ class ToneBackend(Backend):
     return state[start:], -pcm if self.clicks and request.serial % 2 else pcm
 
   def provenance(self) -> dict[str, str]:
-    return {"backend": "scripted", "untrained": "yes"}
+    return {"backend": "scripted", "untrained": "yes"} | ({"device": self.device} if self.device else {})
 
   def device_bytes(self) -> int:
     return threading.active_count() << 20
