@@ -17,6 +17,7 @@ from ace_tiny.checkpoint.safetensors_reader import SafetensorsFolder
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.errors import BadInput
+from ace_tiny.kernels.cpu import fft
 from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.units import FRAME_RATE
 
@@ -96,8 +97,13 @@ def device_bytes(part: TensorFiles, names: Iterable[str], ops: "Kernels") -> int
   )
 
 
+def _vae_values(shape: tuple[int, ...], ops: "Kernels") -> int:
+  by_fft = (ops.name, ops.device, len(shape)) == ("tuned", "CPU", 3) and fft.is_faster_by_fft(shape[0], shape[2], shape[1])
+  return math.prod(shape[:2]) * fft.PRODUCTS if by_fft else math.prod(shape)
+
+
 def resident_bytes(checkpoint: Checkpoint, ops: "Kernels") -> int:
   """The device memory that playing takes: the DiT, the VAE's decoder and their scratch."""
   dit, vae = ([name for name in part.shapes if name.startswith("decoder.")] for part in (checkpoint.dit, checkpoint.vae))
-  vae_bytes = (4 if ops.precision == "fp32" else 2) * sum(math.prod(checkpoint.vae.shapes[name]) for name in vae)
+  vae_bytes = (4 if ops.precision == "fp32" else 2) * sum(_vae_values(checkpoint.vae.shapes[name], ops) for name in vae)
   return int((device_bytes(checkpoint.dit, dit, ops) + vae_bytes) * (1 + SCRATCH_SHARE))

@@ -17,7 +17,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, UNTRAINED_MARKER, VAE_FOLDER
 from ace_tiny.checkpoint.safetensors_reader import INT8_FORMAT
 from ace_tiny.checkpoint.tensors import SCALE, TYPE_NAMES, TYPES
-from ace_tiny.kernels.quantization import Array, int8_levels
+from ace_tiny.kernels.quantization import Array, integer_levels
 
 TensorSpecs = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape, in the order of the file
 
@@ -94,7 +94,7 @@ class Int8Stats:
 
   def quantize(self, weight: Array) -> tuple[Array, Array]:
     """The levels and row scales of one more matrix, which is counted."""
-    levels, scales = int8_levels(weight, weight.shape[1])
+    levels, scales = integer_levels(weight, weight.shape[1])
     self.matrices += 1
     self.matrix_bytes += levels.nbytes + scales.nbytes
     self.error_squares += float(np.square(levels * scales - weight).sum())

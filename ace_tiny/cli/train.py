@@ -11,6 +11,7 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import OUTPUT_FOLDER, SEED, Finite, json_option, model_options, print_json
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput
+from ace_tiny.kernels.precision import INTEGER_PRECISIONS
 from ace_tiny.prompt import Prompt
 from ace_tiny.training.dataset import find_clips
 from ace_tiny.training.run_folder import RunFolder, TrainingOptions, resumed_options
@@ -59,8 +60,8 @@ def train(source: Path, out: Path, choice: ModelChoice, as_json: bool, **given: 
   To build on an adapter, merge it with `export --merged` and train on that --model.
   """
   given = {name: value for name, value in given.items() if value is not None}
-  if choice.precision in ("int8", "int8-storage"):
-    raise BadInput(f"Training needs weights of 16 bits or more, not --precision {choice.precision}. Leave it out.")
+  if choice.precision in INTEGER_PRECISIONS:
+    raise BadInput(f"Training needs floating-point weights, not --precision {choice.precision}. Leave it out.")
   for name in {"caption", "preview_caption"} & given.keys():
     Prompt(given[name])
 

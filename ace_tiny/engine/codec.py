@@ -14,6 +14,8 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import VaeConfig
 from ace_tiny.errors import Failure
 from ace_tiny.kernels import memory
+from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.precision import INT8_PRECISIONS
 from ace_tiny.models.ace.audio_tokenizer import AudioDetokenizer, AudioTokenizer, dequantized, quantized
 from ace_tiny.models.ace.vae import VaeDecoder, VaeEncoder
 from ace_tiny.models.layers import padded
@@ -41,6 +43,11 @@ def windows(length: int, start: int, stop: int, size: int, context: int) -> Iter
     end = min(stop, length if begin + size >= length else begin + size - context)
     yield begin, start, end
     start = end
+
+
+def vae_kernels(ops: Kernels) -> Kernels:
+  """The VAE is a twentieth of the weights and the part most hurt by rounding, so INT8 leaves it at 16 bits."""
+  return ops.at_16_bits() if ops.precision in INT8_PRECISIONS else ops
 
 
 class Codec:

@@ -5,7 +5,7 @@ A new precision gets its name and its row here, its rounding in `quantization.ro
 
 from typing import Literal, NamedTuple
 
-Precision = Literal["auto", "fp32", "fp16", "bf16", "int8-storage", "int8"]
+Precision = Literal["auto", "fp32", "fp16", "bf16", "int16", "int8-storage", "int8"]
 KernelChoice = Literal["auto", "tuned", "plain"]
 
 
@@ -20,7 +20,9 @@ PRECISIONS = {
   "fp32": PrecisionInfo(None, 1e-4),
   "fp16": PrecisionInfo(2, 3e-3),
   "bf16": PrecisionInfo(2, 2e-2),
+  "int16": PrecisionInfo(2, 3e-3),
   "int8-storage": PrecisionInfo(1, 3e-3),
   "int8": PrecisionInfo(1, 3e-2),
 }
 INT8_PRECISIONS = ("int8", "int8-storage")
+INTEGER_PRECISIONS = ("int16", *INT8_PRECISIONS)

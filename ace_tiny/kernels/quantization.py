@@ -1,5 +1,6 @@
-"""Quantizes and pads weights in NumPy: FP16, BF16, INT8 levels and ggml's block formats. Does not import tinygrad."""
+"""Quantizes and pads weights in NumPy: FP16, BF16, integer levels and ggml's block formats. Does not import tinygrad."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,7 @@ from ace_tiny.errors import BadInput, Setting
 from ace_tiny.kernels.precision import INT8_PRECISIONS, Precision
 
 Array = NDArray[Any]
-Storage = Literal["f32", "f16", "bf16", "int8"]
+Storage = Literal["f32", "f16", "bf16", "int16", "int8"]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 HALF_INFINITY_BITS = 0x7C00
@@ -66,7 +67,7 @@ class Blocks:
 def round_weights(weight: Array, precision: Precision) -> tuple[Array, Storage, Array | None]:
   """Round to a precision: the array to keep (BF16 as its bits), its type, and for INT8 each row's scale. FP32 never rounds."""
   if precision in INT8_PRECISIONS:
-    levels, scales = int8_levels(weight, weight[0].size)
+    levels, scales = integer_levels(weight, weight[0].size)
     return levels, "int8", scales.ravel()
   if precision == "fp16":
     return _to_fp16(weight), "f16", None
@@ -86,9 +87,20 @@ def _to_fp16(weight: Array) -> Array:
   return np.asarray(halves)
 
 
-def int8_levels(weight: Array, block: int, factors: Array | None = None) -> tuple[Array, Array]:
+def peaks(blocks: Array) -> Array:
+  """The largest magnitude along the last axis. Magnitudes order as their bits do, and integers compare several times quicker."""
+  return np.asarray((blocks.view(np.int32) & 0x7FFFFFFF).max(-1).view(np.float32))
+
+
+def int8_units(blocks: Array) -> Array:
+  return np.asarray(np.maximum(peaks(blocks), np.float32(1e-30)) / np.float32(127))
+
+
+def integer_levels(
+  weight: Array, block: int, factors: Array | None = None, units: Callable[[Array], Array] = int8_units, dtype: type = np.int8
+) -> tuple[Array, Array]:
   """Symmetric levels of weight * factors, and as [rows, blocks] what one level is worth in each block of each row."""
-  levels = np.empty(weight.shape, np.int8)
+  levels: Array = np.empty(weight.shape, dtype)
   scales = np.empty((len(weight), weight[0].size // block), np.float32)
   step = max(1, SLICE_VALUES // weight[0].size)
   for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
@@ -96,7 +108,7 @@ def int8_levels(weight: Array, block: int, factors: Array | None = None) -> tupl
     if factors is not None:
       values *= factors
     blocks = values.reshape(len(values), -1, block)
-    scales[rows] = np.maximum(np.abs(blocks).max(-1), np.float32(1e-30)) / np.float32(127)
+    scales[rows] = np.maximum(units(blocks), np.float32(1e-35))
     blocks /= scales[rows, :, None]
     levels[rows] = np.rint(values, out=values)
   return levels, scales

@@ -5,11 +5,12 @@ Reports and flags call the baseline `peer`.
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ace_tiny.engine.tolerances import Stage, distance, limit
 from ace_tiny.errors import BadInput
-from evidence.gates.limits import Stage, distance, limit
+from ace_tiny.kernels.precision import Precision
 
 TORCH_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "NV": "cuda", "AMD": "cuda", "METAL": "mps"}
 
@@ -58,16 +59,29 @@ def tolerance(stage: Stage) -> float:
   return 2 * limit(stage, "bf16").rel_rmse
 
 
+def compare_times(runs: Sequence[TimedRun], baseline_runs: Sequence[TimedRun]) -> Row:
+  seconds, peer_seconds = best_seconds(runs), best_seconds(baseline_runs)
+  return {"seconds": seconds, "peer_seconds": peer_seconds, "speedup": peer_seconds / seconds}
+
+
 def compare(runs: Sequence[TimedRun], baseline_runs: Sequence[TimedRun], max_rel_rmse: float) -> Row:
   """Compares the best times of ace-tiny and a baseline, and the outputs of their first runs."""
   rel_rmse = distance(runs[0].output, baseline_runs[0].output).rel_rmse
+  return compare_times(runs, baseline_runs) | {"rel_rmse": finite(rel_rmse), "agrees": rel_rmse < max_rel_rmse}
+
+
+def compare_errors(errors: Mapping[Stage, float], peer_errors: Mapping[Stage, float], precision: Precision) -> Row:
+  """Judges both sides' errors against FP32: ace-tiny's by the gate of its precision, and the baseline's by `tolerance`."""
+  is_right = all(error <= limit(stage, precision).rel_rmse for stage, error in errors.items())
   return {
-    "seconds": best_seconds(runs),
-    "peer_seconds": best_seconds(baseline_runs),
-    "speedup": best_seconds(baseline_runs) / best_seconds(runs),
-    "rel_rmse": rel_rmse if math.isfinite(rel_rmse) else None,
-    "agrees": rel_rmse < max_rel_rmse,
+    **{f"{stage}_error": finite(error) for stage, error in errors.items()},
+    **{f"peer_{stage}_error": finite(error) for stage, error in peer_errors.items()},
+    "agrees": is_right and all(error < tolerance(stage) for stage, error in peer_errors.items()),
   }
+
+
+def finite(value: float) -> float | None:
+  return value if math.isfinite(value) else None
 
 
 def torch_device(device: str, remedy: str = "Set DEV=CPU.") -> str:

@@ -15,7 +15,7 @@ from ace_tiny.system.files import cache_folder
 from evidence.cli.options import against_option
 from evidence.gates import oracle
 from evidence.gates.cases import SHIPPED, read_cases, select
-from evidence.gates.limits import CaseResult, passed
+from evidence.gates.outcome import CaseResult, passed
 from evidence.reference import require_pytorch
 from evidence.results import model_label, record_option, record_result
 

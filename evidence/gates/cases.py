@@ -13,11 +13,11 @@ from safetensors.numpy import save_file
 from ace_tiny.checkpoint.published import XL_TURBO
 from ace_tiny.checkpoint.safetensors_reader import open_tensors
 from ace_tiny.errors import BadInput
+from ace_tiny.kernels.quantization import Array
 from ace_tiny.prompt import INSTRUMENTAL
 from ace_tiny.request import Request
 from ace_tiny.request_files import fields_of
 from ace_tiny.system.files import replacing
-from evidence.gates.limits import Array
 
 Kind = TypeVar("Kind")
 

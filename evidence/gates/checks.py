@@ -13,8 +13,10 @@ from ace_tiny.checkpoint.published import DIT
 from ace_tiny.checkpoint.tokenizer import CAPTION_TOKENS
 from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.engine.engine import Engine
+from ace_tiny.engine.tolerances import Stage, distance, limit
 from ace_tiny.errors import BadInput
-from ace_tiny.kernels.precision import INT8_PRECISIONS
+from ace_tiny.kernels.precision import INTEGER_PRECISIONS
+from ace_tiny.kernels.quantization import Array
 from ace_tiny.pipeline.resolve import layout_of, resolve
 from ace_tiny.pipeline.task_inputs import TaskInputBuilder, TaskInputs, caption_ids, sample_task
 from ace_tiny.planner.planner import Planner
@@ -28,7 +30,7 @@ from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.objective import Example
 from ace_tiny.units import CHANNELS, FRAME_RATE, FRAME_SAMPLES, LATENT_CHANNELS, Floats
 from evidence.gates.cases import REQUESTS, Case, CaseRequest
-from evidence.gates.limits import Array, CaseResult, OutputResult, Stage, distance, limit
+from evidence.gates.outcome import CaseResult, OutputResult
 
 WEIGHTLESS = ("tokens", "noise")
 UNQUANTISED = ("condition", "fsq", "e2e", "train")  # Their limits leave no room for rounded weights.
@@ -233,8 +235,8 @@ def _why_not(engine: Engine, case: Case) -> str | None:
     return f"{REQUESTS} does not give its inputs"
   if name == "e2e" and engine.ops.precision != "fp32":
     return "it has limits only for --precision fp32"
-  if name == "train" and engine.ops.precision in INT8_PRECISIONS:
-    return "training needs 16 bits or more"
+  if name == "train" and engine.ops.precision in INTEGER_PRECISIONS:
+    return "training needs floating-point weights"
   if name == "lm" and not has_planner(engine.choice):
     return "the checkpoint has no planner"
 

@@ -17,10 +17,10 @@ from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.errors import BadInput
+from ace_tiny.kernels.quantization import Array
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, Floats
 from evidence.gates.cases import VERSION, read_cases, save_case
-from evidence.gates.limits import Array
 from evidence.seeded_inputs import (
   INSTRUMENTAL,
   SUNG,

@@ -5,11 +5,13 @@ import functools
 import hashlib
 import os
 import shlex
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
+from typing import Literal
 
 import ziglang
 
@@ -18,9 +20,10 @@ from ace_tiny.system.files import cache_folder, replacing
 
 STACK_BYTES = 16 << 20  # The kernels stage their rows on the stack.
 MACROS = (
-  *("__AVX512F__", "__AVX512BF16__", "__AVX512VNNI__", "__AVX2__", "__AVXVNNI__"),
-  *("__aarch64__", "__ARM_FEATURE_BF16", "__ARM_FEATURE_DOTPROD"),
+  *("__AVX512BW__", "__AVX512BF16__", "__AVX512VNNI__", "__AMX_BF16__", "__AMX_INT8__", "__AVX2__", "__AVXVNNI__"),
+  *("__aarch64__", "__ARM_FEATURE_BF16", "__ARM_FEATURE_DOTPROD", "__ARM_FEATURE_MATMUL_INT8"),
 )
+SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18  # Linux on x86-64
 C_TYPES = {"w": "void", "cache": "void", "length": "int", "spans": "int", "shape": "int"}  # Other buffers hold floats.
 
 
@@ -51,25 +54,35 @@ class Isa:
   bf16_dot: bool
   int8_dot: bool
   int8_offset: int  # x86 multiplies unsigned bytes by signed ones, so there 128 is added to the weights
+  int16_dot: bool = False
+  matrix_unit: Literal["AMX", "i8mm"] | None = None  # instructions that multiply whole tiles
 
 
 def probe_isa(compile_c: Callable[[str], bytes]) -> Isa:
   """Ask the compiler, not the processor, so that a target named in DEV is honoured."""
   symbols = compile_c("".join(f"#ifdef {macro}\nchar has{macro}_;\n#endif\n" for macro in MACROS))
   has = {macro for macro in MACROS if f"has{macro}_".encode() in symbols}
-  if "__AVX512F__" in has:
-    return Isa("AVX-512", 16, (6, 4), (8, 3), "__AVX512BF16__" in has, "__AVX512VNNI__" in has, 128)
+  if "__AVX512BW__" in has:
+    isa = Isa("AVX-512", 16, (6, 4), (8, 3), "__AVX512BF16__" in has, "__AVX512VNNI__" in has, 128, int16_dot=True)
+    return replace(isa, matrix_unit="AMX") if {"__AMX_BF16__", "__AMX_INT8__"} <= has else isa
   if "__AVX2__" in has:
-    return Isa("AVX2", 8, (6, 2), (4, 3), False, "__AVXVNNI__" in has, 128)
+    return Isa("AVX2", 8, (6, 2), (4, 3), False, "__AVXVNNI__" in has, 128, int16_dot=True)
   if "__aarch64__" in has:
-    return Isa("NEON", 4, (6, 4), (8, 3), "__ARM_FEATURE_BF16" in has, "__ARM_FEATURE_DOTPROD" in has, 0)
+    isa = Isa("NEON", 4, (6, 4), (8, 3), "__ARM_FEATURE_BF16" in has, "__ARM_FEATURE_DOTPROD" in has, 0)
+    return replace(isa, matrix_unit="i8mm") if "__ARM_FEATURE_MATMUL_INT8" in has else isa
   return Isa("128-bit", 4, (6, 2), (4, 2), False, False, 0)
 
 
 @functools.cache
 def native_isa() -> Isa:
   """The instruction set that the CPU device compiles for."""
-  return probe_isa(internals.compile_c)
+  isa = probe_isa(internals.compile_c)
+  return replace(isa, matrix_unit=None) if isa.matrix_unit == "AMX" and not _request_amx() else isa
+
+
+def _request_amx() -> bool:
+  """Linux kills a process that uses AMX's registers without asking. An old kernel or a sandbox may refuse."""
+  return sys.platform == "linux" and ctypes.CDLL(None).syscall(SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0
 
 
 @functools.cache
@@ -82,9 +95,9 @@ def source(*files: str, **defines: object) -> str:
   return "".join(f"#define {name} {value}\n" for name, value in defines.items()) + "".join(map(_read_source, files))
 
 
-def scoped(file: str, **defines: object) -> str:
-  """As `source`, and then #undef, so that one kernel can include the file twice."""
-  return source(file, **defines) + "".join(f"#undef {name}\n" for name in defines)
+def scoped(*files: str, **defines: object) -> str:
+  """As `source`, and then #undef, so that one kernel can include the files twice."""
+  return source(*files, **defines) + "".join(f"#undef {name.partition('(')[0]}\n" for name in defines)
 
 
 def buffer_flags(names: Iterable[str]) -> dict[str, int]:

@@ -23,7 +23,7 @@ from ace_tiny.kernels.internals.devices import cpu_threads
 from ace_tiny.kernels.internals.graphs import in_a_buffer
 
 HUGE_PAGE_BYTES = 2 << 20
-MAX_ARGUMENTS = 16
+MAX_ARGUMENTS = 20
 
 # Runs a C function once for each job: (its address, its arguments, the place of the job number among them, jobs).
 Launcher = Callable[[int, Sequence[int], int, int], None]
@@ -74,6 +74,7 @@ def call_c(
 
   The sizes travel as the launch dimensions, not in the source, so a new length compiles nothing.
   """
+  assert 2 + len(inputs) + len(sizes) <= MAX_ARGUMENTS, f"{name} would run on one core"
 
   def program(*placeholders: UOp) -> UOp:
     slots = tuple(range(len(placeholders)))

@@ -5,9 +5,9 @@ import click
 from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import model_options, planner_option
+from ace_tiny.engine.tolerances import distance
 from evidence.benchmarks.harness import TUNED_MALLOC, Row, alternate, best_seconds, tolerance, torch_device
 from evidence.benchmarks.planner.workload import PROMPT_TOKENS
-from evidence.gates.limits import distance
 from evidence.reference import require_pytorch
 from evidence.results import Report, measuring_command
 from evidence.subprocess_proxy import Proxy, isolated

@@ -6,6 +6,7 @@ import pytest
 
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.convolution import Conv1d, Downsample, Upsample
+from ace_tiny.kernels.cpu.matmul import FftMatrix
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.kernels.plain import Snake
 from tests.ace_tiny.kernels import reference
@@ -56,13 +57,14 @@ NARROW = [
   ("fp16", lambda w: w.astype(np.float16), ROUNDING),
   ("bf16", lambda w: w.astype(ml_dtypes.bfloat16).astype(np.float32), 3e-3),  # A BF16 dot rounds the inputs too.
   ("int8-storage", per_row_int8, ROUNDING),
+  ("int16", lambda w: w, 2e-4),  # Two roundings to at least 1,800 levels a deviation: 1.6e-4 at most.
   ("int8", lambda w: w, 1.5e-2),  # Two roundings to 127 levels of about 2.7 deviations: 0.6% each.
 ]
 
 
 @pytest.mark.parametrize(("precision", "rounded", "limit"), NARROW)
 def test_narrow_weights(ops, precision, rounded, limit):
-  as_tensor_cores = ops.name == "plain" and precision != "bf16"  # FP16 factors, whose products and sums are FP32
+  as_tensor_cores = ops.name == "plain" and precision not in ("bf16", "int16")  # FP16 factors, whose products and sums are FP32
   check_linear(ops.at(precision), 19, 301, 45, rounded, limit, np.float16 if as_tensor_cores else np.float32)
 
 
@@ -94,13 +96,33 @@ def test_dilated_convolution(ops):
   assert rel_rmse(got, x + reference.conv1d(activate(x), w, bias, dilation=9, padding=27)) < ROUNDING
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", ROUNDING), ("bf16", 2e-2)])
-def test_residual_unit_over_several_blocks(tuned, precision, limit):
-  ops, x, (snake, activate) = tuned.at(precision), normal(1201, 21), make_snake(tuned, 21)
-  wide, pointwise, (bias1, bias2) = normal(21, 21, 7, scale=0.03), normal(21, 21, 1), normal(2, 21)
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", ROUNDING), ("bf16", 2e-2), ("int16", 1e-3)])
+@pytest.mark.parametrize("width", [21, 64], ids=["direct", "fft"])
+def test_residual_unit_over_several_blocks(tuned, precision, limit, width):
+  ops, x, (snake, activate) = tuned.at(precision), normal(1201, width), make_snake(tuned, width)
+  wide, pointwise, (bias1, bias2) = normal(width, width, 7, scale=0.6 / width), normal(width, width, 1), normal(2, width)
   got = Conv1d(ops, wide, bias1, dilation=9).then(Conv1d(ops, pointwise, bias2), ops.floats(x), (snake, snake)).numpy()
   between = reference.conv1d(activate(x), wide, bias1, dilation=9, padding=27)
   assert rel_rmse(got, x + reference.conv1d(activate(between), pointwise, bias2)) < limit
+
+
+@pytest.mark.parametrize(
+  ("inputs", "outputs", "dilation", "rows"), [(64, 2, 1, 5), (80, 80, 9, 401), (272, 45, 3, 61)], ids=["short", "fused", "wide"]
+)
+def test_convolution_by_fft(tuned, inputs, outputs, dilation, rows, limit=ROUNDING):
+  x, w, bias, (snake, activate) = normal(rows, inputs), normal(outputs, inputs, 7), normal(outputs), make_snake(tuned, inputs)
+  conv, residual = Conv1d(tuned, w, bias, dilation), normal(rows, outputs)
+  assert isinstance(conv.matrix, FftMatrix)
+  got = conv(tuned.floats(x), snake, residual=tuned.floats(residual)).numpy()
+  assert rel_rmse(got, residual + reference.conv1d(activate(x), w, bias, dilation=dilation, padding=3 * dilation)) < limit
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+@pytest.mark.parametrize("width", [1, 2, 8, 16, 512])
+def test_integer_sums_never_overflow(tuned, precision, width):
+  """The largest sums come where the inputs equal the weights, or their negatives, and lie in a few equal values or in all."""
+  ops, x = tuned.at(precision), np.float32([[1], [-1]]) * (np.arange(1024) % 512 < width)
+  assert rel_rmse(ops.linear(ops.floats(x), ops.matrix(x)).numpy(), x @ x.T) < (1e-3 if precision == "int16" else 2e-2)
 
 
 def test_strided_convolution(ops):
@@ -145,7 +167,7 @@ def test_attention_in_bf16(tuned, reach):
   test_attention_ignores_padding(tuned.at("bf16"), reach, limit=1e-2)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
 def test_a_nan_is_not_hidden(tuned, precision):
   ops, x = tuned.at(precision), normal(19, 301)
   x[3, 7] = np.nan
@@ -155,7 +177,8 @@ def test_a_nan_is_not_hidden(tuned, precision):
 
 def test_result_does_not_depend_on_the_split_between_threads(tuned):
   x, matrix = tuned.floats(normal(700, 64)), tuned.matrix(normal(330, 64))
+  wide, conv = tuned.floats(normal(700, 272)), Conv1d(tuned, normal(45, 272, 7), None, dilation=3)
   results = []
   for tuned.threads in (1, 7, 64):
-    results.append(tuned.linear(x, matrix).numpy())
+    results.append(np.hstack([tuned.linear(x, matrix).numpy(), conv(wide).numpy()]))
   assert np.array_equal(results[0], results[1]) and np.array_equal(results[0], results[2])

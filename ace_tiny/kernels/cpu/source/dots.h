@@ -2,6 +2,9 @@
 #ifndef OFFSET
 #define OFFSET 0
 #endif
+#if (defined(__AVX512BW__) && LANES == 16) || (defined(__AVX2__) && LANES == 8)
+#define WIDE_MADD
+#endif
 
 // The nearest BF16 values
 INLINE shorts to_bf16(floats v) {
@@ -35,14 +38,40 @@ INLINE ints dot_int8(ints sum, words w, words a) {
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(a));
 #elif defined(__ARM_FEATURE_DOTPROD)
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(a));
-#elif defined(__AVX512BW__) || (defined(__AVX2__) && LANES == 8)
-  typedef short pairs __attribute__((ext_vector_type(2 * LANES)));
-  ints even, odd;
-  __asm__("vpmaddwd %2, %1, %0" : "=v"(even) : "v"(w & 0x00ff00ffu), "v"((pairs)a << 8 >> 8));
-  __asm__("vpmaddwd %2, %1, %0" : "=v"(odd) : "v"(w >> 8 & 0x00ff00ffu), "v"((pairs)a >> 8));
-  sum += even + odd;
 #else
   EACH(g, 4) sum += (OFFSET ? (ints)(w >> 8 * g & 255) : (ints)(w << (24 - 8 * g)) >> 24) * ((ints)(a << (24 - 8 * g)) >> 24);
 #endif
   return sum;
 }
+
+// sum += w0 a0 + w1 a1, over the two 16-bit integers of each word
+INLINE ints dot_int16(ints sum, words w, words a) {
+#if defined(__AVX512VNNI__) && LANES == 16
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(a));
+#elif defined(__AVXVNNI__) && LANES == 8
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(a));
+#elif defined(WIDE_MADD)
+  ints product;  // One statement, or the compiler gathers the products first and runs out of registers.
+  __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(a));
+#else
+  sum += ((ints)(w << 16) >> 16) * ((ints)(a << 16) >> 16) + ((ints)w >> 16) * ((ints)a >> 16);
+#endif
+  return sum;
+}
+
+#ifdef WIDE_MADD
+// For x86 without VNNI: each half of a word of `sum` += w0 a0 + w1 a1, over its own two bytes. The pair saturates, and the sum wraps.
+INLINE words dot_int8_narrow(words sum, words w, words a) {
+  words product;
+  __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(a));
+  return sum;
+}
+#endif
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+// Two rows of 8 bytes times two outputs of 8 bytes. The sums are the first row's two, and then the second's.
+INLINE ints matmul_int8(ints sum, words a, words w) {
+  __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(w));
+  return sum;
+}
+#endif

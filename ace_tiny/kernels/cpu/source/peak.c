@@ -5,6 +5,12 @@ KERNEL NAME(BUFFERS, long job, long jobs, long unused, long also_unused) {
   _Pragma("nounroll") for (long round = 0; round < ROUNDS; round++) {
 #if PACKED == 1
     EACH(i, SUMS) sums[i] += a * b;
+#elif defined(INT16)
+    EACH(i, SUMS) sums[i] = (floats)dot_int16((ints)sums[i], (words)a, (words)b);
+#elif defined(NARROW)
+    EACH(i, SUMS) sums[i] = (floats)dot_int8_narrow((words)sums[i], (words)a, (words)b);
+#elif defined(I8MM)
+    EACH(i, SUMS) sums[i] = (floats)matmul_int8((ints)sums[i], (words)a, (words)b);
 #elif PACKED == 2
     EACH(i, SUMS) sums[i] = dot_bf16(sums[i], (words)a, (words)b);
 #else

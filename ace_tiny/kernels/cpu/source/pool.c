@@ -2,14 +2,14 @@
 // so a helper that is asleep or has lost its core holds nobody up. runtime.py declares the same structure.
 #define GET(field) __atomic_load_n(&pool->field, __ATOMIC_ACQUIRE)
 #define FOUR(f, i) f(i), f(i + 1), f(i + 2), f(i + 3)
-#define SIXTEEN(f) FOUR(f, 0), FOUR(f, 4), FOUR(f, 8), FOUR(f, 12)
+#define ALL(f) FOUR(f, 0), FOUR(f, 4), FOUR(f, 8), FOUR(f, 12), FOUR(f, 16)
 #define TYPE(i) long
 #define ARGUMENT(i) (i == pool->job_slot ? ticket - pool->first : pool->arguments[i])
 #define PATIENCE 2000  // yields, about a millisecond, after which an idle helper goes to sleep
 
 struct pool {
-  long next, done, end, first, job_slot, arguments[16];
-  void (*kernel)(SIXTEEN(TYPE));
+  long next, done, end, first, job_slot, arguments[20];
+  void (*kernel)(ALL(TYPE));
   int (*yield)(void);
 };
 
@@ -25,7 +25,7 @@ void NAME(struct pool *pool, long jobs) {
       pool->yield();
       idle++;
     } else if (__atomic_compare_exchange_n(&pool->next, &ticket, ticket + 1, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
-      pool->kernel(SIXTEEN(ARGUMENT));
+      pool->kernel(ALL(ARGUMENT));
       __atomic_fetch_add(&pool->done, 1, __ATOMIC_RELEASE);
       idle = 0;
     }

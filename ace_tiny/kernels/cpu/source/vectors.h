@@ -36,8 +36,30 @@ INLINE void store(float *p, long from, long to, floats v) {
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 
+// Lane i takes the value of lane i ^ n.
+#define LANE_PAIRS_4(n, i) (i) ^ n, (i + 1) ^ n, (i + 2) ^ n, (i + 3) ^ n
+#if LANES == 4
+#define ACROSS(v, n) __builtin_shufflevector(v, v, LANE_PAIRS_4((n) % 4, 0))
+#elif LANES == 8
+#define ACROSS(v, n) __builtin_shufflevector(v, v, LANE_PAIRS_4((n) % 8, 0), LANE_PAIRS_4((n) % 8, 4))
+#else
+#define ACROSS(v, n) __builtin_shufflevector(v, v, LANE_PAIRS_4(n, 0), LANE_PAIRS_4(n, 4), LANE_PAIRS_4(n, 8), LANE_PAIRS_4(n, 12))
+#endif
+
+INLINE float sum_of(floats v) {
+  if (LANES > 8) v += ACROSS(v, 8);
+  if (LANES > 4) v += ACROSS(v, 4);
+  v += ACROSS(v, 2);
+  return v[0] + v[1];
+}
+
+// Magnitudes order as their bits do, and a NaN, being the largest, is kept.
+INLINE floats larger_magnitude(floats peaks, floats v) { return (floats)__builtin_elementwise_max((ints)peaks, (ints)v & 0x7fffffff); }
+INLINE float largest_of(floats peaks) { return __builtin_bit_cast(float, __builtin_reduce_max((ints)peaks)); }
+
 // Adding 1.5 * 2^23 leaves no bits for the fraction. Right for magnitudes under 2^22.
 INLINE floats nearest(floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+INLINE ints levels_of(floats x) { return (ints)((words)(x + 0x1.8p23f) - 0x4b400000); }
 
 // 2^x to 1e-7, as 2^whole * series(rest). Under 2^-100 it is exactly zero, since denormals are very slow.
 INLINE floats exp2v(floats x) {
@@ -47,11 +69,11 @@ INLINE floats exp2v(floats x) {
   return choose(x < -100.f, 0.f, series * (floats)(((words)shifted + 127) << 23));
 }
 
-// sin(x)^2 to 1e-7, by a series on the nearest half turn
-INLINE floats sin_squared(floats x) {
-  floats turns = x * 0.318309886f, r = turns - nearest(turns), z = r * r;
-  floats s = r * (3.14159265f + z * (-5.16771276f + z * (2.55016332f + z * (-0.59925219f + z * (0.08205038f + z * -0.00702836f)))));
-  return s * s;
+// x + amplitude * sin(frequency * x)^2. The square is right to 1e-7, by a series on the nearest half turn.
+INLINE floats snake(floats x, floats frequency, floats amplitude) {
+  floats turns = x * (frequency * 0.318309886f), r = turns - nearest(turns), z = r * r;
+  floats series = 9.86960292f + z * (-32.4695811f + z * (42.7253848f + z * (-30.0859531f + z * (12.9907302f + z * -3.27294571f))));
+  return x + amplitude * z * series;
 }
 
 // 1 / sqrt(mean(x^2) + EPSILON)
@@ -61,7 +83,5 @@ INLINE float inverse_rms(const float *x, long n, float epsilon) {
     floats v = load(x + c, 0, n - c);
     squares += v * v;
   }
-  float sum = 0;
-  EACH(i, LANES) sum += squares[i];
-  return 1 / __builtin_sqrtf(sum / n + epsilon);
+  return 1 / __builtin_sqrtf(sum_of(squares) / n + epsilon);
 }

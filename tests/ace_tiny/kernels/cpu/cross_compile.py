@@ -12,6 +12,8 @@ TARGETS = {
   "haswell": ["--target=x86_64-none-unknown-elf", "-march=haswell"],
   "alderlake": ["--target=x86_64-none-unknown-elf", "-march=alderlake"],
   "znver5": ["--target=x86_64-none-unknown-elf", "-march=znver5"],
+  "sapphirerapids": ["--target=x86_64-none-unknown-elf", "-march=sapphirerapids"],
+  "neoverse-n1": ["--target=aarch64-none-unknown-elf", "-mcpu=neoverse-n1"],
   "cortex-a53": ["--target=aarch64-none-unknown-elf", "-mcpu=cortex-a53"],
   "neoverse-v2": ["--target=aarch64-none-unknown-elf", "-mcpu=neoverse-v2"],
 }

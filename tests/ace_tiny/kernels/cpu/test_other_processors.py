@@ -1,6 +1,7 @@
 """One source serves AVX-512, AVX2 and NEON."""
 
 import dataclasses
+import platform
 import re
 import shutil
 
@@ -12,7 +13,7 @@ from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.cpu.runtime import native_isa, source
 from ace_tiny.kernels.devices import open_device
 from tests.ace_tiny.kernels import test_kernels as checks
-from tests.ace_tiny.kernels.cpu import cross_compile
+from tests.ace_tiny.kernels.cpu import amx_model, cross_compile
 
 
 @pytest.fixture(autouse=True)
@@ -24,12 +25,17 @@ def device():
   ("target", "precision", "instruction"),
   [
     ("haswell", "fp16", r"vfmadd\w+\s+%ymm"),
+    ("haswell", "int16", r"vpmaddwd\s+%ymm"),
+    ("haswell", "int8", r"vpmaddubsw\s+%ymm"),
+    ("sapphirerapids", "bf16", r"tdpbf16ps\s+%tmm"),
+    ("sapphirerapids", "int8", r"tdpbsud\s+%tmm"),
     ("alderlake", "int8", r"vpdpbusd\s+%ymm"),
     ("znver5", "bf16", r"vdpbf16ps\s+%zmm"),
     ("znver5", "int8", r"vpdpbusd\s+%zmm"),
     ("cortex-a53", "fp32", r"fmla\s+v"),
     ("neoverse-v2", "bf16", r"bfdot\s+v"),
-    ("neoverse-v2", "int8", r"sdot\s+v"),
+    ("neoverse-n1", "int8", r"sdot\s+v"),
+    ("neoverse-v2", "int8", r"smmla\s+v"),
   ],
 )
 def test_every_kernel_compiles_to_one_function_with_the_right_instruction(monkeypatch, target, precision, instruction):
@@ -41,7 +47,9 @@ def test_every_kernel_compiles_to_one_function_with_the_right_instruction(monkey
 
   monkeypatch.setattr(internals, "call_c", collect)
   autotune._workload(CpuKernels(precision, isa=cross_compile.isa_of(target)))()
-  assert set(sources) == {"matmul", "attention", "norm", "heads"}
+  assert set(sources) - {"fft"} == {"matmul", "attention", "norm", "heads"}
+  if precision not in ("fp16", "fp32") and target != "znver5":  # The other kernels are then those of another row.
+    sources = {kernel: text for kernel, text in sources.items() if kernel in ("matmul", "fft")}
   for kernel, text in (sources | {"pool": source("pool.c", NAME="work")}).items():
     assembly = cross_compile.compile_for(target, text, "-S").decode()
     # The loader enters at the first byte, and links nothing.
@@ -59,13 +67,38 @@ def check_all(ops):
   checks.test_heads_are_normed_and_rotated(ops)
   checks.test_attention_ignores_padding(ops, {"behind": 20, "ahead": 20})
   checks.test_attention_in_bf16(ops, {})
-  checks.test_residual_unit_over_several_blocks(ops, "fp32", checks.ROUNDING)
+  checks.test_residual_unit_over_several_blocks(ops, "fp32", checks.ROUNDING, 64)
   for narrow in checks.NARROW:
     checks.test_narrow_weights(ops, *narrow)
+  for width in (1, 2, 8, 16):
+    checks.test_integer_sums_never_overflow(ops, "int8", width)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
 def test_the_tiles_of_avx2():
-  check_all(CpuKernels("fp32", isa=dataclasses.replace(cross_compile.isa_of("haswell"), int8_offset=native_isa().int8_offset)))
+  check_all(CpuKernels("fp32", isa=cross_compile.isa_of("haswell")))
+
+
+def test_avx512_without_vnni():
+  if native_isa().name != "AVX-512":
+    pytest.skip("needs AVX-512")
+  ops = CpuKernels("fp32", isa=dataclasses.replace(native_isa(), int8_dot=False, matrix_unit=None))
+  checks.test_narrow_weights(ops, *checks.NARROW[-1])
+  for width in (1, 2, 8, 16):
+    checks.test_integer_sums_never_overflow(ops, "int8", width)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 4e-3), ("int8", 1.5e-2)])
+def test_amx_on_a_model_of_its_instructions(monkeypatch, precision, limit):
+  ops, used = CpuKernels(precision, isa=cross_compile.isa_of("sapphirerapids")), []
+  monkeypatch.setattr(internals, "call_c", amx_model.on_one_thread(ops, used))
+  checks.check_linear(ops, 37, 2500, 70, limit=limit)
+  if precision == "bf16":
+    checks.test_residual_unit_over_several_blocks(ops, precision, 2e-2, 64)
+  assert used and all(used)
+  checks.check_linear(ops, 3, 301, 70, limit=limit)  # Few rows go through the vector instructions, on the same panels.
+  assert not used[-1]
 
 
 def test_bf16_pairs_with_or_without_the_instruction():
@@ -73,11 +106,12 @@ def test_bf16_pairs_with_or_without_the_instruction():
 
 
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
-@pytest.mark.parametrize("target", ["cortex-a53", "neoverse-v2"])
+@pytest.mark.parametrize("target", ["cortex-a53", "neoverse-n1", "neoverse-v2"])
 def test_neon_under_qemu(monkeypatch, tmp_path, target):
   ops = CpuKernels("fp32", isa=cross_compile.isa_of(target))
   monkeypatch.setattr(internals, "call_c", cross_compile.under_qemu(target, tmp_path, ops))
   if ops.isa.bf16_dot:
     check_all(ops)
+    checks.check_linear(ops.at("int8"), 1, 301, 45, limit=1.5e-2)  # i8mm takes rows in pairs.
   else:
     checks.test_narrow_weights(ops, *checks.NARROW[-1])

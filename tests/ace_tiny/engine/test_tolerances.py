@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evidence.gates.limits import distance, limit
+from ace_tiny.engine.tolerances import distance, limit
 
 WANT = np.random.default_rng(0).standard_normal((1000, 64))
 

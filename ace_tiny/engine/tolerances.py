@@ -1,23 +1,21 @@
-"""How far an output is from its reference, how far it may be, and the result of a case.
+"""How far an output is from its reference, and how far it may be: in the gates, and in the trial of a precision.
 
 Each limit was fixed before the first run.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.linalg import norm
-from numpy.typing import NDArray
 
 from ace_tiny.kernels.precision import Precision
+from ace_tiny.kernels.quantization import Array
 
-Array = NDArray[Any]
 Stage = Literal["ids", "noise", "encoder", "dit", "vae", "latents from a seed", "audio from a seed", "planner"]
 
-# Relative RMSE in FP32, in FP16, and in BF16 or INT8. The first three stages run alike at every precision.
+# Relative RMSE in FP32, in FP16 or INT16, and in BF16 or INT8. The first three stages run alike at every precision.
 REL_RMSE: dict[Stage, tuple[float, ...]] = {
   "ids": (0, 0, 0),
   "noise": (1e-4, 1e-4, 1e-4),
@@ -65,51 +63,5 @@ def distance(got: Array, want: Array) -> Distance:
 
 def limit(stage: Stage, precision: Precision) -> Distance:
   """The cosine's limit is that of the largest angle that an error of the allowed RMSE can make."""
-  rel_rmse = REL_RMSE[stage][{"fp32": 0, "fp16": 1}.get(precision, 2)]
+  rel_rmse = REL_RMSE[stage][{"fp32": 0, "fp16": 1, "int16": 1}.get(precision, 2)]
   return Distance(rel_rmse, max(PEAK_FACTOR * rel_rmse, BF16_STEP if stage in FROM_A_SEED else 0), math.sqrt(1 - rel_rmse**2))
-
-
-@dataclass(frozen=True)
-class OutputResult:
-  """How far one output of a case is from its reference, and how far it may be."""
-
-  output: str
-  distance: Distance
-  limit: Distance
-
-  @property
-  def share(self) -> float:
-    return self.distance.share_of(self.limit)
-
-  def as_json(self) -> dict[str, Any]:
-    return {"output": self.output, **_finite(self.distance), "limit": _finite(self.limit)}
-
-
-@dataclass(frozen=True)
-class CaseResult:
-  """Whether a case passed, and if not why not."""
-
-  name: str
-  status: Literal["passed", "failed", "not run"]
-  reason: str | None = None
-  outputs: Sequence[OutputResult] = ()
-
-  @property
-  def worst(self) -> OutputResult | None:
-    """The output that is nearest to its limit, or farthest past it."""
-    return max(self.outputs, key=lambda output: output.share, default=None)
-
-  def as_json(self) -> dict[str, Any]:
-    headline = self.worst.as_json() if self.worst else _finite(UNMEASURED)
-    outputs = [output.as_json() for output in self.outputs]
-    return {"name": self.name, "status": self.status, **headline, "reason": self.reason, "outputs": outputs}
-
-
-def _finite(measures: Distance) -> dict[str, float | None]:
-  return {name: value if math.isfinite(value) else None for name, value in vars(measures).items()}
-
-
-def passed(results: Sequence[CaseResult]) -> bool:
-  """Whether something passed and nothing failed."""
-  statuses = {result.status for result in results}
-  return "passed" in statuses and "failed" not in statuses
