@@ -13,18 +13,24 @@ import msgspec
 
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
-from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
+from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig, default_sampling
 from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
+from ace_tiny.engine.auto_precision import MAX_RTF, best, candidates
+from ace_tiny.engine.speed import Workload, predicted_rtf
 from ace_tiny.errors import Failure, as_flag
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.cpu.runtime import clang
-from ace_tiny.kernels.devices import gpu_fallback_warning, open_device, open_kernels
+from ace_tiny.kernels.devices import SIMULATED, gpu_fallback_warning, open_device, open_kernels
 from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.precision import Precision
 from ace_tiny.system.files import weights_folder
+from composer.backends.base import GEOMETRY
 from composer.renderer.speaker import describe_speaker
 from evidence.results import machine_line
+
+SECTION = Workload(GEOMETRY.window_frames[-1], GEOMETRY.window_frames[-1] - GEOMETRY.prefix_frames - GEOMETRY.guard_frames)
 
 CheckStatus = Literal["ok", "warning", "failed", "not run"]
 CheckOutcome = tuple[CheckStatus, str]
@@ -55,6 +61,7 @@ class Doctor:
       ("kernels", self._kernels, ("device",)),
       ("weights", self._weights, ("cache",)),
       ("memory", self._memory, ("kernels", "weights")),
+      ("speed", self._speed, ("kernels", "weights")),
       ("audio", self._audio, ()),
     )
     broken: set[str] = set()
@@ -112,9 +119,13 @@ class Doctor:
       raise Failure(f"{detail} Free some space, or set ACE_TINY_CACHE to a folder on another disk.")
     return "warning", detail
 
+  def _published_config(self) -> DitConfig:
+    name = f"{self.choice.model} {self.choice.dit}".lower()
+    config = msgspec.convert(published.XL_TURBO_CONFIG if "xl-" in name else published.TURBO_CONFIG, DitConfig)
+    return msgspec.structs.replace(config, is_turbo="turbo" in self.choice.dit.lower())
+
   def _published_dit(self) -> Shapes:
-    config = published.XL_TURBO_CONFIG if "xl-" in f"{self.choice.model} {self.choice.dit}".lower() else published.TURBO_CONFIG
-    return dit_shapes(msgspec.convert(config, DitConfig))
+    return dit_shapes(self._published_config())
 
   def _memory(self) -> CheckOutcome:
     if self._checkpoint:
@@ -126,6 +137,26 @@ class Doctor:
     free_bytes = memory.free_bytes()
     free = "the driver does not say how much is" if free_bytes is None else f"{free_bytes / 1e9:.1f} GB is"
     return "ok", f"{what} needs {needed_bytes / 1e9:.2f} GB, and {free} free."
+
+  def _speed(self) -> CheckOutcome:
+    if self._ops.name == "plain" and self._ops.device in ("CPU", *SIMULATED):
+      return "not run", "needs the tuned kernels, or a GPU"
+    dit = self._checkpoint.dit.config if self._checkpoint else self._published_config()
+    vae = self._checkpoint.vae.config if self._checkpoint else msgspec.convert(published.VAE_CONFIG, VaeConfig)
+    sampling = default_sampling(dit, self.choice.dit, repaint=True)
+
+    rtfs: dict[Precision, float] = {}
+    for precision in candidates(self._ops) if self.choice.precision == "auto" else [self._ops.precision]:
+      rtfs[precision] = predicted_rtf(self._ops.at(precision), dit, vae, sampling, SECTION, fresh=True)
+      if rtfs[precision] <= MAX_RTF:
+        break
+    chosen = best(list(rtfs), rtfs.__getitem__, lambda _: True)
+    detail = "Predicted RTF: " + ", ".join(f"{rtf:.2g} in {precision}" for precision, rtf in rtfs.items()) + "."
+    if len(rtfs) > 1:
+      detail += f" `play` will take {chosen}, if that passes its trial on the weights."
+    if rtfs[chosen] < 1:
+      return "ok", detail
+    return "warning", f"{detail} That is slower than the music. Compose ahead with `ace-tiny prepare --score`, or use a GPU."
 
   def _audio(self) -> CheckOutcome:
     try:

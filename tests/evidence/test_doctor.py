@@ -9,7 +9,7 @@ def test_a_working_machine_passes_with_or_without_a_speaker(command):
   result = command("doctor", "--model", "miniature")
   found = {name: check["status"] for name, check in checks(result).items()}
   assert result.code == 0 and found.pop("audio") in ("ok", "warning")
-  assert found == dict.fromkeys(("machine", "cache", "compiler", "device", "kernels", "weights", "memory"), "ok")
+  assert found == dict.fromkeys(("machine", "cache", "compiler", "device", "kernels", "weights", "memory", "speed"), "ok")
 
 
 def test_a_memory_shortfall_is_told_before_the_weights_are_made(command, monkeypatch):
