@@ -30,6 +30,10 @@ NOTES = {
   "device_bytes": "device {device_bytes:.0f} MB, host peak {peak_host_bytes:.0f} MB",
   "speedup": "{speedup:.2f}x diffusers ({peer_setting}: {peer_seconds:.4f} s)",
   "rel_rmse": "outputs differ by {rel_rmse:.1e}",
+  "dit_error": "latents {dit_error:.1e} from FP32",
+  "vae_error": "sound {vae_error:.1e}",
+  "peer_dit_error": "diffusers' latents {peer_dit_error:.1e}",
+  "peer_vae_error": "its sound {peer_vae_error:.1e}",
 }
 
 

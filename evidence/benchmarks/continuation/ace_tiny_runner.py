@@ -15,6 +15,7 @@ from tinygrad import Context, Device, Tensor
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.engine.codec import vae_kernels
 from ace_tiny.engine.denoiser import TOKENS_STEP, Denoiser
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory
@@ -30,6 +31,7 @@ from evidence.benchmarks.continuation.workload import (
   OPENING_FRAMES,
   SEED,
   TIME,
+  Continuation,
   ContinuationInputs,
   block_config,
   layers_flop,
@@ -65,7 +67,7 @@ class ContinuationRunner:
 
   def peak_flops(self, row: str) -> float | None:
     """Of a whole continuation, the peak is that of the DiT's precision, though the VAE may have another."""
-    ops = self._ops.at_16_bits() if row == "vae" and "int8" in self._ops.precision else self._ops
+    ops = vae_kernels(self._ops) if row == "vae" else self._ops
     return peak_flops(ops) if isinstance(ops, CpuKernels) else None
 
   @functools.cached_property
@@ -84,14 +86,18 @@ class ContinuationRunner:
   def run(self, row: str) -> TimedRun:
     return timed(self._work(row))
 
-  def _work(self, row: str) -> Callable[[], Floats]:
+  def _work(self, row: str) -> Callable[[], Floats | Continuation]:
     inputs = self._inputs
     if row == "vae":
       return lambda: self._decode(inputs.window, range(CONTEXT_FRAMES, WINDOW_FRAMES - CONTEXT_FRAMES))
     if row == "continuation":
-      return lambda: self._decode(self._engine.compose(inputs.condition, FRAMES, SEED, source=inputs.source), DECODED)
+      return self._continuation
     denoiser = self._block if row == "block" else self._engine.denoiser
     return lambda: denoiser.velocity(inputs.noise, inputs.context, inputs.condition, TIME)
+
+  def _continuation(self) -> Continuation:
+    latents = self._engine.compose(self._inputs.condition, FRAMES, SEED, source=self._inputs.source)
+    return Continuation(latents, self._decode(latents, DECODED))
 
   def _decode(self, latents: Floats, frames: range) -> Floats:
     return np.concatenate(list(self._engine.decode(latents, frames.start, frames.stop)))
@@ -101,7 +107,7 @@ class ContinuationRunner:
 
   def time_length(self, frames: int, repeats: int, budget_s: float) -> dict[str, Any]:
     """Times the block's layers alone on this many frames, and measures the memory that they and a decode of as many add."""
-    run = self._captured_layers(frames)
+    run = self.captured_layers(frames)
     gc.collect()  # Or what an earlier length left could be freed between two of the readings below.
     window_bytes = self._decode_peak_bytes(WINDOW_FRAMES)
     growth_bytes = self._decode_peak_bytes(frames) - window_bytes
@@ -119,7 +125,7 @@ class ContinuationRunner:
       "vae_growth_bytes": growth_bytes,
     }
 
-  def _captured_layers(self, frames: int) -> Callable[[], None]:
+  def captured_layers(self, frames: int) -> Callable[[], None]:
     """A function that runs the block's layers on seeded input, and waits for the device."""
     ops, config, dit = self._ops, self._block_config, self._block.dit
     tokens = -(-frames // config.patch_size)

@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-import math
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import msgspec
 
@@ -18,23 +18,30 @@ from ace_tiny.kernels.precision import Precision
 from ace_tiny.system.files import cache_folder
 from ace_tiny.units import FRAME_RATE, frames_in
 from evidence.benchmarks.continuation import workload
-from evidence.benchmarks.harness import TUNED_MALLOC, Row, TimedRun, alternate, best_seconds, compare, tolerance, torch_device
+from evidence.benchmarks.harness import (
+  TUNED_MALLOC,
+  Row,
+  TimedRun,
+  alternate,
+  best_seconds,
+  compare,
+  compare_errors,
+  compare_times,
+  tolerance,
+  torch_device,
+)
 from evidence.subprocess_proxy import Proxy, isolated
 
 log = logging.getLogger(__name__)
 
 RUNNER = "evidence.benchmarks.continuation.ace_tiny_runner:ContinuationRunner"
 BASELINE = "evidence.benchmarks.continuation.diffusers_baseline:DiffusersBaseline"
+REFERENCE = "evidence.benchmarks.continuation.fp32_reference:Fp32Reference"
 
 # In the order in which they run. The first four leave in memory only what playing does.
 ROWS = ("start", "continuation", "dit", "vae", "profile", "preparation", "block", "lengths")
-# The rows that the baseline runs too, and how far the outputs may differ. A whole continuation has no limit.
-TOLERANCES = {
-  "continuation": math.inf,
-  "dit": tolerance("dit"),
-  "vae": tolerance("vae"),
-  "block": tolerance("dit"),
-}
+# The parts that the baseline runs too, and how far the outputs may differ. A whole continuation is judged against FP32.
+TOLERANCES = {"dit": tolerance("dit"), "vae": tolerance("vae"), "block": tolerance("dit")}
 CAPTIONS = "Warm analog synthwave, night drive", "Sparse piano and tape hiss, slow and tender"
 
 # When ace-tiny is held to AVX2, so are PyTorch's three sources of kernels.
@@ -57,11 +64,14 @@ class ContinuationBenchmark(contextlib.ExitStack):
     super().__init__()
     self.provenance: dict[str, str] = {}
     self.baseline: Proxy | None = None
+    self._reference: Proxy | None = None
     self._baseline_runs: dict[tuple[str, str], list[TimedRun]] = defaultdict(list)  # by row and setting
 
   def measure(self, precision: Precision, names: tuple[str, ...]) -> Iterator[Row]:
     """Yields the rows of these names at one precision."""
     choice = msgspec.structs.replace(self.choice, precision=precision)
+    if self.with_baseline and "continuation" in names and not self._reference:  # First, while there is memory for its DiT.
+      self._reference = self.enter_context(isolated(REFERENCE, self.checkpoint))
     with contextlib.ExitStack() as stack:
       if "start" in names:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ace-tiny-")))
@@ -92,7 +102,7 @@ class ContinuationBenchmark(contextlib.ExitStack):
     return {"name": name, "precision": self.provenance["precision"], "kernels": self.provenance["kernels"], "seconds": seconds}
 
   def _rows(self, runner: Proxy, name: str) -> Iterator[Row]:
-    if name in TOLERANCES:
+    if name == "continuation" or name in TOLERANCES:
       yield self._compared_row(runner, name)
     elif name == "preparation":
       first_s, seconds = map(runner.time_condition, CAPTIONS)
@@ -145,7 +155,11 @@ class ContinuationBenchmark(contextlib.ExitStack):
       if alternated:
         history += baseline_runs
       row |= {"peer_setting": setting, "alternated": bool(alternated), "peer_runs_s": [run.seconds for run in baseline_runs]}
-      row |= compare(runs, baseline_runs, TOLERANCES[name])
+      if name in TOLERANCES:
+        return row | compare(runs, baseline_runs, TOLERANCES[name])
+      assert self._reference
+      errors, peer_errors = (self._reference.errors(side[0].output) for side in (runs, baseline_runs))
+      row |= compare_times(runs, baseline_runs) | compare_errors(errors, peer_errors, cast(Precision, precision))
     return row
 
   def _started_baseline(self, runner: Proxy) -> Proxy:

@@ -21,6 +21,7 @@ from evidence.benchmarks.continuation.workload import (
   FRAMES,
   GPU_SETTINGS,
   TIME,
+  Continuation,
   ContinuationInputs,
   block_config,
 )
@@ -121,11 +122,12 @@ class DiffusersBaseline:
       return timed(self._continuation)
     return timed(lambda: self._velocity(self._dit if row == "dit" else self._block(self.setting(row, precision))))
 
-  def _continuation(self) -> Floats:
+  def _continuation(self) -> Continuation:
     """Only the new frames are decoded: at once on a GPU, and on a CPU in windows like ace-tiny's, or it would need 3 GB more."""
     inputs = self._inputs
     latents = self._dit.sample(inputs.noise, inputs.context, inputs.condition, inputs.source)
-    return np.concatenate([self._decode(latents, frames) for frames in np.array_split(DECODED, 4 if self._on_cpu else 1)])
+    blocks = [self._decode(latents, frames) for frames in np.array_split(DECODED, 4 if self._on_cpu else 1)]
+    return Continuation(latents, np.concatenate(blocks))
 
   def _velocity(self, model: DiffusersModel) -> Floats:
     return model.velocity(self._inputs.noise, self._inputs.context, self._inputs.condition, TIME, TIME)

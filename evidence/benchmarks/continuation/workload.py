@@ -1,6 +1,7 @@
 """The continuation benchmark's inputs, and the FLOP that it cannot do without: two for each multiply-add of a matmul."""
 
 import math
+from typing import NamedTuple
 
 import msgspec
 
@@ -8,6 +9,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes
 from ace_tiny.sampling.noise import philox_noise
+from ace_tiny.units import Floats
 from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES, context_after, normal, seeded_latents
 
 # A continuation as the composer plays it.
@@ -24,6 +26,13 @@ BLOCK_LAYERS = 2  # one that slides and one that sees everything
 # The ways to run diffusers that are tried. They are listed here so that `--help` need not import torch.
 CPU_SETTINGS = ("bf16", "bf16-packed", "fp32", "fp32-packed")  # packed: the weights are reordered once for oneDNN
 GPU_SETTINGS = ("bf16", "bf16-compiled")
+
+
+class Continuation(NamedTuple):
+  """A whole window's latents, and the sound of its DECODED frames."""
+
+  latents: Floats
+  pcm: Floats
 
 
 class ContinuationInputs:
