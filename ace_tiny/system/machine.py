@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-REPORTED_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16")
+REPORTED_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16", "i8mm")
 
 
 @functools.cache
