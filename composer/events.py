@@ -111,6 +111,7 @@ class Requested(Event, frozen=True, kw_only=True):
   window_frames: int
   guard_frames: int = 0
   final: bool
+  revises: bool = False
 
 
 class Composed(Event, frozen=True, kw_only=True):
@@ -121,6 +122,11 @@ class Composed(Event, frozen=True, kw_only=True):
   busy_s: float  # on the run's clock
   peak_host_bytes: int
   device_bytes: int
+
+  @classmethod
+  def of(cls, section: Section, busy_s: float) -> Self:
+    memory = {"peak_host_bytes": section.peak_host_bytes, "device_bytes": section.device_bytes}
+    return cls(serial=section.serial, timing=section.timing, busy_s=busy_s, **memory)
 
 
 class Rejected(Event, frozen=True):
@@ -154,12 +160,24 @@ class Spliced(Event, frozen=True, kw_only=True):
   banked: bool = False  # It comes from the bank, so no request was made for it.
   prompt: Prompt | None = None  # of banked music
   target: TargetRecord | None = None
+  at_frame: int | None = None  # where its state begins. After banked music, `at_sample` may be up to a frame off that.
+
+
+class Banked(Event, frozen=True, kw_only=True):
+  """A section that has no place on the timeline has been composed for the bank."""
+
+  serial: int
+  name: str  # of its state, or else its caption
+  timing: Timing
+  busy_s: float
+  new_s: float  # 0 if it was unfit to play, or could not be stored
 
 
 class Discarded(Event, frozen=True):
   """The request in flight has lost its place on the timeline: to a new route, to banked music, or while the worker reloaded."""
 
   serial: int
+  for_bank: bool = False  # The worker goes on with it, for the bank.
 
 
 class Reanchored(Event, frozen=True):

@@ -3,7 +3,8 @@
     WARMING --ready--> BUFFERING --start--> PLAYING --outro--> OUTRO
        '-------------------'-------------------'-----------------'--fade--> FADING
 
-Every phase may also end, since a run of fixed length simply finishes, and any run may fail.
+Banked music starts a run that is still warming. Every phase may also end, since a run of fixed length simply finishes,
+and any run may fail.
 """
 
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Trigger(Enum):
 TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
   Phase.WARMING: {
     Trigger.READY: Phase.BUFFERING,
+    Trigger.START: Phase.PLAYING,
     Trigger.FADE: Phase.FADING,
     Trigger.END: Phase.ENDED,
   },

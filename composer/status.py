@@ -40,7 +40,7 @@ def shortcomings(status: Status) -> dict[str, str]:
     "error": str(status.error),
     "underruns": "The sound had gaps (underruns). Check the speaker's link, and that the machine was not paused or overloaded.",
     "archive": f"The archive stopped before the music did. {status.archive_error}",
-    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Try --precision int8, or a faster device.",
+    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Try --bank, or a faster device.",
     "warm_up": f"{status.warm_up_s:.0f} {of_all} were warm-up sound. Play for longer, or keep a worker running.",
   }
   return {name: words[name] for name in status.failed}
@@ -50,6 +50,7 @@ def status_line(status: Status) -> str:
   """The status in one line, for a terminal."""
   minutes, seconds = divmod(int(status.seconds), 60)
   parts = [f"{status.phase} {minutes}:{seconds:02}", f"section {status.section} {status.role or ''}".rstrip()]
+  parts += ["from the bank"] * status.banked
   parts.append(f"buffer {status.buffer_s:.1f} s")
   if status.rtf is not None:
     parts += [f"RTF {status.rtf:.2f}", f"slope {status.buffer_slope:+.2f}{' (modelled)' if status.modelled_rtf else ''}"]
@@ -73,6 +74,7 @@ class StatusTracker:
   _queued: list[tuple[int, events.Spliced]] = field(default_factory=list)  # numbered, from the one that is playing
   _beats: BeatMap = field(default_factory=BeatMap)
   _looped_samples: int = 0  # with all of the loop that is playing
+  _banked_samples: int = 0  # before the section that is playing
   _compose_s: float = 0.0  # the worker's real time
   _busy_s: float = 0.0  # the same work, on the run's clock
   _new_s: float = 0.0  # the music that was kept of it
@@ -99,6 +101,12 @@ class StatusTracker:
       case events.WorkerLost():
         latest.update(worker_pid=None, worker_ready=False)
         self._counts["worker_restarts"] += 1
+      case events.Discarded(for_bank=True):
+        self._requested_s = None
+      case events.Banked():
+        self._compose_s += event.timing.prepare_s + event.timing.compose_s
+        self._busy_s += event.busy_s
+        self._new_s += event.new_s
       case events.Requested() | events.Discarded():
         self._count_cancelled(event.t_s)
         self._requested_s = event.t_s if isinstance(event, events.Requested) else None
@@ -115,7 +123,7 @@ class StatusTracker:
       case events.Reanchored():
         self._counts["reanchors"] += 1
       case events.Spliced():
-        self._counts.update(sections=1, trimmed_sections=int(event.trimmed))
+        self._counts.update(sections=1, trimmed_sections=int(event.trimmed), banked_sections=int(event.banked))
         self._new_s += event.new_s
         self._beats = self._beats.spliced(event.at_sample / SAMPLE_RATE, event.grid, event.key, self._position.head / SAMPLE_RATE)
         self._queued = [(number, old) for number, old in self._queued if old.at_sample < event.at_sample]
@@ -130,10 +138,12 @@ class StatusTracker:
           self._count_loops(position)
         self._position = position
         while len(self._queued) > 1 and self._queued[1][1].at_sample < position.committed:
-          del self._queued[0]
+          _, played = self._queued.pop(0)
+          self._banked_samples += self._queued[0][1].at_sample - played.at_sample if played.banked else 0
       case events.Commanded(steer):
         self._state.paused = self._state.paused if steer.paused is None else steer.paused
         latest.update({name: value for name in ("gain_db", "lowpass_hz") if (value := getattr(steer, name)) is not None})
+        latest["intensity"] = latest.get("intensity") if steer.intensity is None else steer.intensity
       case events.Rested():
         self._state.parked = True
       case events.Sensed(sensed) if sensed.kind == "departure":
@@ -152,6 +162,10 @@ class StatusTracker:
     if self._queued and position.committed:
       number, playing = self._queued[0]
       fields.update(section=number, caption=playing.caption, role=playing.role, state=playing.state)
+      banked_samples = self._banked_samples + (position.committed - playing.at_sample if playing.banked else 0)
+      fields.update(banked=playing.banked, banked_s=banked_samples / SAMPLE_RATE)
+      if target := playing.target:
+        fields.update(blend=target.blend, weight=target.weight, adapter=target.adapter, adapter_scale=target.adapter_scale)
       fields.update(bpm=playing.grid.bpm if playing.grid.sure else None, beat_confidence=playing.grid.confidence)
       fields.update(key=playing.key.name if playing.key.sure else None, key_confidence=playing.key.confidence)
       if self._state.label in ("playing", "ending"):
@@ -167,7 +181,7 @@ class StatusTracker:
       warm_up_s=position.warm_up / SAMPLE_RATE,
       underruns=position.underruns,
       fallback_loops=position.fallback_loops,
-      loop_s=max(0, self._looped_samples - (position.committed - position.head)) / SAMPLE_RATE,
+      loop_s=max(0, self._looped_samples - position.skipped - (position.committed - position.head)) / SAMPLE_RATE,
       gestures=position.timed_cues,
       late_gestures=position.late_cues,
       latest_gesture_s=position.latest_cue / SAMPLE_RATE,
@@ -179,7 +193,8 @@ class StatusTracker:
   def _count_loops(self, position: Position) -> None:
     """Each loop puts the output further ahead of the timeline. The first overrules a prediction that missed it."""
     before = self._position
-    self._looped_samples += (position.played - position.warm_up - position.head) - (before.played - before.warm_up - before.head)
+    behind_before, behind_now = (each.played - each.warm_up - each.head + each.skipped for each in (before, position))
+    self._looped_samples += behind_now - behind_before
     if not before.fallback_loops:
       predicted_s = self._latest.get("predicted_dry_s")
       dry_s = position.committed / SAMPLE_RATE

@@ -7,6 +7,17 @@ import click
 from ace_tiny.cli.options import OUTPUT_FOLDER
 from composer.backends.base import BACKENDS
 
+adapters_option = click.option(
+  "--adapters",
+  type=click.Path(exists=True, file_okay=False, resolve_path=True),
+  metavar="DIR",
+  help="A folder of adapters that `steer --adapter NAME` may switch to.",
+)
+bank_option = click.option(
+  "--bank/--no-bank",
+  default=None,
+  help="Play and add to the music that was composed ahead.  [default: in a paced run of a score or a drive]",
+)
 archive_option = click.option("--archive", type=OUTPUT_FOLDER, help="Keep the sound, the latents and a log in this folder.")
 composer_option = click.option(
   "--composer", type=click.Choice(list(BACKENDS), case_sensitive=False), default="ace", help="The back end."
@@ -21,3 +32,9 @@ drive_option = click.option(
   "--drive", metavar="SOURCE", help="Follow a live drive: - for JSON Lines on stdin, gpsd, or gpsd://HOST:PORT."
 )
 stems_option = click.option("--stems", type=OUTPUT_FOLDER, help="Also write music.flac and gestures.flac in this folder.")
+yield_to_option = click.option(
+  "--yield-to",
+  type=click.Path(dir_okay=False, resolve_path=True),
+  metavar="FILE",
+  help="Pause between steps while another process holds a lock (flock) on this file.",
+)

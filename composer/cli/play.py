@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import secrets
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,11 +19,12 @@ from composer.archive.retention import Retention
 from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter, UnwritableArchive, require_available
 from composer.backends.identity_file import read_identity
-from composer.cli.options import archive_option, control_option, drive_option, stems_option
+from composer.cli.options import archive_option, bank_option, control_option, drive_option, stems_option
 from composer.cli.resume import asked_music, resumption, stored_model, take_to_resume, with_digest
 from composer.cli.run_options import (
   OutputOptions,
   WorkerOptions,
+  chosen_bank,
   chosen_control,
   chosen_score,
   fetch_weights,
@@ -30,7 +32,8 @@ from composer.cli.run_options import (
   worker_options,
 )
 from composer.cli.terminal import narrate, run_session
-from composer.daemon.opening_cache import OpeningCache
+from composer.daemon.banking import is_plain
+from composer.daemon.opening_cache import OpeningCache, as_warm_up
 from composer.daemon.run_config import RunConfig, read_reference, read_source
 from composer.daemon.session import Session, SessionSetup
 from composer.drive.event_feeds import LiveFeed
@@ -97,6 +100,7 @@ class LiveOptions:
 @click.option("--realtime", is_flag=True, help="Pace --out as a speaker would.")
 @click.option("--speaker", metavar="NAME", help="Play on this audio output, even with --out.")
 @click.option("--fallback", type=INPUT_FILE, help="In paced play, loop this recording until the music is ready.")
+@bank_option
 @drive_option
 @stems_option
 @archive_option
@@ -119,6 +123,7 @@ def play(
   worker: WorkerOptions,
   live: LiveOptions,
   fallback: Path | None,
+  bank: bool | None,
   keep: tuple[str, ...],
   drive: str | None,
   control: str | None,
@@ -135,6 +140,7 @@ def play(
   require_available(output.archive, resumed=True)
 
   destination = output.destination(default_speaker=output.out is None and not http, paced=live.wanted or bool(drive))
+  config = _on_schedule(config, piece, destination.paced)
   setup = SessionSetup(
     destination=destination,
     feed=LiveFeed(open_live(drive) if drive else None),
@@ -153,10 +159,11 @@ def play(
       from composer.live.server import LiveServer  # Late, so that other runs do not wait for aiohttp.
 
       setup = stack.enter_context(LiveServer(config.score, http, live.osc, live.midi_in, live.midi_out)).attach(setup)
-    if fingerprint := fetch_weights(setup.worker):  # After the ports are ours, since it may download gigabytes.
-      openings = OpeningCache(config, fingerprint)
-      warm_up = (fallback or openings.find()) if destination.paced else None
-      setup = replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
+    fingerprint = fetch_weights(setup.worker)  # After the ports are ours, since it may download gigabytes.
+    by_default = destination.paced and bool(config.score.states or stored_music.score or drive)
+    setup = replace(setup, bank=chosen_bank(bank, config, fingerprint, by_default=by_default))
+    if fingerprint:
+      setup = _with_warm_up(setup, config, OpeningCache(config, fingerprint))
     if output.archive:
       try:
         writer = ArchiveWriter(
@@ -210,6 +217,30 @@ def _run_config(
     identity=identity,
   )
   return config, worker, asked
+
+
+def _on_schedule(config: RunConfig, piece: PieceOptions, paced: bool) -> RunConfig:
+  """Open in the state that the score's schedule names, unless --state names another."""
+  if not (schedule := config.score.schedule):
+    return config
+  config = replace(config, schedule_start_s=time.time() if paced else None)
+  if piece.state is not None:
+    return config
+  before = config.score.opening
+  opening, _ = config.score.state(schedule.at(config.start_unix_s).state)
+  role = opening.role if piece.role is None else before.role
+  opening = replace(opening, role=role, adapter=before.adapter, adapter_scale=before.adapter_scale)
+  return replace(config, score=replace(config.score, opening=opening))
+
+
+def _with_warm_up(setup: SessionSetup, config: RunConfig, openings: OpeningCache) -> SessionSetup:
+  """Choose what plays while the worker warms up. A run that opens with banked music needs nothing."""
+  clips = setup.bank.clips(config.score.opening) if setup.bank and is_plain(config.score.opening) else []
+  warm_up = None
+  if setup.destination.paced and (config.goes_on or not clips):
+    banked = setup.bank.read(clips[config.seed % len(clips)]) if setup.bank and clips and not setup.warm_up else None
+    warm_up = setup.warm_up or (as_warm_up(banked.pcm) if banked else openings.find())
+  return replace(setup, warm_up=warm_up, listeners=(*setup.listeners, openings))
 
 
 def _report(status: Status, as_json: bool, stopped: bool) -> None:

@@ -125,9 +125,8 @@ def _is_the_same(take: Take, music: MusicOptions, score: Score) -> bool:
 
 def _within(score: Score, target: MusicTarget) -> MusicTarget:
   """Without a role or a state that the score no longer has."""
-  return MusicTarget(
-    target.prompt, target.role if target.role in score.roles else AUTO, target.state if target.state in score.states else None
-  )
+  role = target.role if target.role in score.roles else AUTO
+  return replace(target, role=role, state=target.state if target.state in score.states else None)
 
 
 def _absolute(path: Path) -> str:

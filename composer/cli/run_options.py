@@ -17,8 +17,10 @@ from ace_tiny.prompt import Prompt
 from composer.archive.schema import AUDIO
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.backends.identity_file import Identity
-from composer.cli.options import composer_option, curve_key_option
+from composer.bank.store import Bank, bankable
+from composer.cli.options import adapters_option, composer_option, curve_key_option, yield_to_option
 from composer.daemon.clocks import ASSUMED_RTF
+from composer.daemon.run_config import RunConfig
 from composer.daemon.supervisor import RemoteWorker
 from composer.music.roles import ROLES
 from composer.music.score import MusicTarget, Score, read_score
@@ -93,14 +95,17 @@ class WorkerOptions:
   assume_rtf: float
   worker_address: str | None
   curve_key: Path | None
+  adapters: str | None = None
+  yield_to: str | None = None
 
   def spec(self) -> BackendSpec | RemoteWorker:
     if self.worker_address is None:
       if self.curve_key:
         raise BadInput("--curve-key is for a worker that is already running. Give its address with --worker.")
-      return BackendSpec(BACKENDS[self.composer], self.choice)
-    if self.choice.adapter:
-      raise BadInput("--worker uses that worker's own model. Give --adapter to `ace-tiny worker`.")
+      return BackendSpec(BACKENDS[self.composer], self.choice, adapters=self.adapters, yield_to=self.yield_to)
+    for flag, value in {"--adapter": self.choice.adapter, "--adapters": self.adapters, "--yield-to": self.yield_to}.items():
+      if value:
+        raise BadInput(f"--worker uses that worker's own model. Give {flag} to `ace-tiny worker`.")
     address = parse_address(self.worker_address, encrypted=self.curve_key is not None)
     return RemoteWorker(address, read_key(self.curve_key) if self.curve_key else None)
 
@@ -108,12 +113,28 @@ class WorkerOptions:
 def worker_options(command: Command) -> Command:
   """Declare the flags of `WorkerOptions`, but for those of `model_options`."""
   worker = click.option("--worker", "worker_address", metavar="ADDR", help="Use a running `ace-tiny worker`, and its model.")
-  return with_options(command, assume_rtf_option, composer_option, worker, curve_key_option)
+  return with_options(command, assume_rtf_option, composer_option, worker, curve_key_option, adapters_option, yield_to_option)
 
 
 def fetch_weights(worker: BackendSpec | RemoteWorker) -> str | None:
   """Download the worker's weights if need be, and return their fingerprint. A remote worker has yet to say which it has."""
   return worker.fetch() if isinstance(worker, BackendSpec) else None
+
+
+def chosen_bank(wanted: bool | None, config: RunConfig, fingerprint: str | None, *, by_default: bool) -> Bank | None:
+  """The bank of a run's score and model. `wanted` is the flag, and None uses it `by_default` wherever it can be used."""
+  refusal = None
+  if not fingerprint:
+    refusal = "it holds the music of a model on this machine. Leave out --bank, or --worker and --composer."
+  elif not bankable(config.score.opening.prompt):
+    refusal = "it plays in any order, which lyrics cannot. Leave out --bank, or the lyrics."
+  elif config.source is not None:
+    refusal = "its music does not go on from your recording. Leave out --bank, or --src-audio."
+  if wanted and refusal:
+    raise BadInput(f"This run cannot use a bank, since {refusal}")
+  if refusal or not fingerprint or not (by_default if wanted is None else wanted):
+    return None
+  return Bank(config.score, fingerprint, config.identity.rows["timbre"] if config.identity else config.reference)
 
 
 def chosen_score(

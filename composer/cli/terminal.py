@@ -46,7 +46,10 @@ def narrate(event: events.Event, section: Section | None) -> None:
     case events.WorkerStarted(graphs=False):
       log.info("The worker runs without graphs.")
     case events.WorkerReady():
-      log.info("The worker is ready, %.0f s from the start.", event.after_s)
+      precision = printable(event.provenance.get("precision", ""))
+      log.info("The worker is ready, %.0f s from the start.%s", event.after_s, precision and f" It computes in {precision}.")
+    case events.BankOpened():
+      log.info("Playing from the bank while the worker warms up.")
     case events.WorkerLost(reason):
       log.warning("The worker %s. Trying again.", printable(reason))
     case events.Warned(text):

@@ -10,10 +10,11 @@ from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from composer.daemon.drive_scoring import DriveScorer
 from composer.daemon.scheduler import Scheduler
+from composer.daemon.steering import Steering
 from composer.daemon.supervisor import Delivered
 from composer.music.requests import PendingRequest
 from composer.protocol.renderer import Advance, Position
-from composer.protocol.worker import Ready, Section, Timing
+from composer.protocol.worker import Compose, Preview, Ready, Section, Timing
 
 ASSUMED_RTF = 0.77
 MAX_STEP_S = 1.0
@@ -29,7 +30,14 @@ class RealClock:
   def now_s(self) -> float:
     return awake_s() - self._began_s
 
-  def step(self, scheduler: Scheduler, drive: DriveScorer, delivered: list[Delivered], position: Position) -> None:
+  def step(
+    self,
+    scheduler: Scheduler,
+    drive: DriveScorer,
+    delivered: list[Delivered],
+    position: Position,
+    steering: Steering | None = None,
+  ) -> None:
     """Pass on what the worker has `delivered` and the renderer's `position`, and let the scheduler act."""
     scheduler.on_position(position)
     drive.act()  # before a section is checked, which takes a moment
@@ -38,8 +46,12 @@ class RealClock:
         scheduler.on_ready(message)
       elif isinstance(message, Section):
         scheduler.on_section(message)
+      elif isinstance(message, Preview):
+        scheduler.on_preview(message)
       else:
         scheduler.on_lost()
+    if steering:
+      steering.tick(position.latency_s)
     scheduler.act()
 
 
@@ -55,7 +67,7 @@ class VirtualClock:
   fault_clock: Callable[[], float] = lambda: 0.0  # A request whose worker is lost also takes the outage's time on this clock.
   _now_s: float = 0.0
   _played_s: float = 0.0  # how far the renderer has been told to play
-  _timed: PendingRequest | None = None  # the request that the next two are about, on the fault clock
+  _timed: Compose | None = None  # the request that the next two are about, on the fault clock
   _sent_s: float = 0.0
   _outage_s: float = 0.0
   _result: Section | None = None  # held back until it is due
@@ -63,7 +75,14 @@ class VirtualClock:
   def now_s(self) -> float:
     return self._now_s
 
-  def step(self, scheduler: Scheduler, drive: DriveScorer, delivered: list[Delivered], position: Position) -> None:
+  def step(
+    self,
+    scheduler: Scheduler,
+    drive: DriveScorer,
+    delivered: list[Delivered],
+    position: Position,
+    steering: Steering | None = None,
+  ) -> None:
     """Move time on, until it has to wait for the worker or the renderer."""
     self._note_request(scheduler)
     for message in delivered:
@@ -84,9 +103,11 @@ class VirtualClock:
         self._result = None
         continue
       drive.act()
+      if steering:
+        steering.tick(position.latency_s)
       scheduler.act()
       self._note_request(scheduler)
-      if scheduler.state.fading:
+      if scheduler.state.fading or scheduler.offer:
         return
       self._advance(scheduler, drive)
 
@@ -104,8 +125,9 @@ class VirtualClock:
     self._now_s = next_s
 
   def _note_request(self, scheduler: Scheduler) -> None:
-    if scheduler.requests.pending is not self._timed:
-      self._timed = scheduler.requests.pending
+    request = scheduler.requests.pending.request if scheduler.requests.pending else None
+    if request is not self._timed:
+      self._timed = request
       self._sent_s = self.fault_clock()
       self._outage_s = 0.0
 

@@ -3,7 +3,6 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
 
 from composer.protocol.control import Ask, Command, Reply, Status
 from composer.protocol.sockets import BATCH_MESSAGES, Server, Wakeup
@@ -23,9 +22,14 @@ class ControlThread:
     self._thread = threading.Thread(target=self._serve, daemon=True)
     self._thread.start()
 
-  def commands(self) -> Iterator[Command]:
-    """The commands that are waiting now. Each needs its `reply`, in order."""
-    return (self._commands.popleft() for _ in range(len(self._commands)))
+  @property
+  def waiting(self) -> int:
+    """How many commands are waiting."""
+    return len(self._commands)
+
+  def next_command(self) -> Command:
+    """The one that has waited longest. Each needs its `reply`, in order."""
+    return self._commands.popleft()
 
   def reply(self, reply: Reply) -> None:
     self._replies.put(reply)

@@ -5,11 +5,17 @@ import numpy as np
 from ace_tiny.audio.files import audio_bytes
 from ace_tiny.audio.formats import AudioFormat
 from ace_tiny.system.cache import FileCache
+from ace_tiny.units import Floats
 from composer import events
 from composer.daemon.run_config import RunConfig
 from composer.protocol.worker import Section
 
 CACHED_OPENINGS = 32
+
+
+def as_warm_up(pcm: Floats) -> bytes:
+  """The content of a FLAC file. The renderer levels it again."""
+  return audio_bytes([pcm / np.abs(pcm).max(initial=1.0)], AudioFormat("flac"))
 
 
 class OpeningCache:
@@ -26,6 +32,5 @@ class OpeningCache:
     return self._files.find(self._key)
 
   def __call__(self, event: events.Event, section: Section | None) -> None:
-    if section and isinstance(event, events.Spliced) and not event.at_sample and event.caption == self._caption:
-      pcm = section.pcm / np.abs(section.pcm).max(initial=1.0)  # The renderer levels it again.
-      self._files.keep(self._key, audio_bytes([pcm], AudioFormat("flac")))
+    if section and isinstance(event, events.Spliced) and not (event.at_sample or event.banked) and event.caption == self._caption:
+      self._files.keep(self._key, as_warm_up(section.pcm))

@@ -32,7 +32,9 @@ class RunConfig:
   resumed: Resumed | None = None  # or state to go on from
   reference: Floats | None = None  # PCM that gives the timbre
   identity: Identity | None = None
-  schedule_start_s: float | None = None  # the Unix time at which an unpaced run begins. None is the schedule's origin.
+  schedule_start_s: float | None = (
+    None  # the Unix time at which the run begins. On the virtual clock, None is the schedule's origin.
+  )
 
   @property
   def lyrics_from_s(self) -> float:
@@ -40,6 +42,18 @@ class RunConfig:
     if self.resumed:
       return self.resumed.lyrics_from_s
     return 0.0 if self.source is None else -min(len(self.source) / SAMPLE_RATE, GEOMETRY.prefix_frames * GEOMETRY.frame_s)
+
+  @property
+  def start_unix_s(self) -> float:
+    """The time of day at the start of a run on the virtual clock."""
+    if self.schedule_start_s is not None:
+      return self.schedule_start_s
+    return self.score.schedule.origin_s if self.score.schedule else 0.0
+
+  @property
+  def goes_on(self) -> bool:
+    """Whether the run opens with the end of a recording or of an earlier run."""
+    return self.source is not None or self.resumed is not None
 
   def section_prompts(self) -> SectionPrompts:
     return SectionPrompts(self.score.opening.prompt, self.score.roles, self.lyrics_from_s)

@@ -6,43 +6,28 @@ differ in the clock of its log, in what composes its requests, and in what plays
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
+from composer.bank.player import FOLLOW_BEFORE_S, Passage
+from composer.daemon.banking import Banking
+from composer.daemon.request_builder import RequestBuilder
 from composer.daemon.run_config import RunConfig
-from composer.music import policy
-from composer.music.acceptance import SectionAcceptor, SectionRejected, SpliceOffer
+from composer.daemon.splicer import PassageOffer, Splicer
+from composer.music import forecast, policy
+from composer.music.acceptance import SectionRejected, SpliceOffer
 from composer.music.requests import EndingTracker, PendingRequest, RequestTracker
-from composer.music.roles import AUTO, CLOSING, OUTRO, PLAIN, arranged_role
-from composer.music.targets import TargetQueue, without_drive
-from composer.music.timeline import BeatMap, SectionBeats, Timeline
+from composer.music.roles import CLOSING
+from composer.music.score import MusicTarget
+from composer.music.targets import TargetQueue, same_sound, without_drive
+from composer.music.timeline import BeatMap
 from composer.phases import Phase, RunState, Trigger
 from composer.protocol.control import Coming, Stopping
 from composer.protocol.renderer import Position, Release, Start, ToRenderer
-from composer.protocol.worker import Compose, Geometry, Ready, Section, Timing
+from composer.protocol.worker import Compose, Geometry, Preview, Ready, Section, Timing
 
 STOP_FADE_S = 3.0
-NEW_PREDICTION_S = 1.0  # A prediction that moves by less is not logged again.
-SEEDS = 2**63
-
-
-@dataclass
-class DryForecast:
-  """Where on the timeline the log last said that the buffer will run dry."""
-
-  dry_at_s: float | None = None
-  ever_dry: bool = False
-
-  def update(self, dry_at_s: float | None) -> events.Predicted | None:
-    """Return the event to log, if the prediction is news."""
-    before_s = self.dry_at_s
-    if before_s == dry_at_s or (before_s is not None and dry_at_s is not None and abs(dry_at_s - before_s) <= NEW_PREDICTION_S):
-      return None
-    first = dry_at_s is not None and not self.ever_dry
-    self.dry_at_s = dry_at_s
-    self.ever_dry |= first
-    return events.Predicted(dry_at_s, first)
 
 
 class Scheduler:
@@ -53,30 +38,45 @@ class Scheduler:
   """
 
   def __init__(
-    self, config: RunConfig, log: events.EventLog, to_worker: Callable[[Compose], None], to_renderer: Callable[[ToRenderer], None]
+    self,
+    config: RunConfig,
+    log: events.EventLog,
+    to_worker: Callable[[Compose], None],
+    to_renderer: Callable[[ToRenderer], None],
+    *,
+    paced: bool = False,
+    banking: Banking | None = None,
   ):
     self.config = config
     self.log = log
     self.to_renderer = to_renderer
     self._to_worker = to_worker
+    self._paced = paced
 
     self.state = RunState()
     self.targets = TargetQueue(config.score)
     self.requests = RequestTracker()
-    self._timeline = Timeline()
-    self._acceptor = SectionAcceptor()
+    self._splicer = Splicer(log, to_renderer, fades_cuts=paced or banking is not None)
+    self._timeline = self._splicer.timeline
+    self._builder = RequestBuilder(config, self.targets, self._timeline)
+    self._banking = banking
     self._ending = EndingTracker()
-    self._forecast = DryForecast()
-    self._prompts = config.section_prompts()
+    self._forecast = forecast.DryForecast()
 
     self.ready: Ready | None = None  # the worker's last
-    self.offer: SpliceOffer | None = None
+    self._geometry: Geometry | None = None  # the worker's, or until it is ready that of the bank
     self._position = Position()  # the renderer's last
+    if banking:
+      self._builder.prompts.fix(*banking.bank.tempo_and_key())
 
   @property
   def geometry(self) -> Geometry:
-    assert self.ready
-    return self.ready.geometry
+    assert self._geometry
+    return self._geometry
+
+  @property
+  def offer(self) -> SpliceOffer | PassageOffer | None:
+    return self._splicer.offer
 
   @property
   def played_s(self) -> float:
@@ -97,105 +97,143 @@ class Scheduler:
     if self.ready is None:
       self.requests.speed = policy.SpeedEstimate(prepare_s=ready.prepare_s)
       if ready.planned:
-        self._prompts.fix(ready.planned.bpm, ready.planned.keyscale)
-    self.ready = ready
+        self._builder.prompts.fix(ready.planned.bpm, ready.planned.keyscale)
+    self.ready, self._geometry = ready, ready.geometry
     self.state.fire(Trigger.READY)
+    if self._banking:
+      self._banking.on_ready(ready)
 
     delayed = self.requests.on_worker_ready(self.log.clock())
-    if delayed and delayed.plan.start_frame < self._timeline.end_frame and not self.state.ending:  # A cut is aimed again.
+    if delayed and self._is_cut(delayed) and not self.state.ending:  # It is aimed again.
       self.requests.speed = self.requests.speed.delayed(delayed.outage_s)
       self._discard(delayed)
 
   def on_lost(self) -> None:
     self.requests.worker_lost = True
 
+  def on_preview(self, preview: Preview) -> None:
+    pending = self.requests.placed
+    if pending and pending.plan.revises and preview.serial == pending.request.serial and not self.offer:
+      self.requests.on_preview(self.log.clock())
+      self._splicer.preview(pending, preview.pcm, self.geometry)
+
   def on_section(self, section: Section, modelled: Timing | None = None) -> None:
     """Check a result, and offer it to the renderer. On the virtual clock, the policy learns from the `modelled` timing alone."""
     pending = self.requests.pending
-    if not pending or section.serial != pending.request.serial:
+    if not (pending and self.ready and section.serial == pending.request.serial):
       return
     now_s = self.log.clock()
     self.requests.on_result(modelled or section.timing, now_s)
-    self.log.add(
-      events.Composed(
-        serial=section.serial,
-        timing=section.timing,
-        busy_s=now_s - pending.sent_s,
-        peak_host_bytes=section.peak_host_bytes,
-        device_bytes=section.device_bytes,
-      )
-    )
+    if self._banking and pending.for_bank:
+      self._banking.on_section(pending, section, self.ready, now_s)
+      return
 
+    self.log.add(events.Composed.of(section, busy_s=now_s - pending.sent_s))
     try:
-      checked = self._acceptor.check(pending, section, self._policy_input(), stopping=self.state.ending)
+      if not self._splicer.offer_section(pending, section, self._policy_input(), stopping=self.state.ending):
+        self.log.add(events.Late(section.serial))
     except SectionRejected as reason:
       self.requests.on_rejected(pending)
       self._ending.on_rejected(pending)
       self.log.add(events.Rejected(section.serial, str(reason)))
-      return
-
-    at_sample = pending.at_frame * self.geometry.frame_samples
-    self.offer = self._acceptor.offer(pending, checked, at_sample=at_sample, beats=self._timeline.beats, arrived_s=now_s)
-    self.to_renderer(self.offer.splice)
 
   def on_position(self, position: Position) -> None:
     self._position = position
-    offer = self.offer
-    if offer and offer.splice.revision in (position.accepted_revision, position.refused_revision):
-      self.offer = None
-      late = offer.splice.revision != position.accepted_revision
-      self.requests.speed = self.requests.speed.handed_over(self.log.clock() - offer.arrived_s, late)
-      if late:
-        self.log.add(events.Late(offer.splice.revision))
-      else:
-        self._accept(offer)
+    match self._splicer.answer(position):
+      case SpliceOffer() as offer, taken:
+        self.requests.speed = self.requests.speed.handed_over(self.log.clock() - offer.arrived_s, late=not taken)
+        if taken:
+          self._accept_section(offer)
+      case PassageOffer() as passage, True:
+        self._accept_passage(passage)
 
-    if self.ready:
+    if self._geometry:
       self.targets.play_until(position.committed / self.geometry.frame_samples)
       committed_frame = min(position.committed // self.geometry.frame_samples, self._timeline.end_frame)
-      self._timeline.forget_before(committed_frame - self.geometry.prefix_frames)
+      self._timeline.forget_before(committed_frame - self.geometry.prefix_frames - self.geometry.lag_frames)
 
   # Decisions
 
   def act(self) -> None:
     """Do what the phase calls for. Call it after anything has happened."""
+    for banked in self._banking.stored() if self._banking else ():
+      self.log.add(banked)
     if self.offer:
       return
     match self.state.phase:
-      case Phase.BUFFERING | Phase.PLAYING:
+      case Phase.WARMING | Phase.BUFFERING | Phase.PLAYING:
         self.start_if_buffered()
-        self._follow_policy()
+        if self._banking:
+          self._play_from_bank(self._banking)
+        if self.ready and not self.offer:
+          self._follow_policy()
       case Phase.OUTRO if self._ending.outro_missed(self.requests.pending, self._policy_input()):
         self.fade_out(STOP_FADE_S)
 
   def start_if_buffered(self) -> None:
-    if self.state.phase is Phase.BUFFERING and self._timeline.sections and policy.may_start(state := self._policy_input()):
+    if not self.state.playing and self._timeline.sections and policy.may_start(state := self._policy_input()):
       self.state.fire(Trigger.START)
       dry_in_s = policy.dry_in_s(state)
       self._forecast.update(dry_in_s)
       self.log.add(events.Playing(dry_in_s))
       self.to_renderer(Start())
 
+  def _play_from_bank(self, banking: Banking) -> None:
+    """Open with banked music, change to it, or fill in with it."""
+    target, spliced, pending = self.targets.wanted, self.targets.spliced, self.requests.placed
+    passage: Passage | None = None
+    if not self.state.playing:
+      passage = banking.open(target) if not self.config.goes_on and banking.is_warm(target) else None
+    elif target != spliced and banking.holds(target):
+      passage = banking.enter(target, self._timeline.beats, self._position, on_bar=self.targets.on_bar)
+    elif spliced:
+      due_in_s = forecast.due_in_s(self.requests.speed, pending, self.log.clock()) if pending else None
+      if policy.needs_passage(
+        self._policy_input(), math.inf if pending and self.requests.worker_lost else due_in_s, FOLLOW_BEFORE_S
+      ):
+        target = banking.filler(target, spliced)
+        passage = banking.follow(target, self._timeline.beats, self._position)
+    if not passage:
+      return
+
+    if not self._geometry:
+      self._geometry = passage.span.clip.geometry
+      self.log.add(events.BankOpened(geometry=self._geometry, provenance=passage.span.clip.provenance))
+    if pending:
+      self._discard(pending, for_bank=banking.takes(pending))
+    prompt = self._builder.prompts.prompt(target.prompt, passage.role, 0.0, 0.0)
+    self._splicer.offer_passage(PassageOffer(passage, target, prompt, self.requests.next_serial()))
+
   def _follow_policy(self) -> None:
     state = self._policy_input()
     if plan := policy.decide(state):
       self._request(plan)
-    elif self.requests.worker_lost and self.requests.pending and self._forecast.dry_at_s is None:
-      plan = self.requests.pending.plan  # It is no nearer to being done, while the buffer drains.
+    elif self.requests.worker_lost and self.requests.placed and self._forecast.dry_at_s is None:
+      plan = self.requests.placed.plan  # It is no nearer to being done, while the buffer drains.
     else:
+      if self._banking and state.playing and not (self.requests.pending or state.closed):
+        self._send(self._banking.request(state, self.targets.wanted, self.requests.next_serial, self.log.clock()))
       return
 
-    dry_in_s = policy.dry_in_s(state, plan) if self.state.playing else None
-    if predicted := self._forecast.update(None if dry_in_s is None else state.head_s + dry_in_s):
-      self.log.add(predicted)
+    dry_in_s = policy.dry_in_s(state, plan) if self.state.playing and not plan.revises else None
+    first = not self._forecast.ever_dry
+    if self._forecast.update(None if dry_in_s is None else state.head_s + dry_in_s):
+      self.log.add(events.Predicted(self._forecast.dry_at_s, first and self._forecast.ever_dry))
 
   # Commands from the listener and the drive
+
+  def steer(self, target: MusicTarget, *, on_bar: bool) -> None:
+    """Ask for other music. A back end that cannot blend plays the heavier caption, so only a change of that is one."""
+    if self.ready and not self.geometry.blends:
+      target = replace(target, weight=float(target.weight > 0.5))
+    self.targets.steer(target, on_bar=on_bar)
+    self.act()
 
   def arrange(self, arrangement: tuple[str, ...] | None) -> None:
     """Take a drive's choice of roles. An outro for a destination that has gone is thrown away, if there is time."""
     if self.state.ending or self.offer or not self.targets.arrange(arrangement):
       return
-    pending = self.requests.pending
+    pending = self.requests.placed
     if (
       pending
       and pending.target.arrangement == CLOSING
@@ -206,7 +244,7 @@ class Scheduler:
 
   def stop(self) -> Stopping:
     """End with an outro if there is time to compose one and it would be heard, or else with a fade."""
-    if not self.state.playing or self.state.paused or self.state.parked or self.requests.worker_lost:
+    if not self.state.playing or self.state.paused or self.state.parked or self.requests.worker_lost or not self.ready:
       return self.stop_now()
     state = self._policy_input()
     if self.state.phase is Phase.PLAYING:
@@ -238,36 +276,30 @@ class Scheduler:
   def coming(self) -> Coming | None:
     """The change that the listener has asked for, until it is heard."""
     wanted = without_drive(self.targets.wanted)
-    pending = self.offer.pending if self.offer else self.requests.pending
-    spliced = wanted == self.targets.last and (pending is None or without_drive(pending.target) == wanted)
-    if self.state.fading or (spliced and self.targets.last_frame is None):
+    if self.state.fading:
       return None
-    predictable = self.state.playing and (spliced or not self.requests.worker_lost)
-    return self.targets.coming(self._heard_in_s(pending, spliced) if predictable else None)
+    if isinstance(offer := self.offer, PassageOffer) and wanted == without_drive(offer.target) != self.targets.last:
+      return self.targets.coming(
+        (offer.passage.at_sample - self._position.committed) / SAMPLE_RATE if self.state.playing else None
+      )
 
-  def _heard_in_s(self, pending: PendingRequest | None, spliced: bool) -> float | None:
-    """When the wanted target will be heard if the worker keeps its speed, or None if the run ends first."""
-    state = self._policy_input()
-    if spliced:
-      return policy.heard_in_s(state, (self.targets.last_frame or 0) + state.geometry.lag_frames)
-    if not pending:
-      return policy.heard_in_s(state, state.end_frame)
-
-    plan = pending.plan
-    speed = state.speed.expecting(plan)
-    due_s = pending.sent_s + pending.outage_s + speed.compose_s(plan.window_frames, plan.new_frames)
-    wait_s = max(0.0, due_s - self.log.clock())
-    if without_drive(pending.target) != without_drive(self.targets.wanted):
-      plan = policy.plan_after(replace(state, speed=speed), plan, wait_s)
-      wait_s += speed.compose_s(plan.window_frames, plan.new_frames)
-    return policy.heard_in_s(state, plan.start_frame, wait_s)
+    pending = offer.pending if isinstance(offer, SpliceOffer) else self._serving
+    brings_it = pending is not None and without_drive(pending.target) == wanted
+    in_s = None
+    if wanted == self.targets.last and (pending is None or brings_it):
+      if self.targets.last_frame is None:
+        return None
+      in_s = forecast.reached_in_s(self._policy_input(), self.targets.first_new_frame) if self.state.playing else None
+    elif self.state.playing and self.ready and not self.requests.worker_lost:
+      in_s = forecast.heard_in_s(self._policy_input(), pending, brings_it, self.log.clock())
+    return self.targets.coming(in_s)
 
   # The policy's input, and the carrying out of its answers
 
   def _policy_input(self) -> policy.PolicyInput:
-    position = self._position
-    targets = self.targets
-    pending = self.requests.pending
+    position, targets, banking, now_s = self._position, self.targets, self._banking, self.log.clock()
+    pending = self._serving
+    growing = self.requests.pending if not pending else None
     total_samples = self.config.total_samples
     return policy.PolicyInput(
       geometry=self.geometry,
@@ -278,93 +310,75 @@ class Scheduler:
       head_s=position.head / SAMPLE_RATE,
       committed_s=position.committed / SAMPLE_RATE,
       finish_s=None if total_samples is None else (position.head + total_samples - position.played) / SAMPLE_RATE,
-      busy=pending is not None,
+      busy=pending is not None or bool(banking and banking.is_storing(targets.wanted) and targets.wanted != targets.spliced),
       cutting=self._cutting,
-      cancelling_s=self.requests.cancelling_s(self.log.clock()) if self.state.playing else 0.0,
+      cancelling_s=self.requests.cancelling_s(now_s) if self.state.playing else 0.0,
       changed=targets.needs_cut(pending.target if pending else None),
       bars=self._timeline.beats if targets.on_bar else None,
       urgent=self._ending.has_unwanted_outro(targets.wanted, position.committed // self.geometry.frame_samples),
-      loose=self._acceptor.reanchor or (targets.spliced is not None and targets.spliced.prompt != targets.wanted.prompt),
+      loose=self._splicer.acceptor.reanchor or (targets.spliced is not None and not same_sound(targets.spliced, targets.wanted)),
       rejections=self.requests.rejections,
       outro_failed=self._ending.outro_failed,
       source_frames=self.config.given_frames(self.geometry),
+      paced=self._paced,
+      revisable=targets.revisable,
+      revising=pending is not None and pending.plan.revises,
+      banked=bool(banking and (banking.covers if self.state.playing else banking.is_warm)(targets.wanted)),
+      grows=bool(banking and banking.wants_more(now_s)),
+      growing_s=forecast.due_in_s(self.requests.speed, growing, now_s) if growing else None,
     )
+
+  @property
+  def _serving(self) -> PendingRequest | None:
+    """The request that the listener waits for. One for the bank is, if it will bring the first music of the wanted target."""
+    pending = self.requests.pending
+    if pending and pending.for_bank and not pending.target == self.targets.wanted != self.targets.spliced:
+      return None
+    return pending
 
   @property
   def _cutting(self) -> bool:
     """Whether the request in flight brings a change ahead of what is queued."""
     pending = self.requests.pending
-    return pending is not None and pending.target != self.targets.spliced and pending.plan.start_frame < self._timeline.end_frame
+    return pending is not None and pending.target != self.targets.spliced and self._is_cut(pending)
 
-  def _role(self, plan: policy.WindowPlan) -> str:
-    if self.state.ending:
-      return OUTRO
-    if self.targets.wanted.role != AUTO:
-      return self.targets.wanted.role
-    if plan.final and (self._timeline.sections or not plan.prefix_frames):
-      return OUTRO if self._timeline.sections else PLAIN  # A piece of one section is neither its intro nor its outro.
-    middle_s = (plan.start_frame + plan.end_frame) / 2 * self.geometry.frame_s
-    has_source = self.config.given_frames(self.geometry) > 0  # which takes the intro's place
-    return self.targets.drive_role or self._prompts.sung_role(middle_s) or arranged_role(self._timeline.sections + has_source)
+  def _is_cut(self, pending: PendingRequest) -> bool:
+    return not pending.for_bank and pending.plan.start_frame < self._timeline.end_frame
 
   def _request(self, plan: policy.WindowPlan) -> None:
     assert self.ready
-    geometry = self.geometry
-    opening = not self._timeline.sections
-    role = self._role(plan)
-    start_s = (plan.start_frame - plan.prefix_frames) * geometry.frame_s
-    if opening:
-      prefix, source = self.config.opening_prefix(plan.prefix_frames, geometry)
-    else:
-      prefix, source = self._timeline.before(plan.start_frame, plan.prefix_frames), None
-
-    request = Compose(
-      serial=self.requests.serial + 1,
-      prompt=self._prompts.prompt(self.targets.wanted.prompt, role, start_s, start_s + plan.window_frames * geometry.frame_s),
-      seed=(self.config.seed + self.requests.serial) % SEEDS,
-      window_frames=plan.window_frames,
-      guard_frames=plan.guard_frames,
-      timbre=self.ready.timbre,
-      prefix=prefix,
-      source=source,
-      opening=opening,
-      final=plan.final,
-    )
-    at_frame = 0 if opening else plan.start_frame - geometry.lag_frames
-    pending = PendingRequest(plan, request, self.targets.wanted, role, at_frame, self.log.clock())
-    self.requests.on_sent(pending, cancels_cut=self._cutting)
+    pending = self._builder.build(plan, self.requests.next_serial(), self.ready, self.log.clock(), ending=self.state.ending)
+    request = pending.request
     self.log.add(events.Requested(serial=request.serial, prompt=request.prompt, seed=request.seed, **vars(plan)))
-    self._to_worker(request)
+    self._send(pending)
 
-  def _discard(self, pending: PendingRequest) -> None:
-    self.requests.clear()
-    self.log.add(events.Discarded(pending.request.serial))
+  def _send(self, pending: PendingRequest | None) -> None:
+    if pending:
+      self.requests.on_sent(pending, cancels_cut=self._cutting)
+      self._to_worker(pending.request)
 
-  def _accept(self, offer: SpliceOffer) -> None:
+  def _discard(self, pending: PendingRequest, *, for_bank: bool = False) -> None:
+    if for_bank:
+      self.requests.displace()
+    else:
+      self.requests.clear()
+    self.log.add(events.Discarded(pending.request.serial, for_bank))
+
+  def _accept_section(self, offer: SpliceOffer) -> None:
     """Tell each part that the renderer has taken a section."""
-    pending = offer.pending
-    checked = offer.checked
-    beats = SectionBeats(offer.splice.at_sample / SAMPLE_RATE, checked.grid, checked.key)
-    self._timeline.splice(pending.at_frame, checked.section.state, beats, head_s=self._position.head / SAMPLE_RATE)
-    self.targets.splice(pending.at_frame, pending.target)
+    pending, checked = offer.pending, offer.checked
+    self._splicer.keep_section(offer, self._position.head / SAMPLE_RATE, self.geometry.frame_s)
+    self.targets.splice(pending.at_frame, pending.target, pending.plan.start_frame)
     self.requests.on_spliced(pending.plan, self._timeline.end_frame)
     self._ending.on_spliced(pending, final=checked.final, end_frame=self._timeline.end_frame)
-    self._prompts.fix_from_analysis(checked.grid, checked.key)
+    self._builder.prompts.fix_from_analysis(checked.grid, checked.key)
+    if self._banking and self.ready:
+      self._banking.on_spliced(offer, self.ready, self.log.clock())
 
-    spliced = events.Spliced(
-      serial=offer.splice.revision,
-      at_sample=offer.splice.at_sample,
-      samples=len(offer.splice.pcm),
-      new_s=(self._timeline.end_frame - pending.plan.start_frame) * self.geometry.frame_s,
-      gain_db=offer.splice.gain_db,
-      trimmed=checked.trimmed,
-      final=checked.final,
-      caption=pending.target.prompt.caption,
-      role=pending.role,
-      state=pending.target.state,
-      grid=checked.grid,
-      key=checked.key,
-    )
-    self.log.add(spliced, checked.section)
-    if reason := self._acceptor.accept(offer):
-      self.log.add(events.Reanchored(reason))
+  def _accept_passage(self, offer: PassageOffer) -> None:
+    assert self._banking
+    self._splicer.keep_passage(offer, self._position.head / SAMPLE_RATE)
+    self.targets.splice(offer.passage.at_frame, offer.target, offer.passage.at_frame + 1)
+    self.requests.rejections = 0
+    self._ending.on_banked()
+    self._banking.on_passage(offer.passage)

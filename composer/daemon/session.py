@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -17,6 +19,8 @@ from ace_tiny.system.heap import limit_heap_growth
 from composer import events
 from composer.archive.writer import EventWriter
 from composer.backends.base import BackendSpec
+from composer.bank.store import Bank
+from composer.daemon.banking import Banking
 from composer.daemon.clocks import ASSUMED_RTF, RealClock, VirtualClock
 from composer.daemon.control_server import ControlThread
 from composer.daemon.drive_scoring import DriveScorer
@@ -57,6 +61,7 @@ class SessionSetup:
   on_status: Callable[[Status], None] = lambda _: None  # told each status that is published, and the last
   feed: Feed | None = None  # of a drive. Without one, a paced run still takes readings from its clients.
   warm_up: Path | bytes | None = None  # an audio file, or its content
+  bank: Bank | None = None  # What it holds changes from run to run, and so does the sound.
   deadlines: Deadlines = field(default_factory=Deadlines)
   listeners: tuple[events.Listener, ...] = ()
   archive_error: Callable[[], str | None] = lambda: None  # why the listener that keeps an archive has stopped
@@ -79,9 +84,13 @@ class Session:
     self._log = events.EventLog(self._clock.now_s, [self._tracker, *setup.listeners])
     self._renderer = RendererLink()
 
-    self._scheduler = Scheduler(config, self._log, lambda request: self._supervisor.submit(request), self._renderer.send)
+    self._bank_thread = ThreadPoolExecutor(1, "bank")
+    banking = Banking(setup.bank, config.seed, self._bank_thread if self._paced else None) if setup.bank else None
+    self._scheduler = Scheduler(
+      config, self._log, lambda request: self._supervisor.submit(request), self._renderer.send, paced=self._paced, banking=banking
+    )
     feed = setup.feed or LiveFeed()
-    self._steering = Steering(self._scheduler, feed, self._paced)
+    self._steering = Steering(self._scheduler, feed, self._paced, wall_clock=time.time if self._paced else None)
     self._drive = DriveScorer(self._scheduler, feed)
 
     self._interrupted = False
@@ -99,8 +108,13 @@ class Session:
     status = self._tracker.status()
     if self._scheduler.state.phase is Phase.ENDED:
       return status
-    duck_s = max(0.0, self._renderer.ducked_until_s - status.seconds)
-    return msgspec.structs.replace(status, coming=self._steering.coming(self._renderer.position.latency_s), duck_s=duck_s)
+    return msgspec.structs.replace(
+      status,
+      coming=self._steering.coming(self._renderer.position.latency_s),
+      queue=self._steering.playlist.names,
+      adapters=self._scheduler.ready.adapters if self._scheduler.ready else (),
+      duck_s=max(0.0, self._renderer.ducked_until_s - status.seconds),
+    )
 
   def run(self, on_tick: Callable[[Status], None] = lambda _: None) -> Status:
     """Play to the end. A failure before the first sound is raised; after it, the sound is kept and the status tells."""
@@ -118,6 +132,7 @@ class Session:
   def _open(self, stack: contextlib.ExitStack) -> None:
     """Open the control socket and start the other two processes, until `stack` closes."""
     config = self._scheduler.config
+    stack.enter_context(self._bank_thread)
     server = stack.enter_context(_control_server(self._setup.control))
     self._control = stack.enter_context(contextlib.closing(ControlThread(server)))
     self._setup.on_control(server.address)
@@ -155,7 +170,7 @@ class Session:
     self._renderer.receive(fading=state.fading)
     try:
       delivered = [] if state.fading else self._supervisor.poll()
-      self._clock.step(self._scheduler, self._drive, delivered, self._renderer.position)
+      self._clock.step(self._scheduler, self._drive, delivered, self._renderer.position, self._steering)
       self._require_retries_left()
     except Failure as failure:
       self._failure = failure
@@ -165,8 +180,10 @@ class Session:
       self._scheduler.fade_out(INTERRUPT_FADE_S)
 
     # A command waits the moment that the renderer takes to answer a splice, so that the timeline that it meets is known.
-    for command in () if self._scheduler.offer else self._control.commands():
-      reply = self._answer(command)
+    for _ in range(self._control.waiting):
+      if self._scheduler.offer:
+        break
+      reply = self._answer(self._control.next_command())
       self._publish()  # first, so that whoever has the reply finds the command in the status
       self._control.reply(reply)
     self._log_position()

@@ -21,6 +21,7 @@ from composer.music.loudness import HOP_S, HOP_SAMPLES, BandPowers, Doubles, Dri
 from composer.music.requests import PendingRequest
 from composer.music.roles import CLOSING, OUTRO
 from composer.music.score import MusicTarget
+from composer.music.targets import same_sound
 from composer.music.timeline import BeatMap
 from composer.protocol.renderer import Splice
 from composer.protocol.worker import Compose, Geometry, Section
@@ -196,9 +197,9 @@ class SectionAcceptor:
   """Judges each section against the last one that was accepted."""
 
   reanchor: bool = False  # The music has drifted, so the next section should follow its caption more than its prefix.
+  last_gain_db: float = 0.0
   _drift: DriftDetector = field(default_factory=DriftDetector)
   _last_target: MusicTarget | None = None
-  _last_gain_db: float = 0.0
 
   def check(self, pending: PendingRequest, section: Section, state: policy.PolicyInput, *, stopping: bool) -> CheckedSection:
     """Return the part of the section that is fit to play, or raise SectionRejected."""
@@ -233,10 +234,14 @@ class SectionAcceptor:
   ) -> SpliceOffer:
     """Find the section's beats, key and gain, and make its splice. `beats` are those of the timeline."""
     at_s = at_sample / SAMPLE_RATE
-    checked = analysed(checked, pending.request.prompt, at_s, beats.at(at_s - 1e-3).grid)
+    if pending.plan.revises:  # It has the beats and chords of its draft.
+      draft = beats.at(at_s + len(checked.section.pcm) / SAMPLE_RATE / 2)
+      checked = replace(checked, grid=draft.grid, key=draft.key)
+    else:
+      checked = analysed(checked, pending.request.prompt, at_s, beats.at(at_s - 1e-3).grid)
     gain_db = self._drift_for(pending.target).gain_db(checked.powers, pending.role)
     if self._last_target and (checked.final or pending.target.arrangement == CLOSING):
-      gain_db = min(gain_db, self._last_gain_db)  # An outro is meant to be softer.
+      gain_db = min(gain_db, self.last_gain_db)  # An outro is meant to be softer.
 
     splice = Splice(
       at_sample=at_sample,
@@ -252,14 +257,14 @@ class SectionAcceptor:
     """Note that the renderer has taken the offer. Return the reason to re-anchor after it, if there is one."""
     self._drift = self._drift_for(offer.pending.target)
     self._last_target = offer.pending.target
-    self._last_gain_db = offer.splice.gain_db
+    self.last_gain_db = offer.splice.gain_db
     reason = None if offer.checked.final else self._drift.update(offer.checked.powers, offer.pending.role)
-    self.reanchor = reason is not None
+    self.reanchor = reason is not None or offer.pending.plan.revises  # A whole prefix would reach back before the revision.
     return reason
 
   def _drift_for(self, target: MusicTarget) -> DriftDetector:
     """A new caption is judged afresh."""
-    return self._drift if self._last_target and self._last_target.prompt == target.prompt else DriftDetector()
+    return self._drift if same_sound(self._last_target, target) else DriftDetector()
 
 
 def loop_samples(prompt: Prompt, grid: BeatGrid, end_s: float) -> int:

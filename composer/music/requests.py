@@ -22,6 +22,10 @@ class PendingRequest:
   at_frame: int  # where on the timeline its result begins
   sent_s: float
   outage_s: float = 0.0  # from then until a new worker was ready for it
+  shift_samples: int = 0  # by which its frames sound after their place, if it goes on from banked music
+  changed: bool = False  # Its prefix may be another target's music.
+  previewed_s: float | None = None  # when its first sound came
+  for_bank: bool = False  # It has no place on the timeline.
 
 
 @dataclass
@@ -35,11 +39,20 @@ class RequestTracker:
   speed: SpeedEstimate = field(default_factory=SpeedEstimate)
   _first_cancelled_s: float | None = None  # when a cut was first cancelled since the last result
 
+  @property
+  def placed(self) -> PendingRequest | None:
+    """The request in flight, unless it is for the bank."""
+    return self.pending if self.pending and not self.pending.for_bank else None
+
+  def next_serial(self) -> int:
+    """Banked music takes one too, so that each section of a run has its own."""
+    self.serial += 1
+    return self.serial
+
   def on_sent(self, pending: PendingRequest, *, cancels_cut: bool) -> None:
     if cancels_cut and self._first_cancelled_s is None:
       self._first_cancelled_s = pending.sent_s
     self.pending = pending
-    self.serial = pending.request.serial
 
   def on_worker_ready(self, now_s: float) -> PendingRequest | None:
     """Return the request that has waited for this worker, if there is one, with the length of its outage."""
@@ -53,9 +66,22 @@ class RequestTracker:
   def on_result(self, timing: Timing, now_s: float) -> None:
     """Learn from how long the pending request took, and clear it."""
     assert self.pending
-    delay_s = now_s - self.pending.sent_s - timing.prepare_s - timing.compose_s
-    self.speed = self.speed.after(self.pending.plan, timing).delayed(delay_s)
+    pending = self.pending
+    if pending.plan.revises:
+      began_s = pending.sent_s + pending.outage_s
+      self.speed = self.speed.revised((pending.previewed_s or now_s) - began_s, now_s - began_s)
+    else:
+      self.speed = self.speed.after(pending.plan, timing).delayed(now_s - pending.sent_s - timing.prepare_s - timing.compose_s)
     self.clear()
+
+  def on_preview(self, now_s: float) -> None:
+    assert self.pending
+    self.pending = replace(self.pending, previewed_s=now_s)
+
+  def displace(self) -> None:
+    """Banked music has taken the place of the request in flight, whose result is now for the bank."""
+    assert self.pending
+    self.pending, self._first_cancelled_s = replace(self.pending, for_bank=True), None
 
   def on_rejected(self, rejected: PendingRequest) -> None:
     self.rejections += 1
@@ -100,6 +126,10 @@ class EndingTracker:
       self._drive_outro_until_frame = end_frame
     else:
       self._drive_outro_until_frame = min(self._drive_outro_until_frame, spliced.at_frame)
+
+  def on_banked(self) -> None:
+    """Banked music has taken the place of any outro."""
+    self.closed, self._drive_outro_until_frame = False, 0
 
   def has_unwanted_outro(self, wanted: MusicTarget, committed_frame: int) -> bool:
     """Whether a drive's outro is still to be played, though the drive has since found a new route."""

@@ -12,6 +12,20 @@ def without_drive(target: MusicTarget) -> MusicTarget:
   return replace(target, arrangement=None)
 
 
+def same_sound(one: MusicTarget | None, other: MusicTarget) -> bool:
+  """Whether two targets differ in no more than their roles and names."""
+  return one is not None and replace(one, role=other.role, state=other.state, arrangement=other.arrangement) == other
+
+
+def revision_noise(draft: MusicTarget, wanted: MusicTarget) -> float:
+  """How much of the draft a revision has to give up, from 0 for the back end's least to 1 for its most."""
+  if replace(draft, blend=wanted.blend, weight=wanted.weight, adapter_scale=wanted.adapter_scale) != without_drive(wanted):
+    return 1.0
+  moved = abs(wanted.weight - draft.weight) if wanted.blend == draft.blend else max(wanted.weight, draft.weight)
+  scales = [1.0 if target.adapter_scale is None else target.adapter_scale for target in (draft, wanted)]
+  return min(1.0, moved + abs(scales[1] - scales[0]))
+
+
 class TargetQueue:
   """Follows each target from when it is asked for, through its splice, until it is heard."""
 
@@ -19,6 +33,7 @@ class TargetQueue:
     self.wanted = self._playing = score.opening
     self.on_bar = False  # The change to `wanted` should start on a downbeat.
     self.spliced: MusicTarget | None = None  # that of the timeline's last section
+    self.first_new_frame = 0  # of the last change to be queued, which a section's splice comes a little before
     self._score = score
     self._may_cut = True
     self._turns = 0  # how many sections in a row have had the arrangement of `spliced`
@@ -43,7 +58,7 @@ class TargetQueue:
     self.on_bar = True
     return True
 
-  def splice(self, at_frame: int, target: MusicTarget) -> None:
+  def splice(self, at_frame: int, target: MusicTarget, first_new_frame: int = 0) -> None:
     """Note a new section, which replaces all that was queued after its start."""
     same_arrangement = self.spliced and self.spliced.arrangement == target.arrangement
     self._turns = self._turns + 1 if same_arrangement else 1
@@ -51,6 +66,7 @@ class TargetQueue:
     self._queued = [(frame, each) for frame, each in self._queued if frame < at_frame]
     if without_drive(target) != self.last:
       self._queued.append((at_frame, without_drive(target)))
+      self.first_new_frame = first_new_frame
 
   def play_until(self, frame: float) -> None:
     while self._queued and self._queued[0][0] < frame:
@@ -59,6 +75,18 @@ class TargetQueue:
   def needs_cut(self, in_flight: MusicTarget | None) -> bool:
     """Whether the wanted target is neither being composed nor, if nothing is, at the end of the timeline."""
     return self._may_cut and self.wanted != (in_flight or self.spliced)
+
+  @property
+  def heard(self) -> bool:
+    """Whether what the listener last asked for is playing."""
+    return not self._queued and without_drive(self.wanted) == self._playing
+
+  @property
+  def revisable(self) -> bool:
+    """Whether the listener asks for a change that keeps the tempo and key of all that is still to be played."""
+    drafts = [self._playing, *(target for _, target in self._queued)]
+    pulses = {(each.prompt.bpm, each.prompt.keyscale, each.prompt.timesignature) for each in (*drafts, self.wanted)}
+    return len(pulses) == 1 and without_drive(self.wanted) != self.last
 
   @property
   def drive_role(self) -> str | None:
@@ -90,4 +118,8 @@ class TargetQueue:
 
 
 def _words(target: MusicTarget) -> tuple[str | None, ...]:
-  return target.prompt.caption, target.role, target.prompt.keyscale, f"{target.prompt.bpm} bpm" if target.prompt.bpm else None
+  prompt = target.prompt
+  blend = f"{target.weight:.0%} {target.blend}" if target.blend else None
+  scale = None if target.adapter_scale is None else f"scale {target.adapter_scale:g}"
+  adapter = f"adapter {target.adapter}" if target.adapter else None
+  return prompt.caption, target.role, prompt.keyscale, f"{prompt.bpm} bpm" if prompt.bpm else None, blend, adapter, scale

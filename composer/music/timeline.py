@@ -85,29 +85,53 @@ class BeatMap:
     return self._next(self.offset_s + there.start_s, bar)  # Past a join, the next section's own beats count.
 
 
+class Placement(NamedTuple):
+  """How a section lies on the timeline. Banked music is joined on a beat, to the sample, and has a past of its own."""
+
+  frame: int
+  shift_samples: int = 0  # how much later its frames sound than their numbers say
+  lead: Floats | None = None  # the rows that it really goes on from
+
+
 @dataclass
 class Timeline:
   """Holds the back end's state, one row a frame, from which any continuation takes its prefix."""
 
   sections: int = 0  # how many have been spliced
+  revisions: int = 0  # how many of those have only revised another
   beats: BeatMap = BeatMap()
   _first_frame: int = 0
   _rows: Floats = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+  _placements: list[Placement] = field(default_factory=list)
 
   @property
   def end_frame(self) -> int:
     return self._first_frame + len(self._rows)
 
   def before(self, frame: int, frames: int) -> Floats:
-    """The last `frames` rows before `frame`."""
+    """The last `frames` rows of the music that leads up to `frame`."""
     assert self._first_frame <= frame - frames and frame <= self.end_frame
-    return self._rows[frame - frames - self._first_frame : frame - self._first_frame]
+    rows = self._rows[frame - frames - self._first_frame : frame - self._first_frame].copy()
+    for start, _, lead in self._placements:
+      if lead is not None and frame - frames < start < frame and (reach := min(len(lead), start - frame + frames)):
+        rows[: start - frame][-reach:] = lead[-reach:]
+    return rows
 
-  def splice(self, frame: int, rows: Floats, beats: SectionBeats, head_s: float) -> None:
-    """Replace everything from `frame` on with a section."""
+  def after(self, frame: int, frames: int) -> Floats:
+    """The rows from `frame` on, up to `frames` of them."""
+    return self._rows[frame - self._first_frame :][:frames]
+
+  def shift_samples(self, frame: int) -> int:
+    """That of the music which leads up to `frame`."""
+    return next((each.shift_samples for each in reversed(self._placements) if each.frame < frame), 0)
+
+  def splice(self, placement: Placement, rows: Floats, beats: SectionBeats, head_s: float) -> None:
+    """Replace everything from the placement's frame on with a section."""
+    frame = placement.frame
     assert self._first_frame <= frame <= self.end_frame
     kept = self._rows[: frame - self._first_frame]
     self._rows = np.concatenate([kept, rows]) if len(kept) else rows.copy()
+    self._placements = [*(each for each in self._placements if each.frame < frame), placement]
     self.beats = self.beats.spliced(*beats, head_s)
     self.sections += 1
 
@@ -115,3 +139,5 @@ class Timeline:
     if frame > self._first_frame:
       self._rows = self._rows[frame - self._first_frame :]
       self._first_frame = frame
+      while len(self._placements) > 1 and self._placements[1].frame <= frame:
+        del self._placements[0]

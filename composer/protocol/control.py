@@ -19,7 +19,6 @@ WEIGHT_RANGE = INTENSITY_RANGE = (0.0, 1.0)
 OVER_RANGE_S = (0.0, 600.0)
 HOLD_RANGE_S = (5.0, 86_400.0)
 ADAPTER_SCALE_RANGE = (-4.0, 4.0)
-NO_ADAPTER = "none"
 MAX_QUEUE = 64  # requests
 
 SteerTiming = Literal["now", "beat", "bar"]
@@ -41,7 +40,7 @@ class Steer(Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
   at: SteerTiming | None = None
   weight: Annotated[float, msgspec.Meta(ge=WEIGHT_RANGE[0], le=WEIGHT_RANGE[1])] | None = None  # of `caption`, in a blend
   intensity: Annotated[float, msgspec.Meta(ge=INTENSITY_RANGE[0], le=INTENSITY_RANGE[1])] | None = None
-  adapter: str | None = None  # an absolute path, or NO_ADAPTER
+  adapter: str | None = None  # one of `Status.adapters`, or "none"
   adapter_scale: Annotated[float, msgspec.Meta(ge=ADAPTER_SCALE_RANGE[0], le=ADAPTER_SCALE_RANGE[1])] | None = None
   over_s: Annotated[float, msgspec.Meta(ge=OVER_RANGE_S[0], le=OVER_RANGE_S[1])] | None = None  # how long the move takes
   queue: bool | None = None  # True makes it a request, which waits its turn. False alone clears the queue.
@@ -105,6 +104,7 @@ class Status(Message, frozen=True, kw_only=True):
   intensity: float | None = None
   adapter: str | None = None
   adapter_scale: float | None = None
+  adapters: tuple[str, ...] = ()
   coming: Coming | None = None
   queue: tuple[str, ...] = ()
   banked: bool = False

@@ -22,6 +22,7 @@ from composer.cli.options import archive_option, control_option, stems_option
 from composer.cli.run_options import (
   OutputOptions,
   WorkerOptions,
+  chosen_bank,
   chosen_control,
   chosen_score,
   fetch_weights,
@@ -57,6 +58,7 @@ log = logging.getLogger(__name__)
 @click.option("--score", "score_name", metavar="FILE", help="A TOML score, for its caption and the words of its roles.")
 @click.option("--seed", type=SEED, default=0)
 @click.option("--out", metavar="FILE", help="Write the sound here. - pipes raw 48 kHz stereo float32.")
+@click.option("--bank", is_flag=True, help="Play and add to the music that was composed ahead, as a live drive does.")
 @stems_option
 @archive_option
 @click.option("--realtime", is_flag=True, help="Pace the run as a speaker would.")
@@ -85,6 +87,7 @@ def replay(
   seed: int,
   output: OutputOptions,
   worker: WorkerOptions,
+  bank: bool,
   causality: bool,
   stored: Path | None,
   control: str | None,
@@ -113,7 +116,7 @@ def replay(
     assumed_rtf=worker.assume_rtf,
     listeners=(narrate,),
   )
-  fetch_weights(setup.worker)
+  setup = replace(setup, bank=chosen_bank(bank, config, fetch_weights(setup.worker), by_default=False))
 
   paced = setup.destination.paced
   writer = ArchiveWriter(output.archive, worker.composer, worker.choice, resumed=False, paced=paced) if output.archive else None
@@ -153,7 +156,9 @@ def _replay_drive(
 def _why_no_fork(history: RunHistory, setup: SessionSetup) -> str | None:
   if setup.destination.paced:
     return "a paced run's sound depends on real timing, so two cannot be compared"
-  if history.of(events.Commanded):
+  if setup.bank:
+    return "each run adds to the bank, so two cannot be compared"
+  if any(command.source == "listener" for command in history.of(events.Commanded)):
     return "the run was steered"
   return "the run did not reach its end" if ending(history).status == "failed" else None
 

@@ -13,6 +13,7 @@ from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
 from composer import Client, events
 from composer.backends.base import BackendSpec, prepare_backend
+from composer.daemon.banking import Banking
 from composer.daemon.clocks import VirtualClock
 from composer.daemon.drive_scoring import DriveScorer
 from composer.daemon.run_config import RunConfig
@@ -63,7 +64,7 @@ class EventRecorder(list):
 class Simulation:
   """Simulates a run in this process, with no sockets: the scheduler, a back end and the mixer on the virtual clock."""
 
-  def __init__(self, config, backend=None, rtf=0.77, feed=None):
+  def __init__(self, config, backend=None, rtf=0.77, feed=None, *, paced=False, bank=None):
     self.backend = backend or TONE_BACKEND.load()
     self.mixer = Mixer(config.total_samples)
     self.clock = VirtualClock(rtf)
@@ -77,8 +78,10 @@ class Simulation:
 
     log = events.EventLog(self.clock.now_s, [self.events, self._tracker, self._keep])
     feed = feed or RecordedFeed([])
-    self.scheduler = Scheduler(config, log, self._to_worker, self.mixer.take)
-    self.steering = Steering(self.scheduler, feed, paced=True)
+    self.scheduler = Scheduler(
+      config, log, self._to_worker, self.mixer.take, paced=paced, banking=bank and Banking(bank, config.seed)
+    )
+    self.steering = Steering(self.scheduler, feed, paced=True, wall_clock=None)
     self._drive = DriveScorer(self.scheduler, feed)
 
   def run(self, until_s=np.inf):
@@ -89,7 +92,7 @@ class Simulation:
         self._delivered.append(Section(serial=request.serial, state=state, pcm=pcm, timing=Timing(1.0)))
       delivered, self._delivered = self._delivered, []
       self._pending = None
-      self.clock.step(self.scheduler, self._drive, delivered, self.mixer.position())
+      self.clock.step(self.scheduler, self._drive, delivered, self.mixer.position(), self.steering)
       while self.mixer.is_due:
         self.blocks.append(self.mixer.block())
     self.scheduler.on_position(self.mixer.position())

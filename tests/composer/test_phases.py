@@ -37,7 +37,7 @@ def test_a_replacement_worker_changes_no_phase(phase):
 @pytest.mark.parametrize(
   ("phase", "trigger"),
   [
-    *((phase, Trigger.START) for phase in Phase if phase is not Phase.BUFFERING),
+    *((phase, Trigger.START) for phase in Phase if phase not in (Phase.WARMING, Phase.BUFFERING)),
     *((phase, Trigger.OUTRO) for phase in Phase if phase is not Phase.PLAYING),
     *itertools.product([Phase.ENDED], [Trigger.READY, Trigger.FADE, Trigger.END]),
   ],

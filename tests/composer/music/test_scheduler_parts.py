@@ -16,7 +16,7 @@ from composer.music.requests import EndingTracker, PendingRequest, RequestTracke
 from composer.music.roles import CLOSING
 from composer.music.score import MusicTarget, Score
 from composer.music.targets import TargetQueue
-from composer.music.timeline import BeatMap, SectionBeats, Timeline
+from composer.music.timeline import BeatMap, Placement, SectionBeats, Timeline
 from composer.protocol.worker import Compose, Section, Timing
 
 CALM = MusicTarget(Prompt("calm"))
@@ -44,7 +44,9 @@ def noise(pending, gain_db=0.0):
 def test_a_splice_replaces_the_rest_of_the_timeline_and_forgetting_keeps_its_frame_numbers():
   timeline = Timeline()
   for frame, value in ((0, 1), (6, 2)):
-    timeline.splice(frame, np.full((10, 3), value, np.float32), SectionBeats(frame / 25, BeatGrid(), Key()), head_s=0.0)
+    timeline.splice(
+      Placement(frame), np.full((10, 3), value, np.float32), SectionBeats(frame / 25, BeatGrid(), Key()), head_s=0.0
+    )
   timeline.forget_before(4)
   assert (timeline.sections, timeline.end_frame, timeline.beats.at(1.0).start_s) == (2, 16, 6 / 25)
   assert timeline.before(8, 4)[:, 0].tolist() == [1, 1, 2, 2]

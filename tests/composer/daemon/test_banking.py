@@ -1,0 +1,99 @@
+"""Whole runs with a bank, on the virtual clock. Each state has its own pitch, which tells what is playing."""
+
+import shutil
+
+import pytest
+
+from ace_tiny.prompt import Prompt
+from composer import events
+from composer.backends.base import prepare_backend
+from composer.bank.growth import BankGrower
+from composer.bank.store import Bank
+from composer.music.score import MusicTarget, Score
+from composer.protocol.control import Steer, Stop
+from composer.protocol.worker import Section, Timing
+from tests.composer.rig import CALM, RATE, TONE_BACKEND, WILD, Simulation, click, first_heard_s, levels_db, run_config
+
+STATES = {name: (MusicTarget(Prompt(name), "plain", name), None) for name in (CALM, WILD, "new")}
+SCORE = Score(STATES[CALM][0], states=STATES)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+  """A cache with two clips of the first state and one of the second."""
+  folder = tmp_path_factory.mktemp("prepared")
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("ACE_TINY_CACHE", str(folder))
+    backend = TONE_BACKEND.load()
+    grower = BankGrower(Bank(SCORE, "tones"), prepare_backend(backend, run_config().hello(False), lambda _: None), seed=1)
+    for serial, name in enumerate((CALM, CALM, WILD)):
+      state, pcm = backend.compose(grower.request(STATES[name][0], serial), lambda _: None)
+      grower.on_section(Section(serial=serial, state=state, pcm=pcm, timing=Timing(1.0)))
+  return folder
+
+
+@pytest.fixture
+def bank(prepared, cache):
+  shutil.copytree(prepared, cache, dirs_exist_ok=True)
+  return Bank(SCORE, "tones")
+
+
+def steer(sim, **changes):
+  return sim.mixer.played / RATE + sim.steering.steer(Steer(**changes), latency_s=0.0).heard_in_s
+
+
+def test_a_warm_bank_starts_the_music_and_changes_state_with_no_worker(bank):
+  sim = Simulation(run_config(score=SCORE), bank=bank)
+  for command in (None, None, Steer(state=WILD), None):
+    if command:
+      assert sim.steering.steer(command, 0.0).heard_in_s < 0.6
+    sim.scheduler.act()
+    sim.blocks += [sim.mixer.block() for _ in range(50 * sim.mixer.sounding)]
+    sim.scheduler.on_position(sim.mixer.position())
+  assert not sim.scheduler.ready and (sim.status.phase, sim.status.state, sim.status.banked) == ("playing", WILD, True)
+  assert first_heard_s(sim.pcm, CALM) < 0.1 and 1 < first_heard_s(sim.pcm, WILD) < 2
+  assert not sim.steering.answer(Stop(), 0.0).outro
+
+
+def test_a_state_comes_from_the_bank_when_promised_and_the_model_goes_on_from_it_with_no_seam(bank):
+  sim = Simulation(run_config(score=SCORE), rtf=0.3, paced=True, bank=bank).run(2)
+  promised_s = steer(sim, state=WILD)
+  sim.run(36)
+  assert promised_s < 2.7 and first_heard_s(sim.pcm, WILD) == pytest.approx(promised_s, abs=0.5)
+  banked, fresh = [event for event in sim.events.of(events.Spliced) if event.state == WILD][:2]
+  assert (banked.banked, fresh.banked, fresh.at_sample) == (True, False, banked.at_sample + banked.samples)
+  assert banked.at_sample % 1920 and fresh.at_sample < len(sim.pcm) and click(sim.pcm[RATE:]) < 0.02
+  assert not sim.status.banked and sim.status.banked_s == pytest.approx(fresh.at_sample / RATE)
+
+
+def test_a_slow_worker_never_loops_and_what_it_composes_is_mixed_in(bank):
+  sim = Simulation(run_config(score=Score(SCORE.opening)), rtf=2, paced=True, bank=Bank(Score(SCORE.opening), "tones")).run(115)
+  assert not sim.status.fallback_loops and sim.status.predicted_dry_s is None
+  assert levels_db(sim.pcm[RATE:]).min() > -30 and click(sim.pcm[RATE:]) < 0.02
+  prepared_clips = {section.state[-1].tobytes() for event, section in sim.sections if event.t_s < 50}
+  assert sim.events.of(events.Banked)[0].new_s > 20 and bank.seconds(SCORE.opening) > 75
+  assert {section.state[-1].tobytes() for _, section in sim.sections} > prepared_clips
+
+
+def test_on_a_slow_worker_the_old_state_goes_on_until_one_that_has_no_music_is_ready(bank):
+  sim = Simulation(run_config(score=SCORE), rtf=1.6, paced=True, bank=bank).run(47)
+  asked_s = sim.mixer.played / RATE
+  promised_s = steer(sim, state="new")
+  sim.run(promised_s + 6)
+  assert first_heard_s(sim.pcm, "new") - asked_s == pytest.approx(promised_s - asked_s, rel=0.2)
+  assert not sim.status.fallback_loops and sim.status.state == "new"
+
+
+def test_idle_time_goes_to_the_states_that_are_not_playing_and_gives_way_to_a_change(bank):
+  sim = Simulation(run_config(score=SCORE), rtf=0.1, paced=True, bank=bank).run(8)
+  assert sim.events.of(events.Banked)[0].name == "new" and sim.scheduler.requests.pending.for_bank
+  steer(sim, caption="other")
+  assert sim.requests[-1].prompt.caption == "other" and not sim.scheduler.requests.pending.for_bank
+
+
+def test_a_blend_is_not_banked_or_played_from_the_bank(bank):
+  sim = Simulation(run_config(score=SCORE), rtf=0.05, paced=True, bank=bank).run(2)
+  promised_s = steer(sim, caption=WILD, weight=0.9)
+  held_s = bank.seconds(SCORE.opening)
+  assert sim.run(8).status.blend == WILD and not sim.status.banked and bank.seconds(SCORE.opening) == held_s
+  assert first_heard_s(sim.pcm, WILD) == pytest.approx(promised_s, abs=0.5)
