@@ -221,6 +221,12 @@ class Sensed(Event, frozen=True):
   heard_s: float
 
 
+class ClockError(Event, frozen=True):
+  """The largest error so far between the drive's clock and the audio's has grown."""
+
+  error_s: float
+
+
 class Gestured(Event, frozen=True):
   """A gesture has been sent to the renderer, to start at `slot_s`."""
 

@@ -40,7 +40,7 @@ def shortcomings(status: Status) -> dict[str, str]:
     "error": str(status.error),
     "underruns": "The sound had gaps (underruns). Check the speaker's link, and that the machine was not paused or overloaded.",
     "archive": f"The archive stopped before the music did. {status.archive_error}",
-    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Try --bank, or a faster device.",
+    "loops": f"Loops filled {status.loop_s:.0f} {of_all}, as composing fell behind. Play with --bank, or on a faster device.",
     "warm_up": f"{status.warm_up_s:.0f} {of_all} were warm-up sound. Play for longer, or keep a worker running.",
   }
   return {name: words[name] for name in status.failed}
@@ -144,6 +144,8 @@ class StatusTracker:
         self._state.paused = self._state.paused if steer.paused is None else steer.paused
         latest.update({name: value for name in ("gain_db", "lowpass_hz") if (value := getattr(steer, name)) is not None})
         latest["intensity"] = latest.get("intensity") if steer.intensity is None else steer.intensity
+      case events.ClockError(error_s):
+        latest["clock_error_s"] = error_s
       case events.Rested():
         self._state.parked = True
       case events.Sensed(sensed) if sensed.kind == "departure":

@@ -30,12 +30,11 @@ def run_session(session: Session) -> Status:
 
 
 def _speed_advice(status: Status) -> str | None:
-  """What would make a composer keep up that does not."""
-  made_by = status.provenance
-  on_cpu = made_by.get("backend") == "ace" and made_by.get("device", "").startswith("CPU")
-  if status.rtf is None or status.rtf <= 1 or not on_cpu or made_by.get("precision") == "int8":
+  """What helps when a model does not keep up."""
+  if status.rtf is None or status.rtf <= 1 or status.modelled_rtf or status.banked_sections:
     return None
-  return f"This CPU takes {status.rtf:.1f} s for each second of music. With VNNI or sdot, --precision int8 is faster."
+  cure = "Compose ahead with `ace-tiny prepare`, and play with --bank."
+  return f"This machine takes {status.rtf:.1f} s for each second of music. {cure}"
 
 
 def narrate(event: events.Event, section: Section | None) -> None:
@@ -46,8 +45,7 @@ def narrate(event: events.Event, section: Section | None) -> None:
     case events.WorkerStarted(graphs=False):
       log.info("The worker runs without graphs.")
     case events.WorkerReady():
-      precision = printable(event.provenance.get("precision", ""))
-      log.info("The worker is ready, %.0f s from the start.%s", event.after_s, precision and f" It computes in {precision}.")
+      log.info("The worker is ready, %.0f s from the start.", event.after_s)
     case events.BankOpened():
       log.info("Playing from the bank while the worker warms up.")
     case events.WorkerLost(reason):

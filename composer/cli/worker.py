@@ -10,25 +10,12 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec
-from composer.cli.options import composer_option, curve_key_option
+from composer.cli.options import adapters_option, composer_option, curve_key_option, yield_to_option
 from composer.protocol.sockets import Server, parse_address, read_key
 from composer.protocol.worker import Hello, ToWorker
 from composer.worker.service import Deadlines, WorkerService
 
 WARM_UP_PROMPT = Prompt("warm synthwave, night drive, verse, steady groove, medium energy")
-
-adapters_option = click.option(
-  "--adapters",
-  type=click.Path(exists=True, file_okay=False, resolve_path=True),
-  metavar="DIR",
-  help="A folder of adapters that `steer --adapter NAME` may switch to.",
-)
-yield_to_option = click.option(
-  "--yield-to",
-  type=click.Path(dir_okay=False, resolve_path=True),
-  metavar="FILE",
-  help="Pause between steps while another process holds a lock (flock) on this file.",
-)
 
 
 @click.command()

@@ -46,11 +46,13 @@ class Scheduler:
     *,
     paced: bool = False,
     banking: Banking | None = None,
+    cancel: Callable[[], None] = lambda: None,
   ):
     self.config = config
     self.log = log
     self.to_renderer = to_renderer
     self._to_worker = to_worker
+    self._cancel = cancel
     self._paced = paced
 
     self.state = RunState()
@@ -362,6 +364,7 @@ class Scheduler:
       self.requests.displace()
     else:
       self.requests.clear()
+      self._cancel()
     self.log.add(events.Discarded(pending.request.serial, for_bank))
 
   def _accept_section(self, offer: SpliceOffer) -> None:

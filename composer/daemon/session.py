@@ -87,7 +87,13 @@ class Session:
     self._bank_thread = ThreadPoolExecutor(1, "bank")
     banking = Banking(setup.bank, config.seed, self._bank_thread if self._paced else None) if setup.bank else None
     self._scheduler = Scheduler(
-      config, self._log, lambda request: self._supervisor.submit(request), self._renderer.send, paced=self._paced, banking=banking
+      config,
+      self._log,
+      lambda request: self._supervisor.submit(request),
+      self._renderer.send,
+      paced=self._paced,
+      banking=banking,
+      cancel=lambda: self._supervisor.cancel(),
     )
     feed = setup.feed or LiveFeed()
     self._steering = Steering(self._scheduler, feed, self._paced, wall_clock=time.time if self._paced else None)

@@ -348,7 +348,8 @@ def _revision(state: PolicyInput) -> WindowPlan | None:
   revision = geometry.revision
   plan = WindowPlan(0, revision.prefix_frames, revision.window_frames, revision.guard_frames, revises=True)
   first_s, whole_s = state.speed.revision_s(plan)
-  start_s = state.committed_s + first_s
+  # A first sound that comes late is still heard at once, while one that comes early has to wait.
+  start_s = state.committed_s + min((each_s for each_s, _ in state.speed.revisions_s), default=first_s / 2)
   start_frame = max(math.floor((state.bars.next_bar(start_s) if state.bars else start_s) / geometry.frame_s), plan.prefix_frames)
   # It goes no further than its draft. A longer prefix fills the window.
   prefix_frames = plan.prefix_frames + max(0, start_frame + plan.new_frames - state.end_frame)

@@ -132,6 +132,7 @@ class Status(Message, frozen=True, kw_only=True):
   gestures: int = 0
   late_gestures: int = 0
   latest_gesture_s: float = 0.0
+  clock_error_s: float | None = None
   warm_up_s: float = 0.0
   rejected_sections: int = 0
   trimmed_sections: int = 0

@@ -1,5 +1,7 @@
 """Steering commands in whole runs on the virtual clock: what is promised, and what is then heard."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from ace_tiny.errors import BadInput
 from composer import events
 from composer.music import acceptance
 from composer.music.roles import ROLES
+from composer.music.schedule import Schedule, ScheduleEntry
 from composer.music.score import read_score
 from composer.protocol.control import Steer, Stop
 from evidence.soak.tone_backend import ToneBackend
@@ -163,7 +166,19 @@ def test_a_state_sets_the_music_and_plays_its_stinger_once():
   assert np.array_equal(once.pcm, twice.pcm)
 
 
-@pytest.mark.parametrize("bad", [{"role": "solo"}, {"state": "battle"}, {"event": "boom"}, {"caption": " "}, {"key": "banana"}])
+@pytest.mark.parametrize(
+  "bad",
+  [
+    {"role": "solo"},
+    {"state": "battle"},
+    {"event": "boom"},
+    {"caption": " "},
+    {"key": "banana"},
+    {"weight": 0.5},
+    {"hold_s": 9},
+    {"queue": True},
+  ],
+)
 def test_a_refused_command_changes_nothing(bad):
   sim = Simulation(run_config(), rtf=0.05).run(1)
   with pytest.raises(BadInput):
@@ -204,3 +219,25 @@ def test_a_cut_allows_for_the_time_that_the_daemon_takes_over_a_section(monkeypa
   sim.run(3)
   steer(sim, caption=WILD)
   assert first_heard_s(sim.run(12).pcm, WILD) < 7 and not sim.status.late_splices
+
+
+@pytest.mark.parametrize(("rtf", "asked_s", "slows_by"), [(2.8, 20, 1), (1.5, 62, 1), (0.6, 20, 2.5)])
+def test_on_a_slow_worker_the_promise_is_true_within_a_fifth_or_is_corrected_as_it_slips(rtf, asked_s, slows_by):
+  sim = Simulation(run_config(), rtf=rtf, paced=True).run(asked_s)
+  promised_s = steer(sim, caption=WILD)
+  if slows_by > 1:
+    sim.clock.rtf *= slows_by
+    asked_s += promised_s
+    promised_s = sim.run(asked_s).steering.coming(0.0).in_s
+  asked_s = sim.mixer.played / RATE
+  heard_s = first_heard_s(sim.run(asked_s + 1.3 * promised_s).pcm[round(asked_s * RATE) :], WILD)
+  assert promised_s == pytest.approx(heard_s, rel=0.2)
+
+
+def test_a_schedule_and_a_request_change_the_music_of_an_unpaced_run():
+  score = read_score("adventure", None, ROLES)
+  entries = [ScheduleEntry(state=name, duration="10 s") for name in ("explore", "town")]
+  sim = Simulation(run_config(score=replace(score, schedule=Schedule.of(entries, "UTC", score.states))), rtf=0.05).run(1)
+  steer(sim, state="cave", queue=True, hold_s=9)
+  commands = [(command.source, command.target.state) for command in sim.run(22).events.of(events.Commanded)]
+  assert commands == [("queue", "cave"), ("schedule", "town"), ("schedule", "explore")]

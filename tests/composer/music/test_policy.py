@@ -1,7 +1,9 @@
 import functools
 import math
+import random
 from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -116,3 +118,39 @@ def test_the_time_that_new_lyrics_take_does_not_replace_that_of_a_new_caption():
     lambda speed, s: speed.after(WindowPlan(0, 300, 1200, 200), Timing(10, s)), [4, 1, 1, 1, 1], SpeedEstimate()
   )
   assert (speed.prepare_s, speed.usual_prepare_s) == (4, 1)
+
+
+def paced_hour(rtf, seed, *, paced=True, rejected=()):
+  """The least buffer and the windows of an hour's run. Each section's time is off by up to 10%, and 60% of it is the DiT's."""
+  rng = random.Random(seed)
+  state = PolicyInput(geometry=msgspec.structs.replace(GEOMETRY, long_window_frames=(1700, 2200)), paced=paced)
+  least_s, windows = math.inf, []
+  while state.head_s < 3600:
+    state = replace(state, playing=state.playing or bool(state.end_frame and may_start(state)))
+    plan = decide(state)
+    took_s = 28 * rtf * (0.6 * plan.window_frames / 1200 + 0.4 * plan.new_frames / 700) * rng.uniform(0.9, 1.1) if plan else 1
+    head_s = state.head_s + took_s * state.playing
+    state = replace(state, head_s=head_s, committed_s=head_s)
+    least_s = min(least_s, state.buffer_s) if state.playing else least_s
+    if plan:
+      windows.append(plan.window_frames)
+      lost = len(windows) in rejected
+      speed = state.speed.after(plan, Timing(took_s)).reviewed(float(lost))
+      state = replace(state, speed=speed, end_frame=state.end_frame if lost else plan.end_frame)
+  return least_s, windows[1:]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rtf", [0.8, 0.9, 1.0, 1.05])
+def test_longer_sections_keep_a_machine_near_real_time_from_running_dry(rtf, seed):
+  least_s, windows = paced_hour(rtf, seed)
+  assert least_s > 4 and (set(windows) == {1200}) == (rtf == 0.8)
+
+
+def test_a_machine_that_only_just_keeps_up_has_a_section_to_spare():
+  assert paced_hour(0.8, 0, rejected=[20])[0] > 4 and paced_hour(0.8, 0, rejected=[20], paced=False)[0] < 0
+
+
+def test_sections_stay_as_they_are_in_an_unpaced_run_and_where_longer_ones_would_not_keep_up():
+  least_s, windows = paced_hour(1.05, 0, paced=False)
+  assert least_s < 0 and max(windows) == max(paced_hour(3, 0)[1]) == 1200
