@@ -17,7 +17,6 @@ from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure
-from ace_tiny.kernels.devices import open_device
 from ace_tiny.kernels.internals import usb
 from ace_tiny.kernels.internals.usb_link import Traffic
 from ace_tiny.prompt import Prompt
@@ -46,13 +45,10 @@ def count(choice: ModelChoice) -> results.Report:
     before = after
 
   with stage("open"):
-    open_device()
-  with stage("load"):
     engine = Engine(locate(choice), choice)
-    _ = engine.denoiser, engine.codec.decoder
   # Conditions are encoded as on a first run, and those of an emulated card must not reach the user's cache.
   with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, ACE_TINY_CACHE=scratch):
-    with stage("warm_up"):
+    with stage("prepare"):
       backend = AceBackend(engine)
       timbre = backend.prepare(Hello(prompt=PROMPT, paced=True), lambda _: None)
     request = Compose(
@@ -68,7 +64,7 @@ def count(choice: ModelChoice) -> results.Report:
       with stage(name):
         backend.compose(request, lambda _: None)
 
-  cold_start = {key: sum(stages[name][key] for name in ("open", "load", "warm_up")) for key in stages["open"]}
+  cold_start = {key: opening + stages["prepare"][key] for key, opening in stages["open"].items()}
   return {"passed": True, "provenance": engine.provenance(), "cold_start": cold_start, **stages}
 
 
