@@ -61,7 +61,7 @@ class Doctor:
       ("kernels", self._kernels, ("device",)),
       ("weights", self._weights, ("cache",)),
       ("memory", self._memory, ("kernels", "weights")),
-      ("speed", self._speed, ("kernels", "weights")),
+      ("speed", self._speed, ("memory",)),
       ("audio", self._audio, ()),
     )
     broken: set[str] = set()

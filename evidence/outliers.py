@@ -26,19 +26,19 @@ MODULATIONS = r"decoder\.(layers\.\d+\.scale_shift_table|time_embed(_r)?\.time_p
 SHIFT_ROWS = np.array([0, 3])
 
 
-def plant_outliers(checkpoint: Checkpoint, root: Path) -> Path:
-  """A few channels of each norm's gain and shift grow FACTOR times, and the weights that read them shrink as much."""
+def plant_outliers(checkpoint: Checkpoint, root: Path, factor: float = FACTOR) -> Path:
+  """A few channels of each norm's gain and shift grow `factor` times, and the weights that read them shrink as much."""
   dit = checkpoint.dit
   loud = np.random.default_rng(0).choice(dit.config.hidden_size, CHANNELS, replace=False)
 
   def planted(name: str) -> Array:
     values = dit.read(name).astype(np.float32)
     if re.fullmatch(GAINS, name):
-      values[loud] *= FACTOR
+      values[loud] *= factor
     elif re.fullmatch(READING_WEIGHTS, name):
-      values[:, loud] /= FACTOR
+      values[:, loud] /= factor
     elif re.fullmatch(MODULATIONS, name):
-      values.reshape(6, dit.config.hidden_size, -1)[np.ix_(SHIFT_ROWS, loud)] *= FACTOR
+      values.reshape(6, dit.config.hidden_size, -1)[np.ix_(SHIFT_ROWS, loud)] *= factor
     return values.astype(BFLOAT16)
 
   with new_folder(root) as scratch:

@@ -52,9 +52,12 @@ class Upsample:
 
   def __init__(self, ops: Kernels, weight: Array, bias: Array):
     inputs, self.channels, size = weight.shape
-    taps = weight.reshape(inputs, self.channels, 2, size // 2)[:, :, ::-1].transpose(3, 1, 2, 0).reshape(-1, 2, inputs)
+    by_tap = weight.reshape(inputs, self.channels, 2, size // 2)[:, :, ::-1].transpose(3, 1, 2, 0)
+    taps = np.empty(by_tap.shape, weight.dtype)
+    for channel in range(self.channels):  # One channel stays in the cache while it is transposed, and the whole does not.
+      taps[:, channel] = by_tap[:, channel]
     self.ops = ops
-    self.matrix = ops.matrix(taps, np.tile(bias, size // 2))
+    self.matrix = ops.matrix(taps.reshape(-1, 2, inputs), np.tile(bias, size // 2))
 
   def __call__(self, x: Tensor, snake: Snake) -> Tensor:
     return self.ops.matmul(x, self.matrix, Fusion(snake, padding=1, crop=self.matrix.outputs // 2)).reshape(-1, self.channels)

@@ -1,6 +1,7 @@
 """Quantizes and pads weights in NumPy: FP16, BF16, integer levels and ggml's block formats. Does not import tinygrad."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,8 @@ Storage = Literal["f32", "f16", "bf16", "int16", "int8"]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 HALF_INFINITY_BITS = 0x7C00
-SLICE_VALUES = 1 << 16  # A slice of this many stays in cache through the several passes that it takes.
+SLICE_VALUES = 1 << 17  # A slice of this many stays in cache through the several passes that it takes.
+ROUNDING_THREADS = 2  # More would wait for the GIL.
 
 
 class BlockFormat(NamedTuple):
@@ -103,7 +105,8 @@ def integer_levels(
   levels: Array = np.empty(weight.shape, dtype)
   scales = np.empty((len(weight), weight[0].size // block), np.float32)
   step = max(1, SLICE_VALUES // weight[0].size)
-  for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+
+  def round_rows(rows: slice) -> None:
     values = weight[rows].astype(np.float32, order="C")
     if factors is not None:
       values *= factors
@@ -111,6 +114,9 @@ def integer_levels(
     scales[rows] = np.maximum(units(blocks), np.float32(1e-35))
     blocks /= scales[rows, :, None]
     levels[rows] = np.rint(values, out=values)
+
+  with ThreadPoolExecutor(ROUNDING_THREADS) as threads:
+    list(threads.map(round_rows, (slice(start, start + step) for start in range(0, len(weight), step))))
   return levels, scales
 
 

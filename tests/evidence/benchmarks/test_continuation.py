@@ -20,11 +20,12 @@ class ScriptedRunners:
   def __init__(self):
     self.seconds = {"ace-tiny": 2, "baseline": 5}
     self.outputs = {"ace-tiny": 1.0, "baseline": 1.01}
+    self.errors = {1.0: {"dit": 0.01, "vae": 0.02}, 1.01: {"dit": 0.04, "vae": 0.02}}  # against FP32, by output
     self.turns, self.caches = [], []
     self.peaks = iter(())
 
   @contextlib.contextmanager
-  def isolated(self, factory, checkpoint, choice, *_, env=None):
+  def isolated(self, factory, checkpoint, choice=None, *_, env=None):
     name = "ace-tiny" if factory == benchmark.RUNNER else "baseline"
     if cache := (env or {}).get("ACE_TINY_CACHE"):
       self.caches.append((Path(cache) / "compiled").exists())
@@ -36,6 +37,7 @@ class ScriptedRunners:
 
     yield Mock(
       run=run,
+      errors=lambda output: self.errors[output[0]],
       peak_flops=lambda row: next(self.peaks, None),
       provenance=lambda: {"device": "CPU::x86_64", "precision": choice.precision, "kernels": "tuned"},
       memory=dict,
@@ -77,6 +79,17 @@ def test_speed_with_a_wrong_output_fails(command, script, output):
   script.outputs["ace-tiny"] = output
   result = command(*BENCH, "--against", "diffusers", "--rows", "dit")
   assert (result.code, result.report["passed"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+  ("precision", "side", "stage", "error"),
+  [("bf16", 1.0, "dit", 0.031), ("bf16", 1.0, "vae", np.nan), ("int16", 1.0, "dit", 0.01), ("bf16", 1.01, "dit", 0.07)],
+)
+def test_a_continuation_fails_if_either_side_is_too_far_from_fp32(command, script, precision, side, stage, error):
+  arguments = *BENCH, "--against", "diffusers", "--rows", "continuation", "--precision"
+  assert command(*arguments, "bf16").code == 0
+  script.errors[side][stage] = error
+  assert command(*arguments, precision).code == 1
 
 
 def test_each_cold_start_has_an_empty_cache_and_the_warm_one_inherits_it(command, script):
@@ -123,4 +136,5 @@ def test_every_row_is_measured_on_the_miniature(command):
 def test_the_baseline_does_the_same_work(command):
   options = "--precision", "fp32", "--rows", "continuation,dit,vae,block", "--repeats", 1, "--peer-setting", "fp32-packed"
   rows = command(*BENCH, "--against", "diffusers", *options).report["rows"]
-  assert len(rows) == 4 and all(row["rel_rmse"] < 1e-4 for row in rows)
+  errors = [rows[0][f"{side}{stage}_error"] for side in ("", "peer_") for stage in ("dit", "vae")]
+  assert len(rows) == 4 and max(errors + [row["rel_rmse"] for row in rows[1:]]) < 1e-4
