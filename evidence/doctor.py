@@ -1,4 +1,4 @@
-"""Checks what this machine offers for playing, and says what to fix. Nothing is downloaded, and no weights are loaded."""
+"""Checks what this machine offers for playing, and says what to fix. No weights are downloaded or loaded."""
 
 import functools
 import math

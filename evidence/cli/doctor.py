@@ -8,12 +8,17 @@ from ace_tiny.cli.options import json_option, model_options, print_json
 
 @click.command()
 @model_options(adapters=False)
+@click.option("--fetch-firmware", is_flag=True, help="First download the firmware of the USB cards, for use offline.")
 @json_option
 @click.pass_context
-def doctor(ctx: click.Context, choice: ModelChoice, as_json: bool) -> None:
+def doctor(ctx: click.Context, choice: ModelChoice, fetch_firmware: bool, as_json: bool) -> None:
   """Say what this machine offers, and what to fix."""
   from evidence.doctor import Doctor
 
+  if fetch_firmware:
+    from ace_tiny.kernels.internals import firmware
+
+    click.echo(f"{'firmware':<10}{'ok':<9}{firmware.fetch_firmware()}", err=as_json)
   findings = []
   for finding in Doctor(choice).findings():
     click.echo(f"{finding.name:<10}{finding.status:<9}{finding.detail}", err=as_json)
