@@ -14,8 +14,8 @@ import numpy as np
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.archive.reader import RunHistory
-from composer.daemon.scheduler import NEW_PREDICTION_S
 from composer.music.acceptance import LOOP_S
+from composer.music.forecast import NEW_PREDICTION_S
 from composer.music.loudness import HOP_S, HOP_SAMPLES, TARGET_LUFS, lufs
 from composer.status import MAX_LOOP_SHARE
 from evidence.music import checks as music
