@@ -42,8 +42,9 @@ class JobTimer(ContinuationRunner):
   def job_times(self) -> dict[str, JobTimes]:
     if not self.instructions():
       raise BadInput("Only the CPU's tuned kernels have jobs. Set DEV=CPU.")
+    layers = self.captured_layers(FRAMES)
     internals.launch_cpu_kernels_with(self._launch)
-    return {"dit": self._time(self.captured_layers(FRAMES)), "vae": self._time(lambda: self.run("vae"))}
+    return {"dit": self._time(layers), "vae": self._time(lambda: self.run("vae"))}
 
   def _launch(self, address: int, arguments: Sequence[int], job_slot: int, jobs: int) -> None:
     entered = time.perf_counter()
