@@ -15,14 +15,13 @@ from ace_tiny.checkpoint.config import default_sampling
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.engine import int8_calibration, selfcheck
-from ace_tiny.engine.codec import DECODE_FRAMES, AudioCodes, Codec
+from ace_tiny.engine.codec import DECODE_FRAMES, AudioCodes, Codec, vae_kernels
 from ace_tiny.engine.conditions import ConditionBuilder, Encoders
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.dit_input import MIN_FRAMES, Blend, Region, build_input
 from ace_tiny.errors import Setting
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.precision import INT8_PRECISIONS
 from ace_tiny.models.switchable_weights import SwitchableWeights
 from ace_tiny.models.weights import Weights
 from ace_tiny.progress import Progress, no_progress
@@ -51,9 +50,7 @@ class Engine:
 
     precision = "int8-storage" if choice.precision == "auto" and checkpoint.dit.is_int8 else choice.precision
     self.ops = open_kernels(precision, choice.kernels, choice.graphs)
-    # The VAE is a twentieth of the weights and the part most hurt by rounding, so INT8 leaves it at 16 bits.
-    vae_ops = self.ops.at_16_bits() if self.ops.precision in INT8_PRECISIONS else self.ops
-    self.codec = Codec(Weights(checkpoint.vae, vae_ops), checkpoint.vae.config)
+    self.codec = Codec(Weights(checkpoint.vae, vae_kernels(self.ops)), checkpoint.vae.config)
     self.encoders = Encoders(checkpoint, self.ops)
     self.conditions = ConditionBuilder(self.encoders, self.codec)
     self.audio_codes = AudioCodes(checkpoint, Weights(checkpoint.dit, self.ops.at("fp32")))

@@ -17,6 +17,7 @@ from ace_tiny.checkpoint.adapters import chosen_adapter
 from ace_tiny.checkpoint.tokenizer import LYRIC_TOKENS
 from ace_tiny.engine.dit_input import Blend, looped
 from ace_tiny.errors import BadInput, Failure, Setting
+from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
@@ -46,15 +47,14 @@ class AceBackend(Backend):
   geometry = msgspec.structs.replace(GEOMETRY, long_window_frames=(1700, 2200), revision=REVISION, blends=True)
 
   def __init__(self, engine: "Engine", library: AdapterLibrary | None = None):
-    self._engine = engine
+    self._choice = engine.choice  # the user's own
     self._library = library or AdapterLibrary(engine.choice, None, engine.checkpoint.dit.shapes)
-    self._merged: tuple[str, float] | None = self._library.resolve(None, None)  # None in the middle of a switch
-    self._previewed: tuple[Compose, Floats] | None = None  # a request, and its latents
-    self._conditions = CachedConditions(engine, GEOMETRY)
-    self._warmed: set[tuple[int, int, bool]] = set()
+    self._paced_precision: Precision | None = None  # It is chosen once, since a loaded DiT would count against the free memory.
+    self._use_engine(engine)
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats:
     """Load and compile all that a run will need, and return its timbre."""
+    self._choose_precision(hello.paced, progress)
     self._engine.require_memory()
     self._engine.tokenizer.warned.clear()  # A resident worker has a new listener.
     identity = Identity.from_bytes(hello.identity) if hello.identity else None
@@ -125,6 +125,30 @@ class AceBackend(Backend):
     from ace_tiny.kernels.memory import resident_bytes
 
     return resident_bytes()
+
+  def _use_engine(self, engine: "Engine") -> None:
+    self._engine = engine
+    self._merged: tuple[str, float] | None = self._library.resolve(None, None)  # None in the middle of a switch
+    self._previewed: tuple[Compose, Floats] | None = None  # a request, and its latents
+    self._conditions = CachedConditions(engine, GEOMETRY)
+    self._warmed: set[tuple[int, int, bool]] = set()
+
+  def _choose_precision(self, paced: bool, progress: Progress) -> None:
+    """A paced run computes in a precision that keeps up. Any other has the user's own, so that a seed gives the same samples."""
+    from ace_tiny.engine import auto_precision
+    from ace_tiny.engine.engine import Engine
+    from ace_tiny.engine.speed import Workload
+    from ace_tiny.kernels.memory import collect_garbage
+
+    checkpoint, precision = self._engine.checkpoint, self._choice.precision
+    if paced:
+      window = GEOMETRY.window_frames[-1]
+      workload = Workload(window, window - GEOMETRY.prefix_frames - GEOMETRY.guard_frames)
+      precision = self._paced_precision or auto_precision.choose(checkpoint, self._choice, workload, lambda: progress("loading"))
+      self._paced_precision = precision
+    if precision != self._engine.choice.precision:
+      self._use_engine(Engine(checkpoint, msgspec.structs.replace(self._choice, precision=precision), self._library.weight_names))
+      collect_garbage()
 
   def _sample(self, request: Compose, progress: Progress) -> Floats:
     """The window's latents, up to its guard."""
