@@ -59,7 +59,8 @@ def last_target(take: Take, prompt: Prompt) -> MusicTarget:
     states = [section.state for section in take.of(events.Spliced) if section.caption == prompt.caption]
     return MusicTarget(prompt, AUTO, states[-1])
   settings = ScoreSettings(caption=target.caption, bpm=target.bpm, key=target.key)
-  return MusicTarget(settings.over(prompt), target.role, target.state)
+  steered = {name: getattr(target, name) for name in ("role", "state", "blend", "weight", "adapter", "adapter_scale")}
+  return MusicTarget(settings.over(prompt), **steered)
 
 
 def resume_point(take: Take) -> tuple[Resumed, Prompt]:
@@ -112,12 +113,14 @@ def _read_latents(take: Take, sections: list[events.Spliced], geometry: Geometry
   """The timeline's frames from `start` to `stop`, or none if any of them is damaged."""
   rows = np.full((stop - start, geometry.state_width), np.nan, np.float32)
   for section in sections:  # in order, so that a later splice covers an earlier one
-    first = section.at_sample // geometry.frame_samples
-    low, high = max(start, first), min(stop, first + section.samples // geometry.frame_samples)
+    first = section.at_sample // geometry.frame_samples if section.at_frame is None else section.at_frame
+    frames = section.samples // geometry.frame_samples
+    low, high = max(start, first), min(stop, first + frames + geometry.lag_frames)  # Its rows may run on past its sound.
     if low < high:
       path = take.paths.latents(section.serial)
       try:
-        rows[low - start : high - start] = safetensors.numpy.load(path.read_bytes())[LATENTS_KEY][low - first : high - first]
+        stored = safetensors.numpy.load(path.read_bytes())[LATENTS_KEY][low - first : high - first]
+        rows[low - start : low - start + len(stored)] = stored
       except (OSError, safetensors.SafetensorError, KeyError, ValueError):
         log.warning("%s is missing, or cannot be read.", path)
         rows[low - start : high - start] = np.nan

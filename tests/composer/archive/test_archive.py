@@ -255,6 +255,20 @@ def test_resume_stays_clear_of_the_outro(archive):
   assert np.array_equal(resume_point(take)[0].rows, verse[-324:-24])
 
 
+def test_resume_reads_across_a_join_of_banked_music_that_is_off_the_frames(archive):
+  (take,) = read_takes(archive)
+  intro, verse, _ = take.of(events.Spliced)
+  at_frame, prompt = verse.at_sample // 1920, Prompt("banked", bpm=77)
+  shortened = msgspec.structs.replace(intro, samples=verse.at_sample - 700)
+  banked = msgspec.structs.replace(
+    verse, at_sample=verse.at_sample - 700, at_frame=at_frame, samples=100 * 1920 + 700, prompt=prompt
+  )
+  opened = events.BankOpened(geometry=take.of(events.WorkerReady)[0].geometry, provenance={})
+  resumed, asked = resume_point(replace(take, events=[opened, shortened, banked, *take.segments]))
+  before, after = (load_file(archive / f"latents/001-00000{serial}.safetensors")["latents"] for serial in (1, 2))
+  assert np.array_equal(resumed.rows, np.concatenate([before[at_frame - 200 : at_frame], after[:100]])) and asked.bpm == 77
+
+
 def test_damaged_latents_give_a_fresh_opening_and_nothing_stored_is_lost(archive, played, replay, tmp_path):
   os.truncate(path := archive / "latents/001-000002.safetensors", 50)
   code, status, stderr = play("--resume", "--archive", archive, "--seconds", 5, "--out", tmp_path / "more.wav")
