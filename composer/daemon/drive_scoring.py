@@ -28,6 +28,7 @@ class DriveScorer:
   _gestures: GesturePlanner = field(default_factory=GesturePlanner)
   _silent_s: float = math.inf  # when the ending of the last trip has died away
   _over_s: float = math.inf  # when the run ends, once the drive has
+  _clock_error_s: float | None = None  # as last logged
 
   @property
   def next_s(self) -> float:
@@ -43,12 +44,19 @@ class DriveScorer:
       self.scheduler.log.add(events.Sensed(event, now_s))
       self._roles.update(event)
       self._answer(event, now_s)
+    self._log_clock_error()
     self._play(self._gestures.sustain(now_s, self.scheduler.beats), now_s)
 
     if now_s >= self._over_s:
       self.scheduler.fade_out(LAST_FADE_S)
     elif self.scheduler.state.playing and self._over_s == math.inf:
       self.scheduler.arrange(self._roles.arrangement)
+
+  def _log_clock_error(self) -> None:
+    """To the millisecond. It never shrinks, so it is logged seldom."""
+    if self.feed.clock_error_s is not None and (error_s := round(self.feed.clock_error_s, 3)) != self._clock_error_s:
+      self._clock_error_s = error_s
+      self.scheduler.log.add(events.ClockError(error_s))
 
   def _answer(self, event: DriveEvent, now_s: float) -> None:
     if event.kind in ("alert", "alert_end"):

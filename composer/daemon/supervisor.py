@@ -18,7 +18,7 @@ from composer.backends.base import BackendSpec
 from composer.protocol.sockets import CurveKey, Peer
 from composer.protocol.wire import Refused
 from composer.protocol.worker import Bye, Cancel, Compose, FromWorker, Heartbeat, Hello, Ping, Preview, Ready, Section, same_model
-from composer.worker.service import HUNG, Deadlines, WorkerSpec
+from composer.worker.service import HUNG, LOST, Deadlines, WorkerSpec
 
 PING_EVERY_S = 0.5
 MAX_HANGS_WITH_GRAPHS = 2  # After that, workers launch their kernels one by one.
@@ -94,7 +94,7 @@ class WorkerSupervisor:
     code = self._process.child.exit_code if self._process.child else None
     if self.link and code is not None:
       died = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
-      self._lose({HUNG: "hung"}.get(code, died), hung=code == HUNG)
+      self._lose({HUNG: "hung", LOST: "lost its device"}.get(code, died), hung=code == HUNG)
     elif self.link and awake_s() - self._pinged_s >= PING_EVERY_S:
       self._ping(self.link)
     return self._delivered

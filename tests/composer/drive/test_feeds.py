@@ -43,6 +43,7 @@ def test_play_follows_a_pipe_and_the_control_socket_and_ends_with_the_pipe(tmp_p
       Client().drive(speed_mps=1e6)
     until(lambda: Client().status().gestures == 2)
     out, error = play.communicate(timeout=PATIENCE_S)
+  assert json.loads(out)["clock_error_s"] is not None
   assert json.loads(out)["phase"] == "ended" and b"Skipped a line" in error and b"Traceback" not in error
   mix, music, gestures = (soundfile.read(tmp_path / f"{name}.flac")[0] for name in ("mix", "music", "gestures"))
   assert np.abs(music + gestures - mix)[np.abs(mix).max(axis=1) < 0.5].mean() < 1e-3
