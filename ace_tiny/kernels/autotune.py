@@ -1,4 +1,7 @@
-"""Checks the tuned kernels on first use: on each device they must match the plain kernels and run faster."""
+"""Checks the tuned kernels on first use: on each device they must match the plain kernels and run faster.
+
+Kernels that pass then time their variants, if they have any.
+"""
 
 import contextlib
 import functools
@@ -11,16 +14,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
+import msgspec
 import numpy as np
 from tinygrad import Device, Tensor
 
 from ace_tiny.kernels import internals
 from ace_tiny.kernels.convolution import Conv1d, Upsample
-from ace_tiny.kernels.plain import Kernels, Snake
+from ace_tiny.kernels.plain import Heads, Kernels, Snake
 from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.system import machine
 from ace_tiny.system.cache import cached, write_entry
 from ace_tiny.system.files import cache_folder
+from ace_tiny.system.usb_cards import DeviceLost
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +34,12 @@ KILLED = "they killed or hung the process that tried them"
 
 
 def verdict(tuned: Kernels) -> str:
-  """PASSED, or why the tuned kernels are not used. It is cached for this device, precision and version of the kernels."""
-  path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}-{version()}"
+  """PASSED, or why the tuned kernels are not used. Kernels that pass are set to their fastest variants.
+
+  Both are cached for this device, precision and version of the kernels.
+  """
+  rank = "-first" if tuned.fallback() else ""  # Their fallback has a verdict of its own.
+  path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}{rank}-{version()}"
 
   def check() -> bytes:
     log.info("Checking the tuned kernels on this %s, once.", tuned.device)
@@ -38,7 +47,25 @@ def verdict(tuned: Kernels) -> str:
       return _compare(tuned).encode()
 
   with filelock.FileLock(path.with_suffix(".lock")):
-    return cached(path, check).decode()
+    result = cached(path, check).decode()
+    if result == PASSED:
+      tuned.use_variants(_fastest_variants(tuned, path.with_suffix(".variants")))
+  return result
+
+
+def _fastest_variants(tuned: Kernels, path: Path) -> dict[str, str]:
+  """If one of them kills the process, later runs keep to the default, which has passed."""
+
+  def timed() -> bytes:
+    with _blamed_if_killed(path):
+      variants = tuned.time_variants()
+    internals.release_spare_buffers()
+    if variants:
+      log.info("The fastest variants on this %s, which are kept in %s: %s", tuned.device, path, variants)
+    return msgspec.json.encode(variants)
+
+  entry = cached(path, timed)
+  return {} if entry == KILLED.encode() else msgspec.json.decode(entry, type=dict[str, str])
 
 
 @functools.cache
@@ -70,6 +97,8 @@ def _compare(tuned: Kernels) -> str:
   want, plain_s = _measure(Kernels(tuned.precision, tuned.graphs))
   try:
     got, tuned_s = _measure(tuned)
+  except DeviceLost:  # The link's fault says nothing about the kernels, and nothing more can run.
+    raise
   except Exception as error:  # Whatever a compiler or driver raises, the plain path still works.
     return f"they failed to run ({error!r:.200})"
   error_rms = float(np.linalg.norm(got - want) / np.linalg.norm(want))
@@ -106,13 +135,25 @@ def _workload(ops: Kernels) -> Callable[[], Tensor]:
   narrow = Conv1d(ops, normal(size, width // 2, 7, fan_in=4 * width), None, dilation=9)  # A GPU fuses Snake only into these.
   snake = Snake(ops.floats(normal(width, fan_in=16)), ops.floats(normal(width)))
   length = ops.tensor(np.array([rows - 7], np.int32))
+  # A GPU has another kernel for a residual unit, and one of twice the threads for a unit of twice the width.
+  units = [
+    (Conv1d(ops, normal(n, n, 7, fan_in=7 * n), normal(n), dilation=3), Conv1d(ops, normal(n, n, 1, fan_in=n), normal(n)))
+    for n in (() if ops.device == "CPU" else (size, 2 * size))
+  ]
+
+  def snake_of(channels: int) -> Snake:
+    return Snake(snake.frequency[:channels], snake.amplitude[:channels])
 
   def run() -> Tensor:
-    h = ops.swiglu(ops.rms_norm(x, gain, 1e-6, gain), gated)
-    q = ops.heads(h, range(width // size), size, head_gain, 1e-6, rope)
-    k = ops.heads(x, range(width // size // 2), size)
+    h = ops.swiglu(ops.narrow_rms_norm(x, gain, 1e-6, gain), gated).float()
+    [q] = ops.split_heads(h, [Heads(width // size, head_gain, rotated=True)], size, 1e-6, rope)
+    k, _ = ops.split_heads(x, [Heads(width // size // 2)] * 2, size, 1e-6)
     h = ops.linear(ops.attention(q, k, k, length, 128, 128), joined, gate=gain, residual=h)
     h = upsample(conv(h, snake, residual=x), snake).contiguous()
-    return narrow(h, Snake(snake.frequency[: width // 2], snake.amplitude[: width // 2])).contiguous()
+    h = narrow(h, snake_of(width // 2)).contiguous()
+    for first, second in units:
+      channels = first.matrix.inputs
+      h = first.then(second, h.reshape(-1, channels), (snake_of(channels), snake_of(channels))).contiguous()
+    return h
 
   return run

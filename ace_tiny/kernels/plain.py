@@ -2,6 +2,7 @@
 
 This path runs on any back end, and is what a tuned subclass is checked against. Activations are FP32 rows, channels last.
 On tensor cores only the operands of a matmul are narrow: sums, norms, softmax and the residual stream stay in FP32.
+Tuned kernels may hand on such an operand already narrow: the result of `narrow_rms_norm`, `swiglu`, `heads` or `attention`.
 """
 
 import copy
@@ -9,7 +10,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
+from types import MappingProxyType
 from typing import Self, TypeVar
 
 import numpy as np
@@ -68,6 +70,16 @@ class Fusion:
   gate: Tensor | None = None
   residual: Tensor | None = None
   crop: int = 0  # values cut from each end of the flattened result, which loses one row in all
+  narrow_result: bool = False  # Only a matmul at this precision reads the result, so it may be in the operand type.
+
+
+@dataclass(frozen=True)
+class Heads:
+  """Neighbouring heads of a row that are treated alike, such as its queries."""
+
+  heads: int
+  gain: Tensor | None = None  # of their RMS norm, if they have one
+  rotated: bool = False
 
 
 # T rows, S keys, K inputs, N outputs, H heads, G key heads, D head size
@@ -75,6 +87,7 @@ class Kernels:
   """The operations on one device at one precision. Models call only these, and tuned subclasses override them."""
 
   name = "plain"
+  variants: Mapping[str, str] = MappingProxyType({})
 
   def __init__(self, precision: Precision = "auto", graphs: bool = True):
     self.device = Device.DEFAULT
@@ -82,7 +95,7 @@ class Kernels:
     self.precision = self._resolve(precision)
 
   def _resolve(self, precision: Precision) -> Precision:
-    if precision == "auto":
+    if precision in ("auto", "int16"):  # INT16 arithmetic exists only in the CPU's tuned kernels.
       return "fp16" if internals.has_tensor_cores(dtypes.half) else "fp32"
     return "int8-storage" if precision == "int8" else precision
 
@@ -116,6 +129,18 @@ class Kernels:
   def bucket(self, rows: int, step: int) -> int:
     """The length to pad `rows` to, so that few shapes are compiled."""
     return ceil_div(rows, step) * step
+
+  def fallback(self) -> Self | None:
+    """Other tuned kernels, to try if these fail their first-use trial."""
+    return None
+
+  def time_variants(self) -> dict[str, str]:
+    """Where a kernel has several forms, time them on this device, and name the fastest for each kind of work."""
+    return {}
+
+  def use_variants(self, variants: Mapping[str, str]) -> None:
+    """Use what `time_variants` chose, now or in an earlier run."""
+    self.variants = variants
 
   # Loading
 
@@ -170,7 +195,7 @@ class Kernels:
 
   def swiglu(self, x_TK: Tensor, matrix: Matrix) -> Tensor:
     """silu(x G') * (x U'), for a matrix that was loaded with `swiglu`."""
-    return self.matmul(x_TK, matrix, Fusion(swiglu=True))
+    return self.matmul(x_TK, matrix, Fusion(swiglu=True, narrow_result=True))
 
   def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     """x W' with all that `fusion` asks for. Every linear layer and convolution comes down to this."""
@@ -216,6 +241,8 @@ class Kernels:
 
   def narrowed(self, x: Tensor) -> Tensor:
     """Cast to the operand type. Without tensor cores it is still rounded to FP16, so any CPU can gate a GPU's arithmetic."""
+    if x.dtype == self.operand != dtypes.float:
+      return x
     if self.operand == dtypes.float and self.precision in ("fp16", "int8-storage") and internals.supports(dtypes.half):
       return saturating_cast(x, dtypes.half).contiguous().float()  # Within one kernel the two casts would cancel.
     return saturating_cast(x, self.operand)
@@ -226,6 +253,18 @@ class Kernels:
     """x / rms(x) * gain + shift, over the last axis."""
     y = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
     return y if shift is None else y + shift
+
+  def narrow_rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, shift: Tensor | None = None) -> Tensor:
+    """`rms_norm`, where only matmuls at this precision read the result, so that it may be in the operand type."""
+    return self.rms_norm(x, gain, epsilon, shift)
+
+  def split_heads(self, x: Tensor, parts: Sequence[Heads], size: int, epsilon: float, rope: Tensor | None = None) -> list[Tensor]:
+    """`heads` of each of the parts, which lie side by side in the rows of x. Without `rope` none is rotated."""
+    edges = pairwise(accumulate((part.heads for part in parts), initial=0))
+    return [
+      self.heads(x, range(*edge), size, part.gain, 0 if part.gain is None else epsilon, rope if part.rotated else None)
+      for part, edge in zip(parts, edges, strict=True)
+    ]
 
   def heads(
     self, x: Tensor, which: range, size: int, gain: Tensor | None = None, epsilon: float = 0, rope: Tensor | None = None

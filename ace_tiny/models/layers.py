@@ -6,7 +6,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from ace_tiny.checkpoint.config import StackConfig
-from ace_tiny.kernels.plain import UNLIMITED, Kernels
+from ace_tiny.kernels.plain import UNLIMITED, Heads, Kernels
 from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import Floats
@@ -50,6 +50,10 @@ class RmsNorm:
   def __call__(self, x_TW: Tensor) -> Tensor:
     return self.ops.rms_norm(x_TW, self.weight, self.epsilon)
 
+  def narrow(self, x_TW: Tensor) -> Tensor:
+    """The same, for a matmul at this precision and nothing else."""
+    return self.ops.narrow_rms_norm(x_TW, self.weight, self.epsilon)
+
   def modulated(self, x_TW: Tensor, scale_W: Tensor, shift_W: Tensor) -> Tensor:
     """norm(x) * (1 + scale) + shift"""
     return self.ops.rms_norm(x_TW, self.weight * (1 + scale_W), self.epsilon, shift_W)
@@ -77,13 +81,10 @@ class Attention:
     self.q_norm, self.k_norm = w.floats("q_norm.weight"), w.floats("k_norm.weight")
     self.o_proj = w.linear("o_proj")
 
-  def queries(self, projected: Tensor, rope_TD: Tensor | None = None) -> Tensor:
-    return self.ops.heads(projected, range(self.heads), self.size, self.q_norm, self.epsilon, rope_TD)
-
-  def keys_and_values(self, projected: Tensor, first: int, rope_TD: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each row of `projected` holds its key heads from head `first` on, and then its value heads."""
-    k_GSD = self.ops.heads(projected, range(first, first + self.groups), self.size, self.k_norm, self.epsilon, rope_TD)
-    return k_GSD, self.ops.heads(projected, range(first + self.groups, first + 2 * self.groups), self.size)
+  @property
+  def parts(self) -> list[Heads]:
+    """The queries, the keys and the values."""
+    return [Heads(self.heads, self.q_norm, rotated=True), Heads(self.groups, self.k_norm, rotated=True), Heads(self.groups)]
 
 
 class SelfAttention(Attention):
@@ -97,8 +98,7 @@ class SelfAttention(Attention):
 
   def __call__(self, x_TW: Tensor, positions: Positions, *, onto: Tensor, gate: Tensor | None = None) -> Tensor:
     qkv = self.ops.linear(x_TW, self.qkv_proj)
-    q_HTD = self.queries(qkv, positions.rope_TD)
-    k_GTD, v_GTD = self.keys_and_values(qkv, self.heads, positions.rope_TD)
+    q_HTD, k_GTD, v_GTD = self.ops.split_heads(qkv, self.parts, self.size, self.epsilon, positions.rope_TD)
     mixed = positions.attend(self.ops, q_HTD, k_GTD, v_GTD, self.behind, self.ahead)
     return self.ops.linear(mixed, self.o_proj, gate=gate, residual=onto)
 
@@ -114,10 +114,12 @@ class CrossAttention(Attention):
 
   def project_kv(self, condition_SW: Tensor) -> tuple[Tensor, Tensor]:
     """The condition's keys and values."""
-    return self.keys_and_values(self.once.linear(condition_SW, self.kv_proj), 0)
+    k_GSD, v_GSD = self.ops.split_heads(self.once.linear(condition_SW, self.kv_proj), self.parts[1:], self.size, self.epsilon)
+    return k_GSD, v_GSD
 
   def __call__(self, x_TW: Tensor, kv: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
-    mixed = self.ops.attention(self.queries(self.ops.linear(x_TW, self.q_proj)), *kv, length)
+    [q_HTD] = self.ops.split_heads(self.ops.linear(x_TW, self.q_proj), self.parts[:1], self.size, self.epsilon)
+    mixed = self.ops.attention(q_HTD, *kv, length)
     return self.ops.linear(mixed, self.o_proj, residual=onto)
 
 
@@ -131,5 +133,5 @@ class Layer:
     self.mlp = Mlp(w / "mlp")
 
   def __call__(self, x_TW: Tensor, positions: Positions) -> Tensor:
-    x_TW = self.self_attn(self.input_layernorm(x_TW), positions, onto=x_TW)
-    return self.mlp(self.post_attention_layernorm(x_TW), onto=x_TW)
+    x_TW = self.self_attn(self.input_layernorm.narrow(x_TW), positions, onto=x_TW)
+    return self.mlp(self.post_attention_layernorm.narrow(x_TW), onto=x_TW)

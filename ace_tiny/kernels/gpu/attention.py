@@ -14,6 +14,7 @@ from ace_tiny.kernels.gpu.program import (
   THREADS,
   VECTOR,
   KernelBuilder,
+  Result,
   Values,
   at_least,
   at_most,
@@ -29,6 +30,7 @@ from ace_tiny.kernels.plain import MASKED, UNLIMITED
 HEAD_SIZES = (32, 64, 96, 128)
 WARP_QUERIES = 16
 TILE_KEYS = CHUNK
+FENCED_TILES = 4  # of values. Left alone, a compiler reads them all ahead, into every register that there is.
 ONES = {dtypes.half: 0x3C003C00, dtypes.bfloat16: 0x3F803F80}
 SCORES_STRIDE = TILE_KEYS + VECTOR  # A query's scores, then the maximum of each lane that holds some.
 
@@ -47,7 +49,7 @@ class AttentionShape:
 
 
 def attention(core: TensorCore, shape: AttentionShape) -> UOp:
-  """Build the kernel. Its arguments are the result, q, k, v and the length."""
+  """Build the kernel. Its arguments are the result, which is in the operand type too, q, k, v and the length."""
   # Queries are the rows. They go on the side of the matmul where fewer lanes share one, since those must agree on its maximum.
   return _Attention(core if core.column.shares <= core.row.shares else core.transposed(), shape).build()
 
@@ -63,7 +65,7 @@ class _Attention:
     down = -(-shape.queries // self.block_queries)
     self.program = program = KernelBuilder(shape.heads * down)
 
-    self.result = program.argument(dtypes.float, shape.queries * shape.heads * shape.size)
+    self.result = Result(program, core.dtype, shape.queries * shape.heads * shape.size, core.column.width)
     self.q = program.argument(dtypes.uint32, shape.heads * shape.queries * self.words)
     self.k, self.v = (program.argument(dtypes.uint32, shape.groups * shape.keys * self.words) for _ in "kv")
     self.length = at_most(program.argument(dtypes.int, 1).load(integer(0), 1)[0], shape.keys)
@@ -210,6 +212,8 @@ class _Attention:
       rescaled = [value * rescale[query + row] for value, row in zip(part, core.row.offsets, strict=True)]
       p = left.fragments({line: weights[query + line] for line in left.line.own}.__getitem__)
       mixed.append(core.multiply(self.program, p, values(column), rescaled))
+      if len(mixed) % FENCED_TILES == 0:
+        self.program.fence()
     return [list(new_maxima.values()), *mixed]
 
   def _store_result(self, sums: Sums) -> None:
@@ -220,4 +224,4 @@ class _Attention:
       start = (query * shape.heads + self.head) * shape.size + self.core.column.first(self.lane)
       for column, values in self.core.column.vectors(row):
         if column < shape.size:
-          self.result.store(start + column, [value * scale for value in values], only_if=query < shape.queries)
+          self.result.store(start + column, [value * scale for value in values], query < shape.queries)

@@ -13,8 +13,9 @@ from tinygrad.dtype import DType
 
 from ace_tiny.kernels import autotune, internals
 from ace_tiny.kernels.internals import Half
+from ace_tiny.kernels.plain import saturating_cast
 
-THREADS = 128  # in a block
+THREADS = 128  # in a block, unless it says otherwise
 VECTOR = 4  # 32-bit values in the widest load or store
 LOG2_E = math.log2(math.e)
 INT8_BIAS = 128
@@ -28,11 +29,11 @@ _programs: dict[str, UOp] = {}
 class KernelBuilder:
   """Collects a kernel's statements. Loads, stores, barriers and tensor-core matmuls run in the order of their writing."""
 
-  def __init__(self, blocks: int):
+  def __init__(self, blocks: int, threads: int = THREADS):
     self._statements: Values = []
     self._arguments = 0
     self.block = self.emit(UOp.special(blocks, "gidx0", dtypes.int))
-    self.thread = self.emit(UOp.special(THREADS, "lidx0", dtypes.int))
+    self.thread = self.emit(UOp.special(threads, "lidx0", dtypes.int))
 
   def emit(self, statement: UOp) -> UOp:
     self._statements.append(statement)
@@ -58,6 +59,17 @@ class KernelBuilder:
     """Loads written before it are to be started before it. It costs next to nothing, and orders nothing between warps."""
     self.emit_unique(internals.fence())
 
+  def start_copies(self, shared: "DeviceMemory", source: "DeviceMemory", places: Sequence[tuple[UOp, UOp]]) -> None:
+    """Start a batch of vectors on their way to shared memory, past the registers. Each place is (to, from)."""
+    for to, start in places:
+      addresses = internals.address(shared.buffer, to, VECTOR), internals.address(source.buffer, start, VECTOR)
+      self.emit_unique(internals.async_copy(*addresses))
+    self.emit_unique(internals.end_of_copies())
+
+  def await_copies(self, pending: int) -> None:
+    """Wait for all of this thread's batches but the last `pending`. Other threads see them only after a barrier."""
+    self.emit_unique(internals.await_copies(pending))
+
   def loop(self, count: UOp | int, state: list[Values], body: Callable[[UOp, list[Values]], list[Values]]) -> list[Values]:
     """`state = body(i, state)` for each i below `count`. The state lives in registers, and `body` must compute all of it anew."""
     registers = [self._registers(part) for part in state]
@@ -74,11 +86,12 @@ class KernelBuilder:
     return self._registers(floats(0, 1)).load_all() * count
 
   def _registers(self, values: Values) -> "DeviceMemory":
-    memory = DeviceMemory(self, self.emit(internals.buffer("REG", len(self._statements), values[0].dtype, len(values))))
+    memory = DeviceMemory(self, internals.buffer("REG", len(self._statements), values[0].dtype, len(values)))
+    self._statements.insert(0, memory.buffer)  # LLVM keeps in registers only what is declared before the first branch.
     memory.store(integer(0), values, width=1)
     return memory
 
-  def finish(self, name: str, flop: int) -> UOp:
+  def finish(self, name: str, flop: int = 0) -> UOp:
     return internals.gpu_program(name, self._statements, flop)
 
 
@@ -109,6 +122,23 @@ class DeviceMemory:
     for at in range(0, len(values), width):
       address = internals.address(self.buffer, index + at, width)
       self.program.emit_unique(address.store(internals.vector(values[at : at + width]), only_if))
+
+
+class Result:
+  """Declares the kernel's next argument as a buffer of FP32 or 16-bit floats, which takes FP32 values `width` at a time."""
+
+  def __init__(self, program: KernelBuilder, dtype: DType, size: int, width: int):
+    self._dtype = dtype
+    self._in_words = dtype.itemsize == 2 and width % 2 == 0
+    stored = dtypes.uint32 if self._in_words else dtypes.uint16 if dtype.itemsize == 2 else dtype
+    self._memory = program.argument(stored, size // 2 if self._in_words else size)
+
+  def store(self, index: UOp, values: Values, only_if: UOp) -> None:
+    if self._in_words:
+      index, values = index >> 1, narrow_words(values, self._dtype)
+    elif self._dtype.itemsize == 2:
+      values = [saturating_cast(x, self._dtype).bitcast(dtypes.uint16) for x in values]
+    self._memory.store(index, values, only_if=only_if)
 
 
 def cached_program(build: Callable[..., UOp], *arguments: object) -> UOp:
@@ -148,10 +178,18 @@ def packed(values: Sequence[UOp]) -> Values:
   return [low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)]
 
 
+def narrow_words(values: Sequence[UOp], dtype: DType) -> Values:
+  """FP32 values rounded to a 16-bit type, as words."""
+  return packed([saturating_cast(x, dtype) for x in values])
+
+
 def widened(words: Sequence[UOp]) -> Values:
   """Biased INT8 levels as words of FP16. The bits 0x6400 | b mean 1024 + b, which spares the slow conversion from an integer."""
+  offset = -(1024.0 + INT8_BIAS)
   pairs = [pair & 0x00FF00FF | 0x64006400 for word in words for pair in (word, word >> 8)]
-  return packed([half.value(dtypes.half) + -(1024.0 + INT8_BIAS) for half in halves(pairs)])
+  if internals.has_packed_add():
+    return [internals.packed_add(pair, offset) for pair in pairs]
+  return packed([half.value(dtypes.half) + offset for half in halves(pairs)])
 
 
 def silu(x: UOp) -> UOp:

@@ -60,10 +60,14 @@ class FragmentAxis:
     """Which of those this lane is."""
     return _weighted_bits(lane, [weight and 1 << sum(map(bool, self.by_lane[:bit])) for bit, weight in enumerate(self.by_lane)])
 
+  @property
+  def width(self) -> int:
+    """The widest aligned vector of a lane's values that this spread allows."""
+    return min(VECTOR, *(weight for weight in self.by_lane if weight))
+
   def vectors(self, values: dict[int, UOp]) -> list[tuple[int, Values]]:
-    """A lane's values by offset, gathered into the widest aligned vectors that this spread allows."""
-    width = min(VECTOR, *(weight for weight in self.by_lane if weight))
-    return [(offset, [values[offset + i] for i in range(width)]) for offset in values if offset % width == 0]
+    """A lane's values by offset, gathered into such vectors."""
+    return [(offset, [values[offset + i] for i in range(self.width)]) for offset in values if offset % self.width == 0]
 
 
 def _weighted_bits(number: Lane, weights: Sequence[int]) -> Lane:

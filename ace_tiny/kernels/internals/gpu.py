@@ -1,7 +1,8 @@
 """tinygrad's GPU renderers: the layouts of their tensor cores, the UOps of a custom kernel, and lowering it to source."""
 
+import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 from unittest import mock
 
@@ -99,7 +100,52 @@ def fence() -> UOp:
   )
 
 
-AMDLLVMRenderer.string_rewrite += PatternMatcher([(UPat(Ops.CUSTOM, name="x"), lambda x: x.arg)])
+def has_packed_add() -> bool:
+  return isinstance(Device.default.renderer, AMDLLVMRenderer | HIPRenderer | CUDARenderer)
+
+
+def packed_add(word: UOp, value: float) -> UOp:
+  """Add `value` to both FP16 halves of a word in one instruction, which the compilers do not find by themselves."""
+  renderer = Device.default.renderer
+  [bits] = struct.unpack("<H", struct.pack("<e", value))
+  if isinstance(renderer, AMDLLVMRenderer):
+    text = (
+      "{name}_pair = bitcast i32 {0} to <2 x half>\n"
+      f"{{name}}_sum = fadd <2 x half> {{name}}_pair, <half 0xH{bits:04X}, half 0xH{bits:04X}>\n"
+      "{name} = bitcast <2 x half> {name}_sum to i32"
+    )
+  elif isinstance(renderer, HIPRenderer):
+    pair = "__builtin_bit_cast(_Float16 __attribute__((ext_vector_type(2))), (unsigned int)({0}))"
+    text = f"__builtin_bit_cast(unsigned int, {pair} + (_Float16){value})"
+  else:
+    text = f"tg_bitcast<uint>(__hadd2(tg_bitcast<__half2>((uint)({{0}})), tg_bitcast<__half2>({bits * 0x10001}u)))"
+  return UOp(Ops.CUSTOMI, dtypes.uint32, (word,), text)
+
+
+AMDLLVMRenderer.string_rewrite += PatternMatcher(
+  [(UPat((Ops.CUSTOM, Ops.CUSTOMI), name="x"), lambda ctx, x: x.arg.format(*(ctx[source] for source in x.src), name=ctx[x]))]
+)
+
+
+def has_async_copies() -> bool:
+  """NVIDIA's cards have them from Ampere on. tinygrad's PTX renderer takes no instruction of ours."""
+  renderer = Device.default.renderer
+  return isinstance(renderer, CUDARenderer) and int(renderer.target.arch[3:]) >= 80
+
+
+def async_copy(shared: UOp, source: UOp) -> UOp:
+  """Start to copy 16 bytes from one address to another."""
+  operands = '"r"((uint)__cvta_generic_to_shared({0})), "l"(__cvta_generic_to_global({1}))'
+  text = f'asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: {operands} : "memory");'
+  return UOp(Ops.CUSTOM, dtypes.void, (shared, source), text)
+
+
+def end_of_copies() -> UOp:
+  return UOp(Ops.CUSTOM, arg='asm volatile("cp.async.commit_group;" ::: "memory");')
+
+
+def await_copies(pending: int) -> UOp:
+  return UOp(Ops.CUSTOM, arg=f'asm volatile("cp.async.wait_group {pending};" ::: "memory");')
 
 
 def gpu_program(name: str, statements: Sequence[UOp], flop: int) -> UOp:
@@ -112,7 +158,8 @@ def gpu_program(name: str, statements: Sequence[UOp], flop: int) -> UOp:
   native = tuple(renderer.code_for_op)
   simple = codegen.symbolic_simple + codegen.pm_commit_weak + codegen.get_simplifying_rewrite_patterns(native)
   late = simple + codegen.get_late_rewrite_patterns(native, True) + codegen.get_transcendental_patterns(native, False)
-  sink = UOp.sink(*statements, arg=KernelInfo(name, applied_opts=(Opt(OptOps.TC),), estimates=Estimates(ops=flop)))
+  options = (Opt(OptOps.TC),) if any(u.op is Ops.WMMA for u in statements) else ()
+  sink = UOp.sink(*statements, arg=KernelInfo(name, applied_opts=options, estimates=Estimates(ops=flop)))
   sink = graph_rewrite(sink, codegen.pm_lower_index_dtype, ctx={})
   sink = graph_rewrite(sink, late + codegen.pm_cast_weak + (renderer.extra_matcher or PatternMatcher([])), ctx=renderer)
   sink = graph_rewrite(sink, codegen.pm_casted_consts, walk=True)
@@ -122,7 +169,9 @@ def gpu_program(name: str, statements: Sequence[UOp], flop: int) -> UOp:
   # The scheduler is shown the arguments alone, or it would walk and check the whole kernel at each call.
   outline = UOp.sink(*(u for u in statements if u.op is Ops.PARAM), arg=sink.arg)
   parts = outline, UOp(Ops.LINEAR, src=(*outline.src, outline)), UOp(Ops.SOURCE, arg=source)
-  return UOp(Ops.PROGRAM, src=parts, arg=ProgramInfo.from_sink(sink, renderer.target))
+  info = ProgramInfo.from_sink(sink, renderer.target)
+  inputs = tuple(slot for slot in info.globals if slot not in info.outs)  # tinygrad sees no load in an asynchronous copy.
+  return UOp(Ops.PROGRAM, src=parts, arg=replace(info, ins=inputs))
 
 
 def _in_order(statements: Sequence[UOp]) -> list[UOp]:
@@ -152,6 +201,12 @@ def cached_gpu_program(key: str, build: Callable[[], UOp]) -> UOp:
   return cast(UOp, helpers.diskcache_put("gpu_programs", key, program))
 
 
-def call_gpu(program: UOp, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> Tensor:
-  """The program's first argument is the result. It sees each buffer as the type that it declared, whatever the tensor's."""
-  return Tensor.invalids(*shape, dtype=dtypes.float).custom_kernel(*map(in_a_buffer, inputs), fxn=lambda *_: program)[0]
+def call_gpu(program: UOp, results: Sequence[tuple[tuple[int, ...], DType]], inputs: Sequence[Tensor]) -> list[Tensor]:
+  """The program's first arguments are the results, each given by its shape and type.
+
+  It sees each buffer as the type that it declared, whatever the tensor's.
+  """
+  first, *others = (Tensor.invalids(*shape, dtype=dtype) for shape, dtype in results)
+  # Flat, because tinygrad copies a reshaped argument that has another reader.
+  flat = (in_a_buffer(x).flatten() for x in inputs)
+  return first.custom_kernel(*others, *flat, fxn=lambda *_: program)[: len(results)]

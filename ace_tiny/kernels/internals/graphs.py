@@ -8,8 +8,18 @@ from typing import Any, cast
 from tinygrad import Context, Tensor, TinyJit, UOp, helpers
 from tinygrad.codegen.opt import OptOps
 from tinygrad.device import Buffer
-from tinygrad.engine import realize
+from tinygrad.engine import jit, realize
+from tinygrad.schedule.memory import memory_plan_rewrite
 from tinygrad.uop.ops import Ops
+
+
+def _plan_memory(linear: UOp, held: set[UOp]) -> UOp:
+  """tinygrad's planner overlooks a kernel that reads a view, and would give the buffer behind it to another kernel too early."""
+  views = (u for call in linear.src for u in call.src[1:] if u.op in (Ops.SHRINK, Ops.BITCAST))
+  return memory_plan_rewrite(linear, held | {u for view in views for u in view.toposort() if u.op is Ops.BUFFER})
+
+
+jit.memory_plan_rewrite = _plan_memory  # type: ignore[assignment]
 
 
 def may_capture() -> bool:

@@ -8,12 +8,12 @@ from tinygrad import Tensor
 
 from ace_tiny.checkpoint.config import DitConfig
 from ace_tiny.checkpoint.tensor_shapes import TIME_FEATURES
-from ace_tiny.kernels.plain import unstack
+from ace_tiny.kernels.plain import Kernels, unstack
 from ace_tiny.models.layers import CrossAttention, Mlp, Positions, RmsNorm, SelfAttention
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import LATENT_CHANNELS, Floats
 
-# F frames, C latent channels, X context channels, T tokens, S condition rows, W model width
+# F frames, C latent channels, X context channels, T tokens, S condition rows, W model width, L layers
 
 
 @dataclass(frozen=True)
@@ -52,25 +52,46 @@ class TimeEmbedding:
     return TimeConditioning(embedding[0], linear(embedding.silu(), self.time_proj).reshape(6, -1))
 
 
+class Modulation:
+  """Weights: the scale_shift_table of some layers, and the gains of the two norms that it scales."""
+
+  def __init__(self, ops: Kernels, layers: list[Weights]):
+    tables = np.stack([w.array("scale_shift_table") for w in layers])
+    gains = np.array([[w.array(f"{norm}.weight") for norm in ("self_attn_norm", "mlp_norm")] for w in layers])
+    self.tables_L23W, self.gains_L21W = ops.floats(tables.reshape(len(layers), 2, 3, -1)), ops.floats(gains[:, :, None])
+
+  def __call__(self, time: TimeConditioning) -> Tensor:
+    """[L, 6, W]: a shift, a norm's gain times 1 + scale, and a gate, for the self-attention and then for the MLP."""
+    rows_L23W = self.tables_L23W + time.modulation_6W.reshape(2, 3, -1)
+    is_scale_31 = Tensor.arange(3)[:, None] == 1
+    return is_scale_31.where(self.gains_L21W * (1 + rows_L23W), rows_L23W).flatten(1, 2)
+
+
 class DitLayer:
   """Weights: decoder.layers.N.*. Self-attention, cross-attention and an MLP, of which time modulates the first and last."""
 
   def __init__(self, w: Weights, config: DitConfig, window: int | None):
-    self.scale_shift_table = w.floats("scale_shift_table")
-    self.self_attn_norm = RmsNorm(w / "self_attn_norm", config)
+    self.ops, self.epsilon = w.ops, config.rms_norm_eps
+    self.modulation = Modulation(w.ops, [w])
     self.self_attn = SelfAttention(w / "self_attn", config, window)
     self.cross_attn_norm = RmsNorm(w / "cross_attn_norm", config)
     self.cross_attn = CrossAttention(w / "cross_attn", config)
-    self.mlp_norm = RmsNorm(w / "mlp_norm", config)
     self.mlp = Mlp(w / "mlp")
 
   def __call__(
     self, h_TW: Tensor, time: TimeConditioning, positions: Positions, kv: tuple[Tensor, Tensor], rows: Tensor
   ) -> Tensor:
-    shift1, scale1, gate1, shift2, scale2, gate2 = unstack(self.scale_shift_table[0] + time.modulation_6W)
-    h_TW = self.self_attn(self.self_attn_norm.modulated(h_TW, scale1, shift1), positions, onto=h_TW, gate=gate1)
-    h_TW = self.cross_attn(self.cross_attn_norm(h_TW), kv, rows, onto=h_TW)
-    return self.mlp(self.mlp_norm.modulated(h_TW, scale2, shift2), onto=h_TW, gate=gate2)
+    """The layer on its own, as training and calibration run it."""
+    return self.modulated(h_TW, self.modulation(time)[0], positions, kv, rows)
+
+  def modulated(
+    self, h_TW: Tensor, modulation_6W: Tensor, positions: Positions, kv: tuple[Tensor, Tensor], rows: Tensor
+  ) -> Tensor:
+    shift1, gain1, gate1, shift2, gain2, gate2 = unstack(modulation_6W)
+    norm = self.ops.narrow_rms_norm
+    h_TW = self.self_attn(norm(h_TW, gain1, self.epsilon, shift1), positions, onto=h_TW, gate=gate1)
+    h_TW = self.cross_attn(self.cross_attn_norm.narrow(h_TW), kv, rows, onto=h_TW)
+    return self.mlp(norm(h_TW, gain2, self.epsilon, shift2), onto=h_TW, gate=gate2)
 
 
 class Dit:
@@ -90,6 +111,8 @@ class Dit:
     bias_out = np.tile(w.array("proj_out.1.bias"), config.patch_size)
     self.proj_out = exact.ops.matrix(patch_out.reshape(-1, config.hidden_size), bias_out)
     self.layers = [DitLayer(w / "layers" / i, config, config.window(i)) for i in range(config.num_hidden_layers)]
+    if self.layers:
+      self.modulation = Modulation(w.ops, [w / "layers" / i for i in range(len(self.layers))])
     self.norm_out = RmsNorm(w / "norm_out", config)
     self.scale_shift_table = w.floats("scale_shift_table")
 
@@ -114,9 +137,10 @@ class Dit:
 
   def __call__(self, x_FC: Tensor, context_FX: Tensor, time: TimeConditioning, positions: Positions, cross_kv: CrossKV) -> Tensor:
     h_TW = self.patches(x_FC, context_FX).realize()
-    for layer, kv in zip(self.layers, cross_kv.layers, strict=True):
+    modulation_L6W = self.modulation(time).realize()  # One kernel for all layers, which each read a view of it.
+    for layer, modulation_6W, kv in zip(self.layers, unstack(modulation_L6W), cross_kv.layers, strict=True):
       # Realized layer by layer, so that tinygrad schedules one layer and finds the others in its cache.
-      h_TW = layer(h_TW, time, positions, kv, cross_kv.length).realize()
+      h_TW = layer.modulated(h_TW, modulation_6W.contiguous(), positions, kv, cross_kv.length).realize()
     return self.output(h_TW, time)
 
   def output(self, h_TW: Tensor, time: TimeConditioning) -> Tensor:

@@ -11,7 +11,8 @@ from ace_tiny.errors import Failure
 from ace_tiny.kernels import autotune, devices
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.devices import open_device, open_kernels
-from ace_tiny.system.cache import read_entry
+from ace_tiny.system.cache import read_entry, write_entry
+from ace_tiny.system.usb_cards import DeviceLost
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +36,32 @@ def test_a_right_kernel_must_also_be_faster(monkeypatch, tuned_s, chosen):
   measure = autotune._measure
   monkeypatch.setattr(autotune, "_measure", lambda ops: (measure(ops)[0], tuned_s if ops.name == "tuned" else 1.0))
   assert open_kernels("fp32").name == chosen
+
+
+def test_variants_are_timed_once_and_one_that_kills_costs_only_the_choice(monkeypatch, tmp_path):
+  timings = [{"small": "tall"}]
+  monkeypatch.setattr(autotune, "_compare", lambda _: autotune.PASSED)
+  monkeypatch.setattr(CpuKernels, "time_variants", lambda _: timings.pop())
+  assert [open_kernels("fp32").at("bf16").variants for _ in range(2)] == [{"small": "tall"}] * 2
+  assert not open_kernels("fp32", "tuned").variants
+
+  [entry] = tmp_path.glob("verdicts/*.variants")
+  write_entry(entry, autotune.KILLED.encode())
+  ops = open_kernels("fp32")
+  assert (ops.name, ops.variants) == ("tuned", {})
+
+
+def test_a_lost_link_is_no_verdict(monkeypatch):
+  def measure(ops):
+    if ops.name == "tuned":
+      raise DeviceLost("The cable is out.")
+    return 1, 1
+
+  monkeypatch.setattr(autotune, "_measure", measure)
+  with pytest.raises(DeviceLost):
+    open_kernels("fp32")
+  monkeypatch.setattr(autotune, "_compare", lambda _: autotune.PASSED)
+  assert open_kernels("fp32").name == "tuned"
 
 
 @pytest.mark.parametrize(("stop", "blamed"), [(signal.SIGKILL, True), (signal.SIGTERM, False)])

@@ -27,6 +27,19 @@ def test_nested_tensors_and_numbers_are_not_frozen(ops):
     assert scaled(Holder({"x": [ops.floats(np.array([value]))]}), factor).tolist() == [value * factor]
 
 
+def test_a_result_that_is_read_through_views_keeps_its_memory(ops):
+  def run(x, rows):
+    doubled = (2 * rows).realize()
+    for i in range(3):
+      x = ((x + doubled[i].contiguous()).contiguous() * 3).realize()
+    return x
+
+  x, rows, captured = np.ones(4), np.arange(12).reshape(3, 4), ops.capture(run)
+  for shift in range(2):
+    got = captured(ops.floats(x), ops.floats(rows + shift)).numpy()
+    assert np.array_equal(got, 27 * x + np.array([54, 18, 6]) @ (rows + shift))
+
+
 def test_a_dropped_graph_leaves_no_memory_planner(ops):
   def planners():
     gc.collect()

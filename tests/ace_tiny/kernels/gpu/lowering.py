@@ -1,11 +1,10 @@
-"""`python -m tests.ace_tiny.kernels.gpu.lowering TARGET WHAT PRECISION` compiles for an absent GPU, and prints JSON."""
+"""`python -m tests.ace_tiny.kernels.gpu.lowering TARGET WHAT PRECISION [NAME...]` compiles for an absent GPU, and prints JSON."""
 
 import json
 import sys
 import types
 
 import numpy as np
-from tinygrad import Device, Tensor
 from tinygrad.device import Compiler
 
 from ace_tiny.checkpoint.locate import locate
@@ -13,24 +12,21 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.denoiser import Denoiser
 from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.kernels import internals
-from ace_tiny.kernels.convolution import Conv1d
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.plain import Snake
 from ace_tiny.models.weights import Weights
 from ace_tiny.sampling.sampler import Sampling
+from evidence.lowering.instruction_counts import counts_of, workloads
 
 
-def full_size(ops):
-  """The DiT's windowed attention and the matmul after it, and the VAE's widest halo. Only our kernels are compiled."""
-  programs, compiler = [], Device.default.renderer.compiler
-  internals.call_gpu = lambda program, shape, inputs: programs.append(program) or Tensor.empty(*shape)
-  q, k = (Tensor.empty(heads, 512, 128, dtype=ops.operand) for heads in (16, 8))
-  mixed = ops.attention(q, k, k, Tensor.empty(1, dtype="int32"), 128, 128)
-  ops.linear(mixed, ops.matrix(np.zeros((2048, 2048), np.float32)), gate=mixed[0], residual=mixed)
-  channels = Tensor.empty(128)
-  Conv1d(ops, np.zeros((128, 128, 7), np.float32), np.zeros(128), dilation=9)(Tensor.empty(88320, 128), Snake(channels, channels))
-  sources = [program.src[2].arg for program in programs]
-  return [{"source": source, "binary": compiler.compile(source).decode("latin-1")} for source in sources]
+def full_size(ops, *names):
+  """For each of these workloads, how many kernels it launches, and the source of the last."""
+  launches = {name: internals.launches_of(workloads(ops)[name]()) for name in names}
+  return {name: {"launches": len(each), "source": each[-1].source} for name, each in launches.items()}
+
+
+def counted(ops, *names):
+  """The same, with the counts of the machine code."""
+  return {name: kernel | vars(counts_of(kernel["source"])) for name, kernel in full_size(ops, *names).items()}
 
 
 def miniature_step(ops):
@@ -41,12 +37,12 @@ def miniature_step(ops):
   ends = []
   with internals.watch_launches() as submissions:
     denoiser.sample(DitInput(context, condition), noise, Sampling(steps=2), on_step=lambda *_: ends.append(len(submissions)))
-  step = [[launch.name for launch in launches if launch.tensor_cores] for launches in submissions[slice(*ends)]]
+  step = [[launch.name for launch in launches] for launches in submissions[slice(*ends)]]
   return {"submissions": step, "layers": dit.config.num_hidden_layers}
 
 
 if __name__ == "__main__":
   sys.modules["tinygrad.runtime.ops_metal"] = types.SimpleNamespace(MetalCompiler=Compiler)  # Apple's exists only on macOS.
-  target, what, precision = sys.argv[1:]
+  target, what, precision, *names = sys.argv[1:]
   internals.make_default(target)
-  print(json.dumps(globals()[what](open_kernels(precision, "tuned"))))
+  print(json.dumps(globals()[what](open_kernels(precision, "tuned"), *names)))

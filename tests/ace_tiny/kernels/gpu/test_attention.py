@@ -7,10 +7,10 @@ from ml_dtypes import bfloat16
 from ace_tiny.kernels.gpu.kernels import GpuKernels
 from ace_tiny.kernels.plain import UNLIMITED
 from tests.ace_tiny.kernels import reference
-from tests.ace_tiny.kernels.gpu.emulator import emulating
+from tests.ace_tiny.kernels.gpu.emulator import emulating, to_host
 from tests.material import rel_rmse
 
-LIMITS = {"fp16": 2**-11, "bf16": 2**-8}  # The softmax weights are rounded to the operands' type.
+LIMITS = {"fp16": 2**-11, "bf16": 2**-8}  # The softmax weights and the result are rounded to the operands' type.
 
 
 def attend(architecture, precision, heads, queries, keys, length, size=32, behind=UNLIMITED, ahead=UNLIMITED, **emulation):
@@ -23,7 +23,7 @@ def attend(architecture, precision, heads, queries, keys, length, size=32, behin
   with emulating(architecture, **emulation) as faults:
     ops = GpuKernels(precision)
     operands = (ops.tensor(x.view(np.uint16)).bitcast(ops.operand) for x in (q, k, v))
-    got = ops.attention(*operands, ops.tensor(np.array([length], np.int32)), behind, ahead).numpy()
+    got = to_host(ops.attention(*operands, ops.tensor(np.array([length], np.int32)), behind, ahead))
 
   want = reference.attention(*(x.astype(np.float64) for x in (q[:, : length + behind], k, v)), length, behind, ahead)
   assert np.isfinite(got).all()

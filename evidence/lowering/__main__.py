@@ -1,5 +1,7 @@
 """Counts the kernels, FLOP and traffic of a continuation on a GPU that is not here, by compiling for tinygrad's NULL device.
 
+With the tuned kernels on AMD's RDNA or NVIDIA it counts their instructions too, and exits with 1 if a count is past its limit.
+
 Usage: DEV=NULL:CUDA:sm_90 python -m evidence.lowering [--kernels tuned] [--record results]
 """
 
@@ -19,11 +21,19 @@ from ace_tiny.checkpoint.model_choice import SEEDED, ModelChoice
 from ace_tiny.cli.options import model_options, print_json
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory
+from ace_tiny.kernels.plain import Kernels
 from ace_tiny.prompt import Prompt
 from composer.backends.ace import AceBackend
 from composer.backends.base import GEOMETRY
 from composer.protocol.worker import Compose
 from evidence import results
+from evidence.lowering import (
+  MAX_ATTENTION_REGISTERS,
+  MAX_CONTINUATION_KERNELS,
+  MAX_INT8_INSTRUCTIONS,
+  MAX_STEP_KERNELS,
+  instruction_counts,
+)
 
 
 def count(engine: Engine) -> dict[str, Any]:
@@ -72,6 +82,21 @@ def _buffer_bytes(kernels: list[internals.KernelLaunch]) -> dict[str, int]:
   }
 
 
+def with_instructions(report: dict[str, Any], ops: Kernels) -> dict[str, Any]:
+  """The report, with the counts of each kernel's machine code and whether all counts are within their limits."""
+  sources = {name: internals.launches_of(run())[-1].source for name, run in instruction_counts.workloads(ops).items()}
+  counts = {name: instruction_counts.counts_of(source) for name, source in sources.items()}
+  int8 = counts["swiglu int8"]
+  checks = {
+    "kernels_in_a_step": report["kernels_in_a_step"] <= MAX_STEP_KERNELS,
+    "kernels": report["kernels"] <= MAX_CONTINUATION_KERNELS,
+    "no_spills": not any(each.spills for each in counts.values()),
+    "attention_registers": all(each.registers <= MAX_ATTENTION_REGISTERS for name, each in counts.items() if "attention" in name),
+    "int8_instructions": 64 * int8.other_vector < MAX_INT8_INSTRUCTIONS * int8.tensor_core,
+  }
+  return report | {"code": {name: vars(each) for name, each in counts.items()}, "checks": checks, "passed": all(checks.values())}
+
+
 @click.command()
 @model_options(SEEDED)
 @click.option("--record", type=click.Path(file_okay=False, path_type=Path), help="Keep the report in this folder.")
@@ -83,10 +108,13 @@ def main(choice: ModelChoice, record: Path | None) -> None:
   with tempfile.TemporaryDirectory() as scratch, Context(NULL_ALLOW_COPYOUT=1):
     os.environ["ACE_TINY_CACHE"] = scratch
     report = count(engine)
+  if engine.ops.name == "tuned" and instruction_counts.can_count():
+    report = with_instructions(report, engine.ops)
   if record:
     command = ["env", f"DEV={os.environ['DEV']}", "python", "-m", "evidence.lowering", *sys.argv[1:]]
     results.record(record, f"lowering {engine.ops.name}", command, report)
   print_json(report)
+  sys.exit(0 if report.get("passed", True) else 1)
 
 
 if __name__ == "__main__":
