@@ -106,12 +106,12 @@ class Banking:
       self._needy = None if self.bank.error else self._neediest(self._targets, IDLE_S)
     return self._needy is not None and now_s >= self._rests_until_s
 
-  def request(self, state: PolicyInput, wanted: MusicTarget, serial: Callable[[], int], now_s: float) -> PendingRequest | None:
-    """Work for a worker that the timeline does not need now, or that is too slow for it."""
+  def request(self, wanted: MusicTarget, serial: Callable[[], int], now_s: float, *, behind: bool) -> PendingRequest | None:
+    """Work for a worker that the timeline does not need now. One that is `behind` the listener never rests."""
     if not self._grower or self._storing or not is_plain(wanted):
       return None
     target = self._needy if self.wants_more(now_s) else None
-    if state.banked and not state.keeps_up:  # A full disk may come to have room, so this goes on.
+    if behind:
       target = self._neediest([wanted], 2 * FIRST_S) or self._neediest(self._targets, FIRST_S)
       target = target or self._neediest([wanted], FULL_S) or self._neediest(self._targets, IDLE_S) or wanted
     if not target:

@@ -214,7 +214,8 @@ class Scheduler:
       plan = self.requests.placed.plan  # It is no nearer to being done, while the buffer drains.
     else:
       if self._banking and state.playing and not (self.requests.pending or state.closed):
-        self._send(self._banking.request(state, self.targets.wanted, self.requests.next_serial, self.log.clock()))
+        behind = state.banked and not (state.keeps_up or self.state.paused or self.state.parked)
+        self._send(self._banking.request(self.targets.wanted, self.requests.next_serial, self.log.clock(), behind=behind))
       return
 
     dry_in_s = policy.dry_in_s(state, plan) if self.state.playing and not plan.revises else None
