@@ -221,17 +221,25 @@ def test_a_cut_allows_for_the_time_that_the_daemon_takes_over_a_section(monkeypa
   assert first_heard_s(sim.run(12).pcm, WILD) < 7 and not sim.status.late_splices
 
 
-@pytest.mark.parametrize(("rtf", "asked_s", "slows_by"), [(2.8, 20, 1), (1.5, 62, 1), (0.6, 20, 2.5)])
-def test_on_a_slow_worker_the_promise_is_true_within_a_fifth_or_is_corrected_as_it_slips(rtf, asked_s, slows_by):
-  sim = Simulation(run_config(), rtf=rtf, paced=True).run(asked_s)
-  promised_s = steer(sim, caption=WILD)
-  if slows_by > 1:
-    sim.clock.rtf *= slows_by
-    asked_s += promised_s
-    promised_s = sim.run(asked_s).steering.coming(0.0).in_s
+def heard_after_s(sim, promised_s):
   asked_s = sim.mixer.played / RATE
-  heard_s = first_heard_s(sim.run(asked_s + 1.3 * promised_s).pcm[round(asked_s * RATE) :], WILD)
-  assert promised_s == pytest.approx(heard_s, rel=0.2)
+  return first_heard_s(sim.run(asked_s + 1.25 * promised_s).pcm[round(asked_s * RATE) :], WILD)
+
+
+def test_on_a_worker_that_is_far_too_slow_the_promise_counts_the_loops():
+  sim = Simulation(run_config(), rtf=2.8, paced=True).run(20)
+  promised_s = steer(sim, caption=WILD)
+  assert promised_s == pytest.approx(heard_after_s(sim, promised_s), rel=0.1) and sim.status.fallback_loops > 5
+
+
+def test_the_status_corrects_a_promise_when_the_worker_slows_down():
+  sim = Simulation(run_config(), rtf=0.6, paced=True).run(2)
+  promised_at_s = sim.mixer.played / RATE + steer(sim, caption=WILD)
+  sim.clock.rtf = 1.5
+  overdue_s, timed_s = (sim.run(second).mixer.played / RATE + sim.steering.coming(0.0).in_s for second in (35, 46))
+  assert promised_at_s + 10 < overdue_s
+  left_s = timed_s - sim.mixer.played / RATE
+  assert left_s == pytest.approx(heard_after_s(sim, left_s), rel=0.2)
 
 
 def test_a_schedule_and_a_request_change_the_music_of_an_unpaced_run():
