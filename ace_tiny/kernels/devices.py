@@ -127,10 +127,12 @@ def open_kernels(precision: Precision = "auto", choice: KernelChoice = "auto", g
   if choice == "auto" and device in SIMULATED:
     return plain
 
-  tuned = (CpuKernels if internals.renders_c() else GpuKernels)(precision, graphs)
-  verdict = autotune.PASSED if choice == "tuned" else autotune.verdict(tuned)
-  if verdict == autotune.PASSED:
-    return tuned
+  tuned: Kernels | None = (CpuKernels if internals.renders_c() else GpuKernels)(precision, graphs)
+  while tuned:
+    verdict = autotune.PASSED if choice == "tuned" else autotune.verdict(tuned)
+    if verdict == autotune.PASSED:
+      return tuned
+    tuned = tuned.fallback()
   override = hint(" `", Setting("kernels", "tuned"), "` overrides this.")
   log.warning("Using the plain kernels, because of the tuned ones: %s.%s", verdict, override)
   return plain

@@ -103,7 +103,7 @@ def _boot_card(boot: Callable[..., None], interface: Any, device: Any, index: in
       if not isinstance(error, Failure):
         raise Failure(f"The USB card did not start ({error}). It has been switched off, so try again.") from error
     elif "does not exist" in str(error):
-      raise Failure("No USB card is connected. Check its cable and its power supply, or unset DEV.") from error
+      raise Failure("No USB card is connected. Check its cable and its power supply.") from error
     raise
 
 

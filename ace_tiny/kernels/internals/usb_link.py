@@ -125,8 +125,10 @@ class Bridge(CustomASM24Controller):
 
   def _flush(self) -> None:
     if self._held:
-      held, self._held = bytes(self._held), bytearray()
-      super().pcie_mem_write(self._held_address, held)
+      address, held = self._held_address, bytes(self._held)
+      self._held_address += len(held)  # A destructor may flush between any two lines of `pcie_mem_write`.
+      self._held.clear()
+      super().pcie_mem_write(address, held)
 
   def _bring_link_up(self) -> None:
     """The bridge starts with the card off. After a hang the link can stay down until the card's power has been cut."""
