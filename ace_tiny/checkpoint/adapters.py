@@ -6,6 +6,7 @@ Another kind of adapter is a new `Delta` class, and a case in `_delta`.
 In the formulas W is a weight matrix of [outputs, inputs], and s is the adapter's strength.
 """
 
+import contextlib
 import hashlib
 import json
 import math
@@ -193,6 +194,15 @@ def read_adapter(path: Path, shapes: Shapes, strength: float = 1.0) -> Adapter:
         ".",
       )
   return Adapter(deltas if strength else {}, strength, digest.hexdigest()[:32])
+
+
+def adapters_in(folder: Path) -> list[Path]:
+  """The files and subfolders that look like adapters, without reading them."""
+  found = []
+  for path in sorted(folder.glob("[!.]*")):
+    with contextlib.suppress(BadInput, OSError):
+      found += [path] if weights_file(path).suffix.lower() == ".safetensors" else []
+  return found
 
 
 def weights_file(path: Path) -> Path:

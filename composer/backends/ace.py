@@ -21,7 +21,7 @@ from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
-from composer.backends.adapter_library import AdapterLibrary, entries
+from composer.backends.adapter_library import AdapterLibrary, require_adapters
 from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
 from composer.backends.identity_file import CURE, Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
@@ -294,7 +294,7 @@ def _lyric_prompts(prompt: Prompt, roles: dict[str, str]) -> dict[str, Prompt]:
 def fetch(spec: BackendSpec) -> str:
   """Download the weights if need be, and return their fingerprint."""
   if spec.adapters:
-    entries(Path(spec.adapters))
+    require_adapters(Path(spec.adapters))
   checkpoint = locate.locate(spec.choice)
   adapter = chosen_adapter(spec.choice, checkpoint.dit.shapes)
   return f"{checkpoint.fingerprint} {adapter.fingerprint} {adapter.strength}" if adapter else checkpoint.fingerprint

@@ -4,15 +4,13 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from ace_tiny.checkpoint.adapters import Adapter, read_adapter
+from ace_tiny.checkpoint.adapters import Adapter, adapters_in, read_adapter
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.errors import BadInput
 from composer.protocol.worker import NO_ADAPTER
 
 log = logging.getLogger(__name__)
-
-SUFFIX = ".safetensors"
 
 
 class AdapterLibrary:
@@ -30,7 +28,7 @@ class AdapterLibrary:
     if own:
       self._own_name += "-adapter" if self._own_name == NO_ADAPTER else ""
       self._add(self._own_name, own)
-    for path in entries(Path(folder)) if folder else ():
+    for path in require_adapters(Path(folder)) if folder else ():
       try:
         if _name(path) in (NO_ADAPTER, *self._paths):
           raise BadInput("That name is taken. Rename it.")
@@ -67,15 +65,9 @@ class AdapterLibrary:
     self._paths[name] = path
 
 
-def entries(folder: Path) -> list[Path]:
-  """The folder's safetensors files and subfolders."""
-  try:
-    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    found = [path for path in visible if path.is_dir() or (path.is_file() and path.suffix.lower() == SUFFIX)]
-  except OSError as error:
-    raise BadInput(f"Cannot read the adapters in {folder}: {error.strerror}. Name a folder that you can read.") from error
-  if not found:
-    raise BadInput(f"{folder} holds no adapters. Put a {SUFFIX} file or a PEFT folder in it for each.")
+def require_adapters(folder: Path) -> list[Path]:
+  if not (found := adapters_in(folder)):
+    raise BadInput(f"{folder} holds no adapters that can be read. Put a .safetensors file or a PEFT folder in it for each.")
   return found
 
 
