@@ -36,6 +36,9 @@ BUDGET_S = 570.0  # which leaves a step that is stopped time to end within ten m
 MIN_STEP_S = 10.0
 GRACE_S = 10.0
 LOG_LINES = 30  # kept from the end of a step that did not pass
+PRINT_VARIANTS = (
+  "import json; from ace_tiny.kernels.devices import open_kernels; print(json.dumps(dict(open_kernels().variants)))"
+)
 PUBLIC_MODELS = (TRAINED, *BUILT_IN)
 
 ADDRESS = re.compile(r"\w+://\S+|[\w.+-]+@[\w-]+\.[\w.-]+|(?<![\w.])\d+(\.\d+){3}(?!\.?\w)")  # a URL, an e-mail or an IP
@@ -65,6 +68,7 @@ def device_steps(model: str, device: str) -> Iterator[Step]:
     return Step(name, ["-m", "ace_tiny", *line.split(), "--json", *weights], max_s, needs_weights)
 
   bench = "bench --precision auto --budget 3 --rows start,continuation,dit,vae,profile"
+  yield Step("tiles", ["-c", PRINT_VARIANTS], 30)
   yield command("gates", "gate", 180)
   yield command("benchmark", bench, 240, needs_weights=True)
   yield command("music", "soak --seconds 300", 180, needs_weights=True)

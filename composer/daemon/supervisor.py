@@ -79,8 +79,11 @@ class WorkerSupervisor:
     if request and self.link and self._ready and self._first_ready and self._first_ready.cancels:
       self.link.send(Cancel(request.serial))
 
-  def poll(self) -> list[Delivered]:
-    """Do what is due, and return what the worker has delivered, and its loss."""
+  def poll(self, *, has_listener: bool = False) -> list[Delivered]:
+    """Do what is due, and return what the worker has delivered, and its loss.
+
+    A first worker that cannot start ends the run, unless banked music already `has_listener`: a card may get its power late.
+    """
     if self.link is None:
       if self._process.may_start:
         self._start()
@@ -89,7 +92,7 @@ class WorkerSupervisor:
     self._delivered = []
     for message in list(self.link.receive()):
       if self.link:
-        self._handle(message)
+        self._handle(message, has_listener)
 
     code = self._process.child.exit_code if self._process.child else None
     if self.link and code is not None:
@@ -139,7 +142,7 @@ class WorkerSupervisor:
         "Start one with `ace-tiny worker --bind`, and give both the same key, or none."
       )
 
-  def _handle(self, message: FromWorker) -> None:
+  def _handle(self, message: FromWorker, has_listener: bool) -> None:
     self._unanswered_pings = 0
     self._ever_heard = True
     for text in message.warnings if isinstance(message, Ready | Section) else ():
@@ -149,7 +152,7 @@ class WorkerSupervisor:
       case Heartbeat(awaiting, lost=True) if awaiting == self._awaiting:
         self._lose("has restarted, or its link dropped")
       case Refused(text, bad_input):
-        if self._first_ready is None:
+        if self._first_ready is None and (bad_input or not has_listener):
           raise BadInput(text) if bad_input else Failure(text)
         self._lose(f"refused a request ({text})")
       case Ready() if not self._ready:

@@ -31,7 +31,7 @@ Fault = Literal[
 CardFault = Literal[
   "timeout",  # The device reports that it has hung.
   "unplug",  # Its link drops.
-  "absent",  # It is not there when the next worker starts. This must follow a fault that ends the worker.
+  "absent",  # It is not there when the next worker starts. It is the first of WARM_UP, or follows one that ends a worker.
 ]
 WARM_UP = 0  # in place of a request's serial number
 

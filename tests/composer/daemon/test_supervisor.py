@@ -1,14 +1,19 @@
 """A USB card that drops, stays away and hangs, under the real three processes."""
 
+import contextlib
 import time
 
 import psutil
+import pytest
 
+from ace_tiny.errors import Failure
 from composer import events
 from composer.backends.base import BackendSpec
+from composer.daemon.supervisor import WorkerSupervisor
+from composer.protocol.worker import Ready
 from composer.worker.service import Deadlines, StageTimer
 from evidence.soak.faulty_backend import with_faults
-from tests.composer.rig import TONE_BACKEND, run_config, session
+from tests.composer.rig import TONE_BACKEND, faulty, run_config, session
 
 CARD = "USB+AMD:LLVM:gfx1200"
 
@@ -33,6 +38,24 @@ def test_the_card_is_awaited_with_growing_pauses_and_only_hangs_cost_the_graphs(
   assert [device for _, _, device in starts] == [None, None, CARD, CARD, CARD]
   for (lost_s, _), (started_s, *_), pause_s in zip(losses, starts[1:], (0.1, 0.1, 0.2, 0.4), strict=True):
     assert started_s - lost_s > 0.9 * pause_s
+
+
+def test_a_card_that_is_absent_at_the_start_is_awaited_only_while_there_is_music(runtime, tmp_path):
+  worker, hello = faulty({0: ["absent"] * 2}, tmp_path), run_config().hello(paced=True)
+
+  def delivered_until_ready(has_listener):
+    log, delivered = events.EventLog(time.monotonic, []), []
+    with contextlib.closing(
+      WorkerSupervisor(worker, f"ipc://{runtime}/w", hello, log, Deadlines(first_back_off_s=0))
+    ) as supervisor:
+      while not (delivered and isinstance(delivered[-1], Ready)):
+        delivered += supervisor.poll(has_listener=has_listener)
+        time.sleep(0.01)
+    return list(map(type, delivered))
+
+  with pytest.raises(Failure, match="No card is connected"):
+    delivered_until_ready(has_listener=False)
+  assert delivered_until_ready(has_listener=True) == [events.WorkerLost, Ready]
 
 
 def test_a_cold_start_of_many_minutes_is_no_hang():
