@@ -4,6 +4,15 @@ import signal
 import numpy as np
 from playwright.sync_api import expect
 
+from ace_tiny.web.address import ListenAddress
+from composer.backends.base import BackendSpec
+from composer.client import AsyncClient
+from composer.daemon.session import SessionSetup
+from composer.live.server import LiveServer
+from composer.music.roles import ROLES
+from composer.music.score import SHIPPED, read_score
+from composer.protocol.control import Status, Steer, Steered
+from composer.renderer.spec import Destination
 from evidence.soak.tone_backend import pitch_hz
 from tests.browser import PHONE, assert_legible, confirm, double_tap, open_page, screenshot
 from tests.composer.live.rig import live_run
@@ -73,6 +82,48 @@ def test_a_listener_hears_and_steers_the_stream(cache):
     confirm(page.locator("#end"))
     expect(page.locator("#link")).to_have_text("Ended")
     expect(page.locator("#listen")).to_have_attribute("aria-pressed", "false")
+
+
+def test_a_listener_blends_queues_and_sets_the_intensity_and_the_adapter(cache, tmp_path, monkeypatch, caplog):
+  """The server alone, with a daemon that obeys everything."""
+  commands = []
+
+  async def call(client, command, kind):
+    commands.append(command)
+    return Steered(0.5)
+
+  def sent(act):
+    with page.expect_response("**/steer"):
+      act()
+    return commands.pop()
+
+  monkeypatch.setattr(AsyncClient, "call", call)
+  caplog.set_level("INFO", "composer.live.server")
+  (tmp_path / "s.toml").write_text('schedule = [{ state = "town", for = "1 h" }]\n' + (SHIPPED / "adventure.toml").read_text())
+  status = Status(
+    phase="playing", caption="dub", blend=MARKUP, weight=0.3, queue=(MARKUP,), adapters=("jazz", MARKUP), adapter="jazz"
+  )
+  with LiveServer(read_score(str(tmp_path / "s.toml"), None, ROLES), ListenAddress(0), None) as server:
+    server.attach(SessionSetup(worker=BackendSpec(), destination=Destination())).on_status(status)
+    with open_page(caplog.records[-1].args[0]) as page:
+      expect(page.locator("#queue li")).to_have_text([MARKUP])
+      expect(page.locator("#weight-text")).to_have_text(f"30% {MARKUP}")
+      expect(page.locator("#scheduled")).to_contain_text("Scheduled: town in")
+      assert_legible(page, "live-queue")
+      assert not page.locator("main img").count()
+
+      assert sent(lambda: page.get_by_label("Intensity").fill("50")) == Steer(intensity=0.5)
+      assert sent(lambda: page.get_by_label("Strength").fill("1.5")) == Steer(adapter_scale=1.5)
+      assert sent(lambda: page.locator("#adapter").select_option(MARKUP)) == Steer(adapter=MARKUP)
+      for name, meant in (("Blend", Steer(caption="rain", weight=0.5)), ("Queue", Steer(caption="rain", queue=True))):
+        page.get_by_label("New caption").fill("rain")
+        assert sent(page.get_by_role("button", name=name, exact=True).click) == meant
+        expect(page.get_by_label("New caption")).to_be_empty()
+      page.get_by_label("Faders and captions move").select_option("8")
+      assert sent(lambda: page.locator("#weight").fill("90")) == Steer(weight=0.9, over_s=8)
+      page.get_by_label("As a request").check()
+      assert sent(page.get_by_role("button", name="town").click) == Steer(state="town", queue=True)
+      assert sent(page.get_by_role("button", name="Clear the queue").click) == Steer(queue=False)
 
 
 def test_the_page_tells_what_is_pending_keeps_one_clock_and_notices_a_server_that_hangs(cache):
