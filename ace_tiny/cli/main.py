@@ -31,7 +31,7 @@ COMMANDS = {
   "serve": "ace_tiny.cli.serve:serve",
   "analyze": "ace_tiny.cli.audio:analyze",
   "train": "ace_tiny.cli.train:train",
-  "export": "ace_tiny.cli.weights:export",
+  "export": "composer.cli.export:export",
   "gate": "evidence.cli.gate:gate",
   "soak": "evidence.cli.soak:soak",
   "bench": "evidence.cli.bench:bench",

@@ -1,4 +1,4 @@
-"""`ace-tiny quantize` and `export`: write a model's or an adapter's weights in another form."""
+"""`ace-tiny quantize`, and `export` of an adapter: they write a model's or an adapter's weights in another form."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind
 from ace_tiny.checkpoint.safetensors_writer import write_int8
 from ace_tiny.checkpoint.tensors import TensorFiles
-from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, OUTPUT_FILE, json_option, print_json, require_outputs
+from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, json_option, print_json, require_outputs
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.files import require_writable, writing
 from ace_tiny.training.lora import write_comfyui, write_merged
@@ -74,21 +74,10 @@ def _write_gguf(parts: dict[NetworkKind, TensorFiles], file_type: str, out: Path
   return {"files": sizes}
 
 
-@click.command()
-@click.argument("adapter", type=click.Path(exists=True, path_type=Path))
-@click.option("--comfyui", type=OUTPUT_FILE, help="A .safetensors file to write.")
-@click.option("--merged", type=click.Path(path_type=Path), help="A new folder, to be given to --model.")
-@click.option("--adapter-scale", type=float, default=1.0, help="The strength to build in.")
-@click.option("--model", default=TRAINED, help=MODEL_HELP)
-@click.option("--dit", default="turbo", help=DIT_HELP)
-@json_option
-def export(
-  adapter: Path, comfyui: Path | None, merged: Path | None, adapter_scale: float, model: str, dit: str, as_json: bool
-) -> None:
-  """Write an adapter for ComfyUI, or merge it into a copy of the model.
-
-  ADAPTER is the folder that `train` wrote, one of its checkpoints, or anything else that --adapter takes.
-  """
+def export_adapter(
+  adapter: Path, comfyui: Path | None, merged: Path | None, adapter_scale: float, choice: ModelChoice
+) -> dict[str, Any]:
+  """What `export` does with an adapter. It returns the report."""
   if not (outputs := [path for path in (comfyui, merged) if path]):
     raise BadInput("There is nothing to write. Add --comfyui FILE, --merged FOLDER, or both.")
   if not adapter_scale:
@@ -99,7 +88,7 @@ def export(
   require_outputs(*outputs)
   require_adapter(adapter, adapter_scale)
 
-  checkpoint = locate(ModelChoice(model, dit))
+  checkpoint = locate(choice)
   opened = read_adapter(adapter, checkpoint.dit.shapes, adapter_scale)
   try:
     if comfyui:
@@ -111,10 +100,7 @@ def export(
     raise Failure(f"Cannot write {error.filename or outputs[-1]}: {error.strerror}. Make room, or name another place.") from error
 
   log.info("Wrote %s.", " and ".join(map(str, outputs)))
-  if as_json:
-    print_json(
-      {"passed": True, "comfyui": comfyui and str(comfyui), "merged": merged and str(merged), "matrices": len(opened.deltas)}
-    )
+  return {"comfyui": comfyui and str(comfyui), "merged": merged and str(merged), "matrices": len(opened.deltas)}
 
 
 def _require_new(folder: Path | None) -> None:

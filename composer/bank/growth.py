@@ -6,7 +6,6 @@ and timbre. The prompts, the worker and the checks are those of `play`.
 
 import math
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +24,7 @@ from composer.music.timeline import BeatMap, SectionBeats
 from composer.protocol.worker import Compose, Ready, Section
 
 SEEDS = 2**63
+MAX_CHAINS = 64
 DRIVE_ROLES = (*dict.fromkeys(ARRANGEMENT), INTRO, OUTRO)
 
 
@@ -62,7 +62,7 @@ class BankGrower:
     self._prompts.fix(*bank.tempo_and_key())
     if ready.planned:
       self._prompts.fix(ready.planned.bpm, ready.planned.keyscale)
-    self._chains: dict[MusicTarget, Chain] = defaultdict(Chain)
+    self._chains: dict[MusicTarget, Chain] = {}  # the one that was last asked for, last
     self._pending: PendingRequest | None = None
     self._beats = BeatMap()  # those that the pending request goes on from
     self._changed = False  # It goes on from the music of another prompt.
@@ -74,7 +74,7 @@ class BankGrower:
 
   def rejections(self, target: MusicTarget) -> int:
     """How many of a target's sections in a row were unfit to play."""
-    return self._chains[target].rejections
+    return self._chains[target].rejections if target in self._chains else 0
 
   def neediest(self, targets: Iterable[MusicTarget], wanted_s: float) -> MusicTarget | None:
     """The target with the least music, unless each has `wanted_s`. One whose sections keep failing waits for the others."""
@@ -83,7 +83,8 @@ class BankGrower:
 
   def request(self, target: MusicTarget, serial: int) -> Compose:
     geometry = self._ready.geometry
-    chain = self._chains[target]
+    chain = self._chains.pop(target, None) or Chain()
+    self._chains = dict([*self._chains.items(), (target, chain)][-MAX_CHAINS:])
     prefix = self._prefix(target, chain)
     prefix_frames = 0 if prefix is None else len(prefix)
     window_frames = geometry.opening_frames if prefix is None else geometry.window_frames[-1]

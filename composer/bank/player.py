@@ -18,6 +18,7 @@ from composer.music.timeline import BeatMap
 __all__ = ["FOLLOW_BEFORE_S", "PRE_ROLL_SAMPLES", "BankPlayer", "Passage"]
 
 FOLLOW_BEFORE_S = 6.0  # With this much queued, a bar of the slowest music is still to begin.
+CHANGE_FADE_SAMPLES = 4 * FADE_SAMPLES  # at most, since a change must be heard at once even in music with no beat
 TURN_SAMPLES = 80 * SAMPLE_RATE  # After this long with no join, new music or a drive's next role takes its turn.
 
 
@@ -66,7 +67,9 @@ class BankPlayer:
   def enter(self, target: MusicTarget, beat_sample: int) -> Passage | None:
     """A passage of the target's music that has a downbeat at `beat_sample`, or at the very start of an empty timeline."""
     selection = Selection(self._spans, max(0, beat_sample - PRE_ROLL_SAMPLES), self._rng)
-    return self._passage(lambda: selection.entry(self._bank.clips(target), self._bank.added))
+    return self._passage(
+      lambda: selection.entry(self._bank.clips(target), self._bank.added), selection.at_sample + CHANGE_FADE_SAMPLES
+    )
 
   def follow(self, target: MusicTarget, beats: BeatMap, earliest_sample: int, end_sample: int) -> Passage | None:
     """A passage to come after the music that is queued until `end_sample`. It begins no sooner than `earliest_sample`."""
@@ -93,10 +96,10 @@ class BankPlayer:
     """Note that the renderer has taken a new section, whose end is in the bank if there is a `clip`."""
     self._spans = cut(self._spans, at_sample) + ([Span(clip, 0, clip.samples, end_sample - clip.samples)] if clip else [])
 
-  def _passage(self, choose: Callable[[], Span | None], queued_until: float = math.inf) -> Passage | None:
+  def _passage(self, choose: Callable[[], Span | None], fade_until: int) -> Passage | None:
     while span := choose():
       if sound := self._bank.read(span.clip):  # A damaged clip is not listed again.
-        return _placed(span, sound, queued_until)
+        return _placed(span, sound, fade_until)
     return None
 
 
@@ -114,11 +117,11 @@ def _last_join(last: Span | None, beats: BeatMap, earliest_sample: int, end_samp
   return min(max(earliest_sample, end_sample - FREE_FADE_SAMPLES), end_sample)
 
 
-def _placed(span: Span, sound: Sound, queued_until: float) -> Passage:
+def _placed(span: Span, sound: Sound, fade_until: int) -> Passage:
   clip = span.clip
   geometry = clip.geometry
   frame_samples = geometry.frame_samples
-  joined = span.start > 0 or span.at_sample < queued_until
+  joined = span.start > 0 or span.at_sample < fade_until
   start = span.start if span.at_sample else span.start // frame_samples * frame_samples
   frames = min(clip.frames, math.ceil((span.stop + clip.fade_samples) / frame_samples))  # with room for the join out of it
   span = span._replace(start=start, stop=frames * frame_samples)
@@ -129,7 +132,7 @@ def _placed(span: Span, sound: Sound, queued_until: float) -> Passage:
   return Passage(
     span=span,
     pcm=sound.pcm[start : span.stop],
-    fade_samples=int(min(clip.fade_samples, max(FADE_SAMPLES, queued_until - span.at_sample))) if joined else 0,
+    fade_samples=min(clip.fade_samples, max(FADE_SAMPLES, fade_until - span.at_sample)) if joined else 0,
     at_frame=origin_frame + first_frame,
     rows=sound.rows[first_frame : frames + geometry.lag_frames],
     lead=sound.rows_before(first_frame, geometry.prefix_frames),

@@ -64,7 +64,7 @@ class Selection:
 
   def __init__(self, spans: Sequence[Span], at_sample: int, rng: random.Random):
     self._spans = cut(spans, at_sample)
-    self._at_sample = at_sample
+    self.at_sample = at_sample
     self._rng = rng
     self._by_clip: dict[str, list[Span]] = defaultdict(list)
     for span in self._spans:
@@ -74,9 +74,9 @@ class Selection:
   def successor(self, clips: Sequence[Clip]) -> Span | None:
     """The fresh start of a clip that was composed to follow the last one, if that has played to its end."""
     for clip in clips:
-      follows = self.last and continues(self.last, Span(clip, 0, 0, self._at_sample))
+      follows = self.last and continues(self.last, Span(clip, 0, 0, self.at_sample))
       if follows and (stop := self._fresh_stops(clip)[0]) >= min(MIN_RUN, clip.samples):
-        return Span(clip, 0, stop, self._at_sample)
+        return Span(clip, 0, stop, self.at_sample)
     return None
 
   def unbroken(self) -> list[Span]:
@@ -108,7 +108,7 @@ class Selection:
   def _heard_long_ago(self, clip: Clip) -> int:
     """In which ten minutes a clip that is fresh again was last heard. Any other comes before those."""
     last = max(self._heard_at(clip)) if clip.id in self._by_clip else -math.inf
-    return int(last) // (FRESH_AFTER // 6) if 0 <= last < self._at_sample - FRESH_AFTER else -1
+    return int(last) // (FRESH_AFTER // 6) if 0 <= last < self.at_sample - FRESH_AFTER else -1
 
   def _heard_at(self, clip: Clip) -> list[float]:
     """When each bar was last heard."""
@@ -123,7 +123,7 @@ class Selection:
     """For each bar, the sample up to which the clip is fresh from there."""
     stop, stops = clip.samples, []
     for bar, heard_at in zip(reversed(clip.bars), reversed(self._heard_at(clip)), strict=True):
-      stop = bar if heard_at > self._at_sample - FRESH_AFTER else stop
+      stop = bar if heard_at > self.at_sample - FRESH_AFTER else stop
       stops.append(stop)
     return stops[::-1]
 
@@ -146,7 +146,7 @@ class Selection:
       if bar == 0 or clip.samples - start >= MIN_RUN:
         stop = max((end for end in clip.bars[bar + 2 :: 2] if end - start <= length), default=clip.samples)
         goes_straight_on = self.last and self.last.clip.id == clip.id and abs(self.last.stop - start) < TOUCH
-        recency = REPLAY_RANGE[1] / (REPLAY_RANGE[1] + self._at_sample - heard[bar])
+        recency = REPLAY_RANGE[1] / (REPLAY_RANGE[1] + self.at_sample - heard[bar])
         yield clip, bar, stop, USED_JOIN_COST * bool(start in used or goes_straight_on) + RECENT_COST * recency
 
   def _leaves_as(self, span: Span) -> bool:
@@ -162,7 +162,7 @@ class Selection:
       return own_cost + misfit + NO_BEAT_COST * (not clip.grid.sure) + CHANCE_COST * self._rng.random()
 
     clip, bar, stop, _ = min(entries, key=cost)
-    return Span(clip, clip.bars[bar] - PRE_ROLL_SAMPLES, stop, self._at_sample)
+    return Span(clip, clip.bars[bar] - PRE_ROLL_SAMPLES, stop, self.at_sample)
 
 
 def join_cost(leaving: Clip, exit_bar: int, coming: Clip, entry_bar: int) -> float:

@@ -11,10 +11,15 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.backends.identity_file import read_identity
+from composer.bank.growth import bank_targets
 from composer.bank.store import Bank, bankable
 from composer.cli.run_options import chosen_score
 from composer.daemon.run_config import RunConfig, read_reference
-from composer.music.score import shipped_scores
+from composer.music.score import MusicTarget, Score, shipped_scores
+
+state_option = click.option(
+  "--state", "states", multiple=True, help="Only this state of the score. It may be given more than once."
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ class BankOptions:
     assert fingerprint
     timbre = config.identity.rows["timbre"] if config.identity else config.reference
     return Bank(config.score, fingerprint, timbre, prepared=prepared)
+
+
+def chosen_targets(score: Score, states: tuple[str, ...]) -> list[MusicTarget]:
+  """The states that were named, or else all that the score's bank holds."""
+  return list(dict.fromkeys(score.state(name)[0] for name in states)) or bank_targets(score)
 
 
 def bank_options(command: Command) -> Command:

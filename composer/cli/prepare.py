@@ -35,7 +35,7 @@ from composer.bank.clip import BYTES_PER_S
 from composer.bank.folder import LIMIT_SETTING
 from composer.bank.growth import BankGrower, bank_targets, target_name
 from composer.bank.store import Bank
-from composer.cli.bank_options import BankOptions, bank_options
+from composer.cli.bank_options import BankOptions, bank_options, chosen_targets, state_option
 from composer.cli.run_options import grouped
 from composer.cli.terminal import narrate
 from composer.daemon.run_config import RunConfig, read_reference
@@ -63,7 +63,7 @@ log = logging.getLogger(__name__)
   metavar="N",
   help=f"Compose until the bank holds this much of each state, or of each of a drive's roles.  [default: {DEFAULT_MINUTES:g}]",
 )
-@click.option("--state", "states", multiple=True, help="Compose only this state. It may be given more than once.")
+@state_option
 @click.option("--out", type=OUTPUT_FILE, help="Compose nothing, and write CAPTION's identity to this safetensors file.")
 @click.option(
   "--plan", is_flag=True, help="With --out, first let the planner enrich the caption, and choose tempo, key and metre."
@@ -103,7 +103,7 @@ def prepare(
 
 def _fill_bank(options: BankOptions, wanted_s: float, states: tuple[str, ...], seed: int) -> dict[str, object]:
   config = options.config(seed)
-  targets = list(dict.fromkeys(config.score.state(name)[0] for name in states)) or bank_targets(config.score)
+  targets = chosen_targets(config.score, states)
   bank = options.bank(config, prepared=True)
   held_s = {target: bank.seconds(target) for target in [*bank_targets(config.score), *targets]}
   needed_bytes = BYTES_PER_S * sum(max(seconds, wanted_s * (target in targets)) for target, seconds in held_s.items())

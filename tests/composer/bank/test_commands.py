@@ -1,0 +1,124 @@
+import json
+import struct
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from ace_tiny.audio.loop_wav import loop_wav
+from ace_tiny.cli.main import run
+from composer.backends.base import BACKENDS
+from composer.bank.game_export import file_stems
+from evidence.bank import looping
+from tests.composer.bank.rig import RATE, song
+from tests.material import ROOT
+
+SCORE = """
+[states.calm]
+caption = "calm"
+bpm = 103
+role = "verse"
+[states."../Wild one"]
+caption = "wild"
+bpm = 137
+role = "chorus"
+stinger = "riser"
+"""
+
+
+@pytest.fixture(autouse=True)
+def band(monkeypatch, tmp_path):
+  monkeypatch.setitem(BACKENDS, "ace", "tests.composer.bank.rig")
+  monkeypatch.setenv("PYTHONPATH", str(ROOT))
+  monkeypatch.chdir(tmp_path)
+  (tmp_path / "score.toml").write_text(SCORE)
+
+
+def test_prepare_adds_only_what_is_missing(bank, capsys):
+  before = set(bank.folder.path.glob("*/*"))
+  for _ in range(2):
+    assert run(["prepare", "--score", "score.toml", "--minutes", "0.9", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["seconds"] == {"calm": 57.04, "../Wild one": 80}
+    assert len(set(bank.folder.path.glob("*/*")) - before) == 1
+
+
+def test_export_writes_whole_bars_that_repeat_without_a_click(bank, tmp_path):
+  assert run(["export", "--score", "score.toml", "--out", "game", "--loop-seconds", "16", "--loops", "1"]) == 0
+  manifest = json.loads((tmp_path / "game/manifest.json").read_text())
+  assert sorted(str(path.relative_to(tmp_path / "game")) for path in tmp_path.rglob("*.wav")) == [
+    "loops/calm-1.wav",
+    "loops/wild_one-1.wav",
+    "stingers/riser.wav",
+    "transitions/calm-to-wild_one.wav",
+    "transitions/wild_one-to-calm.wav",
+  ]
+  loops = {}
+  for (name, state), bpm in zip(manifest["states"].items(), (103, 137), strict=True):
+    [entry] = state["loops"]
+    pcm = loops[name] = soundfile.read(path := tmp_path / "game" / entry["file"])[0]
+    assert entry["bars"] == 8 and len(pcm) == entry["samples"] == pytest.approx(32 * 60 / bpm * RATE, abs=0.012 * RATE)
+    assert np.abs(pcm).max() < 0.9
+
+    log = " ".join(soundfile.info(path).extra_info.split())  # libsndfile's own reading of the chunks
+    assert f"Type : 0 Start : 0 End : {len(pcm) - 1} " in log and "Count : 8" in log and "bar 8" in log
+    assert struct.unpack_from("<I", path.read_bytes(), 4)[0] + 8 == path.stat().st_size  # Godot warns of any other size.
+    assert looping.loop_points(path) == (0, len(pcm) - 1)
+
+  # Each seam must be a step that the recording makes, so the samples on both sides of it are found there together.
+  def is_in_the_song(pcm, bpm):
+    whole = song(bpm)[0][:, 0]
+    near = np.flatnonzero(np.abs(whole[:-9] * pcm[8, 0] - whole[8:-1] * pcm[0, 0]) < 1e-4)
+    found = np.lib.stride_tricks.sliding_window_view(whole, 9)[near]
+    return (found @ pcm[:9, 0] / (np.linalg.norm(found, axis=1) * np.linalg.norm(pcm[:9, 0]) + 1e-12)).max() > 0.99999
+
+  for each in manifest["transitions"]:
+    leaving, bar, coming = loops[each["from"]], soundfile.read(tmp_path / "game" / each["file"])[0], loops[each["to"]]
+    assert np.allclose(bar[:4], leaving[:4], atol=1e-3) and np.allclose(bar[-4:], coming[-4:], atol=1e-3)
+    bpm = 103 if each["to"] == "calm" else 137
+    assert is_in_the_song(np.concatenate([coming[-4:], coming[:5]]), bpm)
+    assert not is_in_the_song(np.concatenate([coming[-4:], coming[2000:2005]]), bpm)
+
+
+def test_a_loop_for_godot_repeats_exactly_as_godot_plays_it(tmp_path):
+  """Its importer takes `loop_end` from the chunk as it stands. It plays that sample, and goes on from the one after the first."""
+  ramp = np.arange(100, dtype=np.float32).repeat(2).reshape(-1, 2) / 128
+  (path := tmp_path / "loop.wav").write_bytes(loop_wav(ramp, loops=True, for_godot=True))
+  (begin, end), pcm = looping.loop_points(path), soundfile.read(path)[0]
+  assert np.allclose(np.concatenate([pcm[: end + 1], pcm[begin + 1 : end + 1]])[:200], np.tile(ramp, (2, 1)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+  ("arguments", "words"),
+  [
+    ("prepare --score score.toml --minutes 9999", "fewer --minutes"),
+    ("prepare --score score.toml --minutes nan", "finite"),
+    ("prepare --score score.toml --state cave", "no state 'cave'"),
+    ("prepare --score score.toml --out x.safetensors", "Leave out --out"),
+    ("prepare --minutes 1", "Give a --score"),
+    ("prepare jazz", "--minutes N"),
+    ("prepare jazz --lyrics la --minutes 1", "cannot have lyrics"),
+    ("export", "Name what to export"),
+    ("export --score score.toml", "Add --out"),
+    ("export --score score.toml --out game", "no music of calm"),
+  ],
+)
+def test_refusals(cache, capsys, tmp_path, arguments, words):
+  assert run(arguments.split()) == 2
+  assert words in capsys.readouterr().err and not (tmp_path / "game").exists()
+
+
+def test_names_stay_apart_as_files():
+  assert list(file_stems(["Boss!", "boss?", "boss 2", "..", "Höhle"]).values()) == [
+    "boss",
+    "boss_2",
+    "boss_2_2",
+    "unnamed",
+    "höhle",
+  ]
+
+
+def test_the_bank_does_not_import_tinygrad():
+  code = "import sys, composer.bank.player, composer.bank.growth; sys.exit('tinygrad' in sys.modules)"
+  assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
