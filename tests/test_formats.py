@@ -3,6 +3,9 @@
 The identity, the archive, the INT8 checkpoint, the training run and the studio's takes are opened beside their other tests.
 """
 
+import shutil
+
+import msgspec
 import numpy as np
 import pytest
 
@@ -12,8 +15,10 @@ from ace_tiny.checkpoint.adapters import read_adapter
 from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.prompt import Prompt
 from ace_tiny.request_files import read_requests
+from composer.bank.game_export import Manifest
+from composer.bank.store import Bank
 from composer.drive.sources.log_files import DriveLog
-from composer.music.score import MusicTarget, read_score
+from composer.music.score import MusicTarget, Score, read_score
 from evidence.gates.cases import read_cases
 from evidence.reports import result_report
 from tests.material import MINIATURE, ROOT
@@ -46,6 +51,22 @@ def test_a_score():
   score = read_score(str(SAMPLES / "score-v1.toml"), None, {})
   assert score.opening == MusicTarget(Prompt("ambient", bpm=90, keyscale="A minor"), "auto", "calm")
   assert score.state("chase") == (MusicTarget(Prompt("drum and bass", bpm=174, keyscale="E minor"), "drop", "chase"), "timer")
+
+
+def test_a_bank_is_found_by_its_content(monkeypatch, tmp_path):
+  shutil.copytree(SAMPLES / "bank-v1", tmp_path / "bank")
+  monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path))
+  target = MusicTarget(Prompt("ambient", bpm=90, keyscale="A minor"), "drop")
+  bank = Bank(Score(target, {"drop": "heavy bass"}), "0123abcd")
+  [clip] = bank.clips(target)
+  sound = bank.read(clip)
+  assert (clip.bars, clip.grid.bpm, clip.key.name, clip.gain_db) == ((1920,), 90, "A minor", 3)
+  assert np.array_equal(sound.rows, RAMP) and np.allclose(sound.pcm[:, 1], np.linspace(-2, 2, 3840), atol=1e-4)
+
+
+def test_the_manifest_of_exported_loops():
+  manifest = msgspec.json.decode((SAMPLES / "loops-v1.json").read_bytes(), type=Manifest)
+  assert (manifest.states["calm"].loops[0].bars, manifest.transitions[0].destination) == (2, "chase")
 
 
 def test_a_drive_may_state_its_version(tmp_path):

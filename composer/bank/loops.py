@@ -160,11 +160,12 @@ def _seam(read: Callable[[str], Sound | None], bars: list[Bar]) -> Seam | None:
   before, start, *_, end, after = (bar.sample - bars[0].origin for bar in bars)
   has_beat = bars[1].clip.grid.sure and bars[-2].clip.grid.sure
   room = min(start - before, after - end) // 2
-  if room < (ATTACK_HOPS + 4 * BEAT_REACH_HOPS + 3) * ENVELOPE_HOP:
+  if room < (ATTACK_HOPS + 4 * BEAT_REACH_HOPS + 3) * ENVELOPE_HOP + FADE_SAMPLES:
     return None
 
   fade = min(SEAM_SAMPLES if has_beat else FREE_FADE_SAMPLES, room)
-  start = _stillest(pcm, start)
+  early = start - _stillest(pcm, start)
+  start, end = start - early, end - early
   end = _in_phase(pcm, start, _in_step(pcm, start, end, BEAT_REACH_HOPS), fade)
   last_beat = end - (end - start) // ((len(bars) - 3) * bars[1].clip.grid.beats_per_bar)
   return Seam(bars, pcm, start, end, fade, has_beat, abs(_in_step(pcm, start, last_beat, 3 * BEAT_REACH_HOPS) - last_beat))
@@ -173,12 +174,12 @@ def _seam(read: Callable[[str], Sound | None], bars: list[Bar]) -> Seam | None:
 def _cut(seam: Seam) -> Loop:
   first = seam.bars[1].clip
   pcm, start, end, fade = seam.pcm * np.float32(amplitude(first.gain_db)), seam.start, seam.end, seam.fade_samples
-  before, _, *inner, _, _ = (bar.sample - seam.bars[0].origin for bar in seam.bars)
+  before, *bars, _, _ = (bar.sample - seam.bars[1].sample for bar in seam.bars)
   body = np.concatenate([pcm[start : end - fade], _blend(pcm[end - fade : end], pcm[start - fade : start])])
   body = _limited(body, np.tile(body, (2, 1))[-2 * SAMPLE_RATE :], body[:SAMPLE_RATE])
-  lead_in = _limited(pcm[before:start], body[:0], pcm[start : start + SAMPLE_RATE])
+  lead_in = _limited(pcm[max(0, start + before) : start], body[:0], pcm[start : start + SAMPLE_RATE])
   lead_in[-FADE_SAMPLES:] = _blend(lead_in[-FADE_SAMPLES:], body[-FADE_SAMPLES:])  # The limiter's gain may differ.
-  return Loop(body, lead_in, (0, *(bar - start for bar in inner)), first.grid.beats_per_bar, seam.has_beat, first.key)
+  return Loop(body, lead_in, tuple(bars), first.grid.beats_per_bar, seam.has_beat, first.key)
 
 
 def transition(leaving: Loop, coming: Loop) -> Floats:
@@ -190,10 +191,10 @@ def transition(leaving: Loop, coming: Loop) -> Floats:
   return pcm
 
 
-def _stillest(pcm: Floats, near: int) -> int:
-  """The sample close by at which the waveform moves least. A player that loops one sample short then does least harm."""
-  steps = np.abs(np.diff(pcm[near - PHASE_REACH_SAMPLES - 1 : near + 1], axis=0)).max(axis=1)
-  return near - PHASE_REACH_SAMPLES + int(np.argmin(steps[:-1] + steps[1:]))
+def _stillest(pcm: Floats, mark: int) -> int:
+  """The sample shortly before a downbeat's mark at which the waveform moves least, which is before its attack."""
+  steps = np.square(np.diff(pcm[mark - FADE_SAMPLES : mark + 1], axis=0)).sum(axis=1)
+  return mark - FADE_SAMPLES + ENVELOPE_HOP // 2 + int(np.argmin(np.convolve(steps, np.ones(ENVELOPE_HOP), "valid")))
 
 
 def _in_step(pcm: Floats, start: int, end: int, reach_hops: int) -> int:

@@ -42,11 +42,12 @@ def click_ratio(before: Floats, after: Floats) -> float:
 
 def slips_s(loop: Floats, bpm: float) -> tuple[float, float]:
   """How far the beat that ends at the seam differs in length from its neighbours, and the most that any other near it does."""
-  import librosa
+  from librosa.beat import beat_track
+  from librosa.onset import onset_strength
 
   sound = np.take(loop, np.arange(-AROUND_SAMPLES, AROUND_SAMPLES), mode="wrap")
-  onsets = librosa.onset.onset_strength(y=sound, sr=SAMPLE_RATE, hop_length=HOP, n_fft=1024, n_mels=40, lag=4)
-  _, beats = librosa.beat.beat_track(onset_envelope=onsets, sr=SAMPLE_RATE, hop_length=HOP, bpm=bpm, trim=False, units="samples")
+  onsets = onset_strength(y=sound, sr=SAMPLE_RATE, hop_length=HOP, n_fft=1024, n_mels=40, lag=4)
+  _, beats = beat_track(onset_envelope=onsets, sr=SAMPLE_RATE, hop_length=HOP, bpm=bpm, trim=False, units="samples")
   lengths = np.diff(beats[1:-1])
   misses_s = np.abs(lengths - np.median(lengths)) / SAMPLE_RATE
   seam = int(np.searchsorted(beats[1:-1], AROUND_SAMPLES - FREE_SAMPLES)) - 1

@@ -1,6 +1,6 @@
 """Finds where a sound occurs in a longer one, to the sample and at any gain. It knows nothing of how the bank chooses.
 
-Band levels narrow the search to a few places, and the waveforms decide among them. All sound here is mono.
+Landmarks narrow the search to a few places, and the waveforms decide among them. All sound here is mono.
 """
 
 from typing import NamedTuple
@@ -13,13 +13,14 @@ from composer.music.loudness import Doubles
 
 Mono = NDArray[np.int16]
 
-HOP = SAMPLE_RATE // 100
-BAND_BINS = (1, 2, 4, 8, 16, 32, 64, 128)
-CANDIDATES = 12
+CHUNK_SAMPLES = 60 * SAMPLE_RATE
+PEAK_BLOCK = SAMPLE_RATE // 100
+SIGN_OFFSETS = np.arange(1, 25) ** 2
+CANDIDATES = 4
 VERIFIED_SAMPLES = SAMPLE_RATE
 PROBE_SAMPLES = 10 * SAMPLE_RATE  # Any repeat of twice this length holds a whole probe.
 BLOCK = SAMPLE_RATE // 4
-SAME = 0.98  # the correlation of a block with a copy of itself. The pocket's takes of one bar come to about 0.9.
+SAME = 0.98  # the correlation of a block with a copy of itself
 MAX_GAP_BLOCKS = 12  # A stinger over a repeat does not end it.
 REACH_SAMPLES = 120 * SAMPLE_RATE  # how far a repeat is followed each way
 
@@ -41,35 +42,41 @@ def slopes(sound: Mono) -> Doubles:
 
 
 class Searchable:
-  """A long sound, prepared for searches."""
+  """A long sound, indexed by its landmarks."""
 
   def __init__(self, sound: Mono):
     self.sound = sound
-    self._levels = np.concatenate([_levels(sound[at : at + 6000 * HOP]) for at in range(0, len(sound), 6000 * HOP)])
-    self._size = 1 << len(self._levels).bit_length()
-    self._spectrum = np.fft.rfft(self._levels.T, self._size)
-    self._sums = np.cumsum(np.insert(self._levels, 0, 0, axis=0), axis=0)
-    self._squares = np.cumsum(np.insert(np.square(self._levels).sum(axis=1), 0, 0))
+    parts = [(at, *_landmarks(sound[at : at + CHUNK_SAMPLES])) for at in range(0, len(sound), CHUNK_SAMPLES)]
+    samples, hashes = np.concatenate([at + found for at, found, _ in parts]), np.concatenate([each for *_, each in parts])
+    self._samples, self._hashes = samples[order := np.argsort(hashes)], hashes[order]
 
   def find(self, probe: Mono, before: int | None = None) -> list[Match]:
-    """The likeliest places, the best first. With `before`, only those that start before that sample."""
-    levels = _levels(probe)
-    hops = len(levels)
-    fits = np.fft.irfft((self._spectrum * np.fft.rfft((levels - levels.mean(axis=0)).T, self._size).conj()).sum(axis=0))
-    spread = self._squares[hops:] - self._squares[:-hops] - np.square(self._sums[hops:] - self._sums[:-hops]).sum(axis=1) / hops
-    fits = (fits[: len(spread)] / np.sqrt(np.maximum(spread, 1e-3)))[: None if before is None else max(0, before // HOP)]
-    peaks = np.flatnonzero((fits >= np.roll(fits, 1)) & (fits >= np.roll(fits, -1)))
-    matches = [self._refined(probe, HOP * int(hop)) for hop in peaks[np.argsort(-fits[peaks])[:CANDIDATES]]]
+    """The places for which most landmarks vote, the best first. With `before`, only those that start before that sample."""
+    samples, hashes = _landmarks(probe)
+    firsts, lasts = (np.searchsorted(self._hashes, hashes, side) for side in ("left", "right"))
+    votes = np.concatenate([[], *(self._samples[a:b] - at for at, a, b in zip(samples, firsts, lasts, strict=True))]).astype(int)
+    last_start = min(len(self.sound) - len(probe), len(self.sound) if before is None else before)
+    starts, counts = np.unique(votes[(votes >= 0) & (votes <= last_start)], return_counts=True)
+    matches = [
+      Match(int(at), _correlation(probe, self.sound[at : at + len(probe)])) for at in starts[np.argsort(-counts)[:CANDIDATES]]
+    ]
     return sorted(matches, key=lambda match: -match.correlation)
 
-  def _refined(self, probe: Mono, near: int) -> Match:
-    skipped = len(probe) - VERIFIED_SAMPLES  # Its start may lie under a stinger.
-    start = max(0, near + skipped - 2 * HOP)
-    wanted, around = slopes(probe[skipped:]), slopes(self.sound[start : start + VERIFIED_SAMPLES + 4 * HOP])
-    products = np.fft.irfft(np.fft.rfft(around, 1 << 16) * np.fft.rfft(wanted, 1 << 16).conj())
-    lag = int(np.argmax(products[: max(1, len(around) - len(wanted) + 1)]))
-    norms = np.linalg.norm(wanted) * np.linalg.norm(around[lag : lag + len(wanted)])
-    return Match(start + lag - skipped, float(products[lag] / (norms + 1e-9)))
+
+def _landmarks(sound: Mono) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+  """The samples at which the slope is steepest, which are the same in any copy, and the signs of the slope after each."""
+  slope = np.diff(sound.astype(np.int32))
+  blocks = np.abs(slope[: len(slope) // PEAK_BLOCK * PEAK_BLOCK]).reshape(-1, PEAK_BLOCK)
+  heights = blocks.max(axis=1)
+  highest = (heights > np.roll(heights, 1)) & (heights >= np.roll(heights, -1))
+  samples = np.flatnonzero(highest) * PEAK_BLOCK + blocks[highest].argmax(axis=1)
+  return samples, (slope.take(samples[:, None] + SIGN_OFFSETS, mode="clip") > 0) @ (1 << np.arange(len(SIGN_OFFSETS)))
+
+
+def _correlation(probe: Mono, source: Mono) -> float:
+  """Over the last second, since the start of a probe may lie under a stinger."""
+  heard, wanted = slopes(probe[-VERIFIED_SAMPLES:]), slopes(source[-VERIFIED_SAMPLES:])
+  return float(heard @ wanted / (np.linalg.norm(heard) * np.linalg.norm(wanted) + 1e-9))
 
 
 def takeover_sample(output: Mono, source: Mono) -> int:
@@ -86,11 +93,21 @@ def longest_repeat(sound: Mono) -> tuple[float, float]:
   searchable = Searchable(sound)
   longest = 0.0, 0.0
   for at in range(PROBE_SAMPLES, len(sound) - PROBE_SAMPLES + 1, PROBE_SAMPLES):
-    for match in searchable.find(sound[at : at + PROBE_SAMPLES], before=at - SAMPLE_RATE)[:4]:
+    for match in searchable.find(sound[at : at + PROBE_SAMPLES], before=at - SAMPLE_RATE):
       near = _same_blocks(sound, at, at + PROBE_SAMPLES, at - match.sample)
-      if match.sample >= 0 and near.mean() > 0.5:
+      if near.mean() > 0.5:
         longest = max(longest, _repeat_around(sound, at, at - match.sample))
   return longest
+
+
+def found_share(sound: Mono) -> float:
+  """A control for `longest_repeat`: the share of stretches that the same search finds from a copy at another gain."""
+  searchable = Searchable(sound)
+  starts = np.linspace(0, len(sound) - PROBE_SAMPLES, 20).astype(int)
+  copies = ((sound[at : at + PROBE_SAMPLES] * np.linspace(0.6, 0.8, PROBE_SAMPLES)).astype(np.int16) for at in starts)
+  return float(
+    np.mean([at in (match.sample for match in searchable.find(copy)) for at, copy in zip(starts, copies, strict=True)])
+  )
 
 
 def _repeat_around(sound: Mono, at: int, lag: int) -> tuple[float, float]:
@@ -108,10 +125,3 @@ def _same_blocks(sound: Mono, start: int, stop: int, lag: int) -> NDArray[np.boo
   stop -= (stop - start) % BLOCK
   now, then = (slopes(sound[start - back : stop - back]).reshape(-1, BLOCK) for back in (0, lag))
   return np.asarray(np.einsum("bs,bs->b", now, then) > SAME * np.linalg.norm(now, axis=1) * np.linalg.norm(then, axis=1))
-
-
-def _levels(sound: Mono) -> Doubles:
-  """[hops, bands], in decibels."""
-  hops = sound[: len(sound) // HOP * HOP].reshape(-1, HOP).astype(np.float32)
-  power = np.add.reduceat(np.square(np.abs(np.fft.rfft(hops))), BAND_BINS, axis=1)
-  return np.asarray(10 * np.log10(power + 1e4), np.float64)

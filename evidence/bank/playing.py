@@ -22,7 +22,7 @@ from composer.client import Client
 from composer.protocol.control import Status
 from composer.protocol.sockets import IPC
 from evidence.bank import slow_worker
-from evidence.bank.matching import Mono, Searchable, longest_repeat, takeover_sample, to_mono
+from evidence.bank.matching import Match, Mono, Searchable, found_share, longest_repeat, takeover_sample, to_mono
 from evidence.verdict import Verdict, at_most, not_run
 
 MAX_START_S = 2.0
@@ -99,6 +99,7 @@ def measure(bank: Bank, arguments: Sequence[str], seconds: float, changes: int, 
       "repeats": at_most(
         MAX_REPEAT_S, repeat_s, "seconds in the longest stretch that had come before", at_s=repeat_at_s, banked_s=round(banked_s)
       ),
+      "search": at_most(0, 1 - found_share(recording.sound), "the share of planted copies that the search for repeats missed"),
       "loops": at_most(0, status.fallback_loops, "fallback loops"),
       "underruns": at_most(0, status.underruns, "times that the output had nothing to play"),
       "slow": at_most(1 / slow_worker.RTF, new_s / seconds, "seconds that were banked for each second played"),
@@ -148,10 +149,10 @@ def judge_changes(bank: Bank, output: Mono, commands: Sequence[tuple[str, str, i
     music = Searchable(np.concatenate([np.zeros(last, np.int16), *(sound for _, sound in found), np.zeros(last, np.int16)]))
     starts = last + np.cumsum([0, *(clip.samples for clip, _ in found)])
     for leaving, coming, at in commands:
-      if coming == name and (match := music.find(output[at + first : at + last])[0]).correlation > IDENTIFIED:
+      if coming == name and (match := _identified(music, output[at + first : at + last])):
         source = music.sound[match.sample - first :][:last]
         heard_s[at] = takeover_sample(output[at : at + last], source) / SAMPLE_RATE
-      if leaving == name and (match := music.find(output[at - 2 * SAMPLE_RATE : at])[0]).correlation > IDENTIFIED:
+      if leaving == name and (match := _identified(music, output[at - 2 * SAMPLE_RATE : at])):
         now = match.sample + 2 * SAMPLE_RATE
         index = min(int(np.searchsorted(starts, now, "right")), len(found)) - 1
         beats[at] = found[index][0], at - now + starts[index]
@@ -177,6 +178,10 @@ def judge_changes(bank: Bank, output: Mono, commands: Sequence[tuple[str, str, i
     if misses_s
     else not_run("no change left music with a sure beat"),
   }
+
+
+def _identified(music: Searchable, probe: Mono) -> Match | None:
+  return next((match for match in music.find(probe) if match.correlation > IDENTIFIED), None)
 
 
 def _mono(bank: Bank, clip: Clip) -> Mono | None:

@@ -26,8 +26,10 @@ def score_of(*states):
 
 @functools.cache
 def song(bpm):
-  """The sound, and the times of its beats."""
-  return play("rock", bpm, SONG_S, first_s=0.0)
+  """The sound, and the times of its beats. A soft chord is held throughout, so that a cut anywhere would click."""
+  pcm, beats_s = play("rock", bpm, SONG_S, first_s=0.0)
+  held = sum(0.02 * np.sin(2 * np.pi * hz / RATE * np.arange(len(pcm))) for hz in (130.81, 196.0, 329.63))
+  return pcm + held.astype(np.float32)[:, None], beats_s
 
 
 class BandBackend(Backend):

@@ -12,7 +12,7 @@ from ace_tiny.cli.main import run
 from composer.backends.base import BACKENDS
 from composer.bank.game_export import file_stems
 from evidence.bank import looping
-from tests.composer.bank.rig import RATE, song
+from tests.composer.bank.rig import RATE
 from tests.material import ROOT
 
 SCORE = """
@@ -66,19 +66,12 @@ def test_export_writes_whole_bars_that_repeat_without_a_click(bank, tmp_path):
     assert struct.unpack_from("<I", path.read_bytes(), 4)[0] + 8 == path.stat().st_size  # Godot warns of any other size.
     assert looping.loop_points(path) == (0, len(pcm) - 1)
 
-  # Each seam must be a step that the recording makes, so the samples on both sides of it are found there together.
-  def is_in_the_song(pcm, bpm):
-    whole = song(bpm)[0][:, 0]
-    near = np.flatnonzero(np.abs(whole[:-9] * pcm[8, 0] - whole[8:-1] * pcm[0, 0]) < 1e-4)
-    found = np.lib.stride_tricks.sliding_window_view(whole, 9)[near]
-    return (found @ pcm[:9, 0] / (np.linalg.norm(found, axis=1) * np.linalg.norm(pcm[:9, 0]) + 1e-12)).max() > 0.99999
+  def bend(before, after):
+    return np.abs(np.diff(np.concatenate([before[-9:], after[:9]]), 2, axis=0)).max()
 
   for each in manifest["transitions"]:
     leaving, bar, coming = loops[each["from"]], soundfile.read(tmp_path / "game" / each["file"])[0], loops[each["to"]]
-    assert np.allclose(bar[:4], leaving[:4], atol=1e-3) and np.allclose(bar[-4:], coming[-4:], atol=1e-3)
-    bpm = 103 if each["to"] == "calm" else 137
-    assert is_in_the_song(np.concatenate([coming[-4:], coming[:5]]), bpm)
-    assert not is_in_the_song(np.concatenate([coming[-4:], coming[2000:2005]]), bpm)
+    assert max(bend(coming, coming), bend(leaving, bar), bend(bar, coming)) < 1e-3 < bend(coming[:-77], coming)
 
 
 def test_a_loop_for_godot_repeats_exactly_as_godot_plays_it(tmp_path):

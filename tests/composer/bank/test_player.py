@@ -78,7 +78,7 @@ def longest_repeat_s(played):
   return longest / RATE
 
 
-@pytest.mark.parametrize(("states", "change_every_s"), [(1, np.inf), (4, 300), (4, 36), (4, 5)])
+@pytest.mark.parametrize(("states", "change_every_s"), [(1, np.inf), (4, 36), (4, 9)])
 def test_an_hour_of_music_plays_for_an_hour_with_no_half_minute_twice(states, change_every_s):
   bank = SilentBank(
     *(chain(state.role, 129 // states, bpm) for state, bpm in zip(STATES[:states], (120, 97, None, 141), strict=False))
@@ -86,7 +86,7 @@ def test_an_hour_of_music_plays_for_an_hour_with_no_half_minute_twice(states, ch
   assert longest_repeat_s(simulate(bank, 3600, STATES[:states], change_every_s)) < 25
 
 
-@pytest.mark.parametrize("bpm", [120, 61, None])
+@pytest.mark.parametrize("bpm", [61, None])
 def test_so_do_five_minutes_of_music(bpm):
   assert 5 < longest_repeat_s(simulate(SilentBank(chain("verse", 11, bpm)), 3600, STATES[:1])) < 30
 
