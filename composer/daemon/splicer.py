@@ -16,7 +16,7 @@ from composer import events
 from composer.bank.player import Passage
 from composer.music.acceptance import FLOOR_LUFS, SectionAcceptor, SpliceOffer, loop_samples
 from composer.music.loudness import BandPowers
-from composer.music.policy import PolicyInput
+from composer.music.policy import MAX_CUT_LATE_S, PolicyInput
 from composer.music.requests import PendingRequest
 from composer.music.score import MusicTarget
 from composer.music.timeline import Placement, SectionBeats, Timeline
@@ -24,7 +24,6 @@ from composer.protocol.renderer import Position, Splice, ToRenderer
 from composer.protocol.worker import Geometry, Section, Timing
 
 FADE_SAMPLES = SAMPLE_RATE * 30 // 1000
-MAX_CUT_LATE_S = 1.0  # By then the old and the new have gone their own ways, and a short fade would not hide the join.
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,9 @@ class DryForecast:
 
 
 def due_in_s(speed: SpeedEstimate, pending: PendingRequest, now_s: float) -> float:
-  """The time until a request's result. One that is overdue is taken to need as long again as it has overrun."""
-  return abs(pending.sent_s + pending.outage_s + _work_s(speed, pending.plan, pending.changed) - now_s)
+  """The time until a request's result. One that is overdue is taken to need half as long again as it has overrun."""
+  left_s = pending.sent_s + pending.outage_s + _work_s(speed, pending.plan, pending.changed) - now_s
+  return max(left_s, -left_s / 2)
 
 
 def reached_in_s(state: PolicyInput, frame: int) -> float | None:
@@ -52,15 +53,18 @@ def heard_in_s(state: PolicyInput, pending: PendingRequest | None, brings_it: bo
   if brings_it and plan.revises:
     first_s = 0.0 if pending.previewed_s else abs(pending.sent_s + state.speed.revision_s(plan)[0] - now_s)
     return _after_waiting(state, plan, first_s, 0.0)
-  if brings_it:
+  cuts = plan.start_frame < state.end_frame and not plan.revises
+  misses = cuts and state.committed_s + wait_s > plan.start_frame * state.geometry.frame_s + policy.MAX_CUT_LATE_S
+  if brings_it and not misses:
     return _after_waiting(state, plan, wait_s, 0.0)
 
   looped_s = _looped_s(state, plan, wait_s)
   slowdown = (now_s + wait_s - pending.sent_s - pending.outage_s) / max(_work_s(state.speed, plan, pending.changed), 1e-9)
   speed = state.speed if plan.revises else state.speed.expecting(plan)
-  plan = policy.plan_after(replace(state, speed=speed), plan, wait_s - looped_s)
+  state = replace(state, speed=speed) if misses else replace(state, speed=speed, end_frame=plan.end_frame, closed=plan.final)
+  plan = policy.plan_after(state, wait_s - looped_s)
   work_s = speed.revision_s(plan)[0] if plan.revises else _work_s(speed, plan, changed=True)
-  return _after_waiting(replace(state, end_frame=pending.plan.end_frame), plan, wait_s + slowdown * work_s, looped_s)
+  return _after_waiting(state, plan, wait_s + slowdown * work_s, looped_s)
 
 
 def _after_waiting(state: PolicyInput, plan: WindowPlan, wait_s: float, looped_s: float) -> float | None:

@@ -31,6 +31,7 @@ PREVIEW_SHARE = 0.3  # of a revision's time, until one has been measured
 REVISION_MARGIN_S = 2.0
 OUTRO_WITHIN_S = 15.0  # Nobody waits longer for a `stop` to begin.
 FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
+MAX_CUT_LATE_S = 1.0  # By then the old and the new have gone their own ways, and a short fade would not hide the join.
 MAX_HANDOVER_S = 4.0
 SEAM_S = 0.1  # A loop begins this long before the music runs out.
 SPEED_HISTORY = 4  # sections
@@ -278,13 +279,10 @@ def refill_s(state: PolicyInput) -> float:
   return max(REFILL_S, min(needed_s + (work_s if state.grows else 0.0), MAX_BUFFER_S))
 
 
-def plan_after(state: PolicyInput, plan: WindowPlan, wait_s: float) -> WindowPlan:
-  """The section that takes a change which has to wait for the request in flight."""
+def plan_after(state: PolicyInput, wait_s: float) -> WindowPlan:
+  """The section that takes a change which has to wait for the request in flight. `state` has the timeline that this leaves."""
   head_s = state.head_s + wait_s
-  committed_s = max(state.committed_s, head_s)
-  state = replace(
-    state, end_frame=plan.end_frame, closed=plan.final, busy=False, cutting=False, head_s=head_s, committed_s=committed_s
-  )
+  state = replace(state, busy=False, cutting=False, head_s=head_s, committed_s=max(state.committed_s, head_s))
   return _revision(state) or _cut_ahead(state) or _append(state)
 
 

@@ -236,7 +236,7 @@ def test_the_status_corrects_a_promise_when_the_worker_slows_down():
   sim = Simulation(run_config(), rtf=0.6, paced=True).run(2)
   promised_at_s = sim.mixer.played / RATE + steer(sim, caption=WILD)
   sim.clock.rtf = 1.5
-  overdue_s, timed_s = (sim.run(second).mixer.played / RATE + sim.steering.coming(0.0).in_s for second in (35, 46))
+  overdue_s, timed_s = (sim.run(second).mixer.played / RATE + sim.steering.coming(0.0).in_s for second in (35, 55))
   assert promised_at_s + 10 < overdue_s
   left_s = timed_s - sim.mixer.played / RATE
   assert left_s == pytest.approx(heard_after_s(sim, left_s), rel=0.2)
