@@ -175,7 +175,7 @@ class Session:
 
     self._renderer.receive(fading=state.fading)
     try:
-      delivered = [] if state.fading else self._supervisor.poll()
+      delivered = [] if state.fading else self._supervisor.poll(has_listener=self._paced and state.playing)
       self._clock.step(self._scheduler, self._drive, delivered, self._renderer.position, self._steering)
       self._require_retries_left()
     except Failure as failure:
