@@ -20,7 +20,7 @@ from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter, UnwritableArchive, require_available
 from composer.backends.identity_file import read_identity
 from composer.cli.options import archive_option, bank_option, control_option, drive_option, stems_option
-from composer.cli.resume import asked_music, resumption, stored_model, take_to_resume, with_digest
+from composer.cli.resume import as_asked, asked_music, resumption, stored_model, take_to_resume, with_digest
 from composer.cli.run_options import (
   OutputOptions,
   WorkerOptions,
@@ -198,11 +198,12 @@ def _run_config(
   identity = read_identity(piece.identity_file) if piece.identity_file else None
   asked = asked_music(identity.prompt if identity else piece.prompt, piece.score_name, piece.state, piece.role, piece.src_audio)
 
-  resumed = None
+  resumed = resumed_prompt = None
   if take := take_to_resume(archive, asked, piece.resume):
     composer, choice = stored_model(take, worker.composer, worker.choice)
     worker = replace(worker, composer=composer, choice=choice)
     asked, score, resumed = resumption(take, asked, identity)
+    resumed_prompt, score = score.opening.prompt, as_asked(take, asked, score)
   else:
     score = chosen_score(piece.prompt, identity, piece.score_name, piece.state, piece.role)
     asked = with_digest(asked, score)
@@ -213,6 +214,7 @@ def _run_config(
     total_samples=None if piece.seconds is None else max(1, round(piece.seconds * SAMPLE_RATE)),
     source=read_source(piece.src_audio) if piece.src_audio and not resumed else None,
     resumed=resumed,
+    resumed_prompt=resumed_prompt,
     reference=read_reference(piece.ref_audio) if piece.ref_audio else None,
     identity=identity,
   )

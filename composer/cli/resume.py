@@ -105,6 +105,17 @@ def resumption(take: Take, music: MusicOptions, identity: Identity | None) -> tu
   return msgspec.structs.replace(music, src_audio=before.src_audio), score, resumed
 
 
+def as_asked(take: Take, music: MusicOptions, score: Score) -> Score:
+  """Take out of a resumed opening the tempo and key that the model chose. The bank knows music by what was asked for."""
+  prompt = score.opening.prompt
+  is_stated = prompt in (music.prompt, *(target.prompt for target, _ in score.states.values()))
+  if is_stated or not any(began.target for began in take.of(events.Began)):
+    return score
+  asked = last_target(take, msgspec.structs.replace(prompt, bpm=None, keyscale=None)).prompt
+  filled = msgspec.structs.replace(asked, bpm=asked.bpm or prompt.bpm, keyscale=asked.keyscale or prompt.keyscale)
+  return replace(score, opening=replace(score.opening, prompt=asked)) if filled == prompt else score
+
+
 def _filled_in(music: MusicOptions, before: MusicOptions) -> MusicOptions:
   """The stored options, with any new state or role."""
   if before.score and os.path.isabs(before.score) and not os.path.isfile(before.score):  # noqa: PTH113, PTH117

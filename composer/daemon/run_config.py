@@ -6,6 +6,7 @@ from pathlib import Path
 from ace_tiny.audio.files import read_audio, read_tail
 from ace_tiny.audio.transforms import timbre_excerpt
 from ace_tiny.errors import BadInput
+from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.archive.resume import Resumed
 from composer.backends.base import GEOMETRY
@@ -30,6 +31,7 @@ class RunConfig:
   total_samples: int | None = None  # None plays until it is stopped
   source: Floats | None = None  # PCM to go on from
   resumed: Resumed | None = None  # or state to go on from
+  resumed_prompt: Prompt | None = None  # with the tempo and key that this state has
   reference: Floats | None = None  # PCM that gives the timbre
   identity: Identity | None = None
   schedule_start_s: float | None = (
@@ -56,7 +58,10 @@ class RunConfig:
     return self.source is not None or self.resumed is not None
 
   def section_prompts(self) -> SectionPrompts:
-    return SectionPrompts(self.score.opening.prompt, self.score.roles, self.lyrics_from_s)
+    prompts = SectionPrompts(self.score.opening.prompt, self.score.roles, self.lyrics_from_s)
+    if self.resumed_prompt:
+      prompts.fix(self.resumed_prompt.bpm, self.resumed_prompt.keyscale)
+    return prompts
 
   def hello(self, paced: bool) -> Hello:
     """The first message to the worker. Music that goes on from something takes its tempo and key from that, not a planner."""

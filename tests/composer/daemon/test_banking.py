@@ -1,21 +1,41 @@
 """Whole runs with a bank, on the virtual clock. Each state has its own pitch, which tells what is playing."""
 
+import contextlib
 import shutil
+from dataclasses import replace
 
+import msgspec
 import pytest
 
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.prompt import Prompt
 from composer import events
+from composer.archive.resume import last_take, last_target, resume_point
+from composer.archive.schema import MusicOptions
+from composer.archive.writer import ArchiveWriter
 from composer.backends.base import prepare_backend
 from composer.bank.growth import BankGrower
 from composer.bank.store import Bank
+from composer.cli.resume import as_asked
+from composer.daemon.session import Session, SessionSetup
+from composer.drive.event_feeds import RecordedFeed
+from composer.drive.schema import DriveEvent
 from composer.music.score import MusicTarget, Score
 from composer.protocol.control import Steer, Stop
 from composer.protocol.worker import Section, Timing
+from composer.renderer.spec import Destination
 from tests.composer.rig import CALM, RATE, TONE_BACKEND, WILD, Simulation, click, first_heard_s, levels_db, run_config
 
 STATES = {name: (MusicTarget(Prompt(name), "plain", name), None) for name in (CALM, WILD, "new")}
 SCORE = Score(STATES[CALM][0], states=STATES)
+
+
+def grow(score, targets):
+  backend = TONE_BACKEND.load()
+  grower = BankGrower(Bank(score, "tones"), prepare_backend(backend, run_config().hello(False), lambda _: None), seed=1)
+  for serial, target in enumerate(targets):
+    state, pcm = backend.compose(grower.request(target, serial), lambda _: None)
+    grower.on_section(Section(serial=serial, state=state, pcm=pcm, timing=Timing(1.0)))
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +44,7 @@ def prepared(tmp_path_factory):
   folder = tmp_path_factory.mktemp("prepared")
   with pytest.MonkeyPatch.context() as patch:
     patch.setenv("ACE_TINY_CACHE", str(folder))
-    backend = TONE_BACKEND.load()
-    grower = BankGrower(Bank(SCORE, "tones"), prepare_backend(backend, run_config().hello(False), lambda _: None), seed=1)
-    for serial, name in enumerate((CALM, CALM, WILD)):
-      state, pcm = backend.compose(grower.request(STATES[name][0], serial), lambda _: None)
-      grower.on_section(Section(serial=serial, state=state, pcm=pcm, timing=Timing(1.0)))
+    grow(SCORE, [STATES[name][0] for name in (CALM, CALM, WILD)])
   return folder
 
 
@@ -97,3 +113,25 @@ def test_a_blend_is_not_banked_or_played_from_the_bank(bank):
   held_s = bank.seconds(SCORE.opening)
   assert sim.run(8).status.blend == WILD and not sim.status.banked and bank.seconds(SCORE.opening) == held_s
   assert first_heard_s(sim.pcm, WILD) == pytest.approx(promised_s, abs=0.5)
+
+
+def test_a_drive_on_a_slow_worker_changes_role_from_the_bank(cache):
+  score = run_config(role="auto").score
+  grow(score, [replace(score.opening, arrangement=(role,)) for role in ("verse", "chorus")])
+  feed = RecordedFeed([DriveEvent(t, "speed", None, 30.0) for t in range(8, 12)])
+  sim = Simulation(run_config(score=score), rtf=3.5, feed=feed, paced=True, bank=Bank(score, "tones"))
+  assert (sim.run(12).status.role, sim.status.banked) == ("chorus", True)
+  assert 8 < sim.events.of(events.Spliced)[-1].at_sample / RATE < 11.5 and not sim.run(50).status.fallback_loops
+
+
+def test_an_archive_of_banked_music_resumes_from_its_latents_and_finds_the_same_bank(bank, tmp_path):
+  writer = ArchiveWriter(tmp_path, "ace", ModelChoice(), resumed=False, paced=False)
+  setup = SessionSetup(worker=TONE_BACKEND, destination=Destination(), bank=bank, assumed_rtf=50).with_archive(writer)
+  with contextlib.closing(writer):
+    assert Session(run_config(3, score=SCORE), setup).run().banked_s == 3
+  take = last_take(tmp_path)
+  resumed, prompt = resume_point(take)
+  clips = [bank.read(clip).rows.tobytes() for clip in bank.clips(SCORE.opening)]
+  assert len(resumed.rows) == 300 and any(resumed.rows.tobytes() in rows for rows in clips)
+  heard = replace(SCORE, opening=last_target(take, msgspec.structs.replace(prompt, bpm=97)))
+  assert not bank.clips(heard.opening) and as_asked(take, MusicOptions(), heard).opening == SCORE.opening

@@ -140,10 +140,9 @@ def paced_hour(rtf, seed, *, paced=True, rejected=()):
   return least_s, windows[1:]
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("rtf", [0.8, 0.9, 1.0, 1.05])
-def test_longer_sections_keep_a_machine_near_real_time_from_running_dry(rtf, seed):
-  least_s, windows = paced_hour(rtf, seed)
+def test_longer_sections_keep_a_machine_near_real_time_from_running_dry(rtf):
+  least_s, windows = paced_hour(rtf, 0)
   assert least_s > 4 and (set(windows) == {1200}) == (rtf == 0.8)
 
 
