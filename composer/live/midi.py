@@ -11,19 +11,23 @@ from typing import TypeVar
 import msgspec
 from supriya_midi import MidiIn, MidiOut, RtMidiAPI, RtMidiError, get_compiled_apis
 
+from ace_tiny.audio.levels import LATENCY_SAMPLES
 from ace_tiny.errors import BadInput, Failure, as_flag
+from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.live.commands import CommandQueue, Outcome
 from composer.live.midi_clock import MidiClock
 from composer.music.midi_map import MidiMap
 from composer.protocol.control import Status, Steer
 from composer.protocol.worker import Section
+from composer.renderer.mixer import BLOCK_SAMPLES
 from composer.status import printable
 
 CLIENT_NAME = "ace-tiny"
 VIRTUAL = "virtual"
 POLL_EVERY_S = 0.005
 WARN_EVERY_S = 1.0
+MIXED_AHEAD_S = (BLOCK_SAMPLES + LATENCY_SAMPLES) / SAMPLE_RATE  # A position counts the block on its way out, and the limiter.
 
 Port = TypeVar("Port", MidiIn, MidiOut)
 
@@ -82,7 +86,7 @@ class ClockSender:
 
   def __init__(self, port: MidiOut):
     self._port = port
-    self._clock = MidiClock()
+    self._clock = MidiClock(latency_s=MIXED_AHEAD_S)
     self._news: queue.SimpleQueue[tuple[Status | events.Event | None, float]] = queue.SimpleQueue()
     self._thread = threading.Thread(target=self._run, name="midi clock", daemon=True)
     self._thread.start()
@@ -108,7 +112,7 @@ class ClockSender:
           case Status() as status, now_s:
             self._clock.on_status(status, now_s)
           case events.Heard(position), _:
-            self._clock.latency_s = position.latency_s
+            self._clock.latency_s = MIXED_AHEAD_S + position.latency_s
           case events.Spliced(grid=grid), _ if grid.sure:
             self._clock.beats_per_bar = grid.beats_per_bar
       messages, wait_s = self._clock.poll(time.monotonic())

@@ -21,9 +21,9 @@ class MidiClock:
   beat is unsure the last tempo goes on. Times without `now` in their name are on the output's clock.
   """
 
-  def __init__(self) -> None:
+  def __init__(self, latency_s: float):
     self.beats_per_bar = 4
-    self.latency_s = 0.0  # the speaker's
+    self.latency_s = latency_s  # from a position to the listener
     self._offsets: deque[tuple[float, float]] = deque()  # when a status came, and the output's clock less that time
     self._beats_s: list[float] = []
     self._downbeats_s: list[float] = []

@@ -19,8 +19,7 @@ LATENCY_S = 0.1
 
 def sent(beats_s, downbeats_s, seconds, phase=lambda t_s: "playing"):
   """Each message with the time at which the listener hears its sample. Statuses come 20 a second, up to 30 ms stale."""
-  clock, rng, messages = MidiClock(), np.random.default_rng(0), []
-  clock.latency_s = LATENCY_S
+  clock, rng, messages = MidiClock(LATENCY_S), np.random.default_rng(0), []
   for ms in range(round(1000 * seconds)):
     if ms % 50 == 0:
       played_s = ms / 1000 - rng.choice([0, 0.01, 0.03])
