@@ -76,12 +76,12 @@ def device_steps(model: str, device: str) -> Iterator[Step]:
     yield Step("link", ["-m", "evidence.usb_traffic", "--model", model], 120, needs_weights=True)
   yield command("recovery", "soak --seconds 120 --fault-every 40", 120)
   yield command("steering", "soak --seconds 45 --steer", 120, needs_weights=True)
+  yield command("gates in FP32", "gate --precision fp32", 120)
   with contextlib.suppress(Failure):
     require_pytorch()
     yield command(
       "diffusers", "bench --precision auto --budget 3 --rows continuation --against diffusers", 180, needs_weights=True
     )
-  yield command("gates in FP32", "gate --precision fp32", 120)
 
 
 def run_step(step: Step, limit_s: float) -> results.Report:
