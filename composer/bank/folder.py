@@ -6,6 +6,7 @@ folder with no lock, and each treats a file that has gone as one that never was.
 
 import contextlib
 import errno
+import functools
 import logging
 import math
 import os
@@ -85,6 +86,8 @@ class ClipFolder:
     (self.path / key).mkdir(exist_ok=True)
     with replacing(self.path / key / (clip.id + (PREPARED if prepared else PLAYED))) as scratch:
       scratch.write_bytes(content)
+    with contextlib.suppress(OSError):
+      self._make_room(0, prepared)  # Another process may have counted on the same room.
     self.clips(key)
     return clip
 
@@ -113,12 +116,17 @@ class ClipFolder:
       if excess <= 0:
         break
       if was_prepared:
-        log.warning("The bank is full, so the prepared music that was used longest ago makes way. Raise %s.", LIMIT_SETTING)
+        _warn_of_eviction()
       excess -= size
       path.unlink(missing_ok=True)
       with contextlib.suppress(OSError):
         os.utime(path.parent, (used_s, used_s))  # Losing a file is no use of the rest.
         path.parent.rmdir()  # if it is empty
+
+
+@functools.cache
+def _warn_of_eviction() -> None:
+  log.warning("The bank is full, so the prepared music that was used longest ago makes way. Raise %s to keep it.", LIMIT_SETTING)
 
 
 def _names(folder: Path) -> list[str]:

@@ -102,7 +102,9 @@ def measure(bank: Bank, arguments: Sequence[str], seconds: float, changes: int, 
       "search": at_most(0, 1 - found_share(recording.sound), "the share of planted copies that the search for repeats missed"),
       "loops": at_most(0, status.fallback_loops, "fallback loops"),
       "underruns": at_most(0, status.underruns, "times that the output had nothing to play"),
-      "slow": at_most(1 / slow_worker.RTF, new_s / seconds, "seconds that were banked for each second played"),
+      "slow": at_most(1 / slow_worker.RTF, new_s / seconds, "seconds that were banked for each second played")
+      if new_s
+      else not_run("the worker finished no section"),
     }
 
 
@@ -166,15 +168,16 @@ def judge_changes(bank: Bank, output: Mono, commands: Sequence[tuple[str, str, i
     "median_s": round(float(np.median([*heard_s.values()] or [0])), 3),
     "worst_past_a_beat_s": round(max((heard_s[at] - beat_s[at] for at in heard_s), default=0.0), 3),
   }
-  misses_s = []
+  misses_s = {}
   for at, (clip, origin) in beats.items():
     if at in heard_s and clip.grid.sure:
       position = clip.grid.position(heard_s[at] + (at - origin + PRE_ROLL_SAMPLES / 2) / SAMPLE_RATE)
-      misses_s.append(abs(position - round(position)) * clip.grid.beat_s)
-  off_beat = "the share of joins more than 50 ms off the stored beat of the music that they leave"
+      misses_s[at] = (position - round(position)) * clip.grid.beat_s
+  off_beat = {f"{at / SAMPLE_RATE:.1f} s": round(miss_s, 3) for at, miss_s in misses_s.items() if abs(miss_s) > MAX_OFF_BEAT_S}
+  measure = "the share of joins more than 50 ms off the stored beat of the music that they leave"
   return {
     "changes": at_most(MAX_LATE_SHARE, len(late) / len(commands), "the share not heard within a beat and 100 ms", **detail),
-    "on_beat": at_most(MAX_LATE_SHARE, float(np.mean(np.array(misses_s) > MAX_OFF_BEAT_S)), off_beat, joins=len(misses_s))
+    "on_beat": at_most(MAX_LATE_SHARE, len(off_beat) / len(misses_s), measure, joins=len(misses_s), off_s=off_beat)
     if misses_s
     else not_run("no change left music with a sure beat"),
   }
