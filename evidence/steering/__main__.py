@@ -29,14 +29,15 @@ PHRASE_S = 16 * 60 / BPM  # Every stretch this long holds the same parts of a ba
 # Some styles are too alike for the `new_sound` check even in the pocket's training music, so those are not neighbours.
 STYLES = ("techno", "folk", "rock", "ambient", "synthwave", "folk", "lo-fi", "ambient", "techno", "jazz", "folk", "orchestral")
 HOLD_S = 15.5  # A hold outlasts a revision, so the join to the section after it is judged too.
+MOODS, MOOD_WORDS = ("warm", "dark", "soft", "deep", "bright", "wide", "happy", "sad", "rain", "window", "room", "sea"), 6
 SWEEP_STEPS, SETTLE_S = 8, 0.6
 
 Measured = tuple[RunHistory, dict[str, Verdict]]
 
 
 def unseen(style: str) -> str:
-  """A caption of this style that no cache or bank can hold."""
-  return f"{style}, take {secrets.randbelow(10**6)}"
+  """A caption of this style that no cache or bank can hold. It has no digits, which the pocket may read as a tempo or "80s"."""
+  return f"{style}, {' '.join(secrets.choice(MOODS) for _ in range(MOOD_WORDS))}"
 
 
 def captions(folder: Path) -> Measured:
