@@ -13,7 +13,6 @@ import contextlib
 import hashlib
 import itertools
 import os
-import statistics
 import sys
 import tempfile
 import threading
@@ -308,13 +307,16 @@ class Station:
 
 
 def memory_checks(readings: list[Reading]) -> dict[str, Verdict]:
-  """A restart would hide a leak, so these compare the second fifth of the longest take with its last."""
+  """A restart would hide a leak, so these compare the second fifth of the longest take with its last.
+
+  Each takes the least reading, since one that meets retention at work also counts its list of files.
+  """
   longest = [reading for reading in readings if reading.take == 1 + TAKES.index(max(TAKES))]
   fifth = len(longest) // 5
 
   def ends(name: str) -> dict[str, float]:
     parts = {"early": longest[fifth : 2 * fifth], "late": longest[-fifth:]}
-    return {when: statistics.median(getattr(reading, name) for reading in part) for when, part in parts.items()}
+    return {when: min(getattr(reading, name) for reading in part) for when, part in parts.items()}
 
   memory, objects, handles = ends("memory_bytes"), ends("objects"), ends("handles")
   return {
