@@ -13,6 +13,7 @@ import numpy as np
 
 from ace_tiny.analysis.beats import ATTACK_S
 from ace_tiny.analysis.key import Key
+from ace_tiny.analysis.spectra import TICK_RATE, onsets
 from ace_tiny.audio.levels import limited
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.bank.clip import FADE_SAMPLES, FREE_FADE_SAMPLES, Clip, Sound
@@ -167,8 +168,22 @@ def _seam(read: Callable[[str], Sound | None], bars: list[Bar]) -> Seam | None:
   early = start - _stillest(pcm, start)
   start, end = start - early, end - early
   end = _in_phase(pcm, start, _in_step(pcm, start, end, BEAT_REACH_HOPS), fade)
-  last_beat = end - (end - start) // ((len(bars) - 3) * bars[1].clip.grid.beats_per_bar)
-  return Seam(bars, pcm, start, end, fade, has_beat, abs(_in_step(pcm, start, last_beat, 3 * BEAT_REACH_HOPS) - last_beat))
+  beat = (end - start) // ((len(bars) - 3) * bars[1].clip.grid.beats_per_bar)
+  return Seam(bars, pcm, start, end, fade, has_beat, _slip_samples(pcm, start, end, beat))
+
+
+def _slip_samples(pcm: Floats, start: int, end: int, beat: int) -> int:
+  """How far a loop's last beat differs from `beat`, by its sharpest attacks or by its strongest onsets, whichever is worse."""
+  tick = SAMPLE_RATE // TICK_RATE
+
+  def onset_after(sample: int) -> float:
+    first = max(0, sample - SAMPLE_RATE // 2)
+    strength = np.maximum(onsets(pcm[first : sample + SAMPLE_RATE // 2]).sum(axis=1), 0)
+    ticks = (sample - first) // tick + np.arange(-3, 10)
+    return first + tick * float(np.average(ticks, weights=strength.take(ticks, mode="clip") ** 4 + 1e-12)) - sample
+
+  by_attacks = _in_step(pcm, start, end - beat, 3 * BEAT_REACH_HOPS) - (end - beat)
+  return round(max(abs(by_attacks), abs(onset_after(end - beat) - onset_after(start))))
 
 
 def _cut(seam: Seam) -> Loop:
