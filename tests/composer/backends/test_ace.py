@@ -11,6 +11,7 @@ from tinygrad import Context
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.published import MINIATURE_FOLDER
+from ace_tiny.engine import auto_precision
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
@@ -146,3 +147,18 @@ def test_a_source_shorter_than_the_prefix_is_kept_and_continued(engine, ace):
   kept = len(source) // 1920 - 12
   assert (state.shape, len(pcm)) == ((500, 64), 476 * 1920) and kept > 0
   assert rel_rmse(state[:kept], case("vae_encode")["mean"][0, :kept]) < 1e-4
+
+
+def test_only_a_paced_run_takes_the_chosen_precision_and_it_is_chosen_once(monkeypatch):
+  answers, choice = ["int8-storage"], ModelChoice("miniature", kernels="tuned")
+  monkeypatch.setattr(auto_precision, "choose", lambda *_: answers.pop())
+  backend = AceBackend(own := Engine(locate(choice), choice))
+
+  def stop(engine):
+    raise InterruptedError
+
+  monkeypatch.setattr(Engine, "require_memory", stop)  # before anything is loaded
+  for paced, precision in (True, "int8-storage"), (False, own.ops.precision), (True, "int8-storage"):
+    with pytest.raises(InterruptedError):
+      backend.prepare(Hello(prompt=PROMPT, paced=paced), quiet)
+    assert backend.provenance()["precision"] == precision
