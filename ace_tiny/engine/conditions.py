@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from tinygrad import Tensor
 
 from ace_tiny.audio.transforms import timbre_excerpt
 from ace_tiny.checkpoint.checkpoint import Checkpoint
@@ -58,11 +59,14 @@ class EncoderStack:
     run = self._kept_graph if self.keep else ops.capture(Layer.__call__)  # A graph holds on to a layer and its scratch.
     for i in range(self.config.num_hidden_layers):
       layer = self._layer(i)
-      # Each result is copied, because the next sequence would overwrite it.
-      hidden = [ops.floats(run(layer, x, at).numpy()) for x, at in zip(hidden, positions, strict=True)]
+      hidden = [self._copied(run(layer, x, at)) for x, at in zip(hidden, positions, strict=True)]
 
     norm = RmsNorm(self.w / "norm", self.config)
     return [norm(h).realize().numpy()[: len(x)] for h, x in zip(hidden, sequences, strict=True)]
+
+  def _copied(self, x: Tensor) -> Tensor:
+    """A graph's result, safe from its next run. On a CPU, whose rows are not padded, a clone would compile for each length."""
+    return self.w.ops.floats(x.numpy()) if self.w.ops.device == "CPU" else x.clone().realize()
 
   def _layer(self, i: int) -> Layer:
     layer = self._kept.get(i) or Layer(self.w / "layers" / i, self.config, self.config.window(i), self.causal)
