@@ -50,6 +50,7 @@ class AceBackend(Backend):
     self._choice = engine.choice  # the user's own
     self._library = library or AdapterLibrary(engine.choice, None, engine.checkpoint.dit.shapes)
     self._paced_precision: Precision | None = None  # It is chosen once, since a loaded DiT would count against the free memory.
+    self._previewed: tuple[Compose, Floats] | None = None  # a request, and its latents
     self._use_engine(engine)
 
   def prepare(self, hello: Hello, progress: Progress) -> Floats:
@@ -129,7 +130,6 @@ class AceBackend(Backend):
   def _use_engine(self, engine: "Engine") -> None:
     self._engine = engine
     self._merged: tuple[str, float] | None = self._library.resolve(None, None)  # None in the middle of a switch
-    self._previewed: tuple[Compose, Floats] | None = None  # a request, and its latents
     self._conditions = CachedConditions(engine, GEOMETRY)
     self._warmed: set[tuple[int, int, bool]] = set()
 
