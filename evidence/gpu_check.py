@@ -210,4 +210,6 @@ def main(model: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
+  for stop in (signal.SIGTERM, signal.SIGHUP):  # Each step has a session of its own, which these would not reach.
+    signal.signal(stop, signal.default_int_handler)
   main(prog_name="tools/gpu-check")
