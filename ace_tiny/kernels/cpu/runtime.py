@@ -82,7 +82,7 @@ def native_isa() -> Isa:
 
 def _request_amx() -> bool:
   """Linux kills a process that uses AMX's registers without asking. An old kernel or a sandbox may refuse."""
-  return sys.platform == "linux" and ctypes.CDLL(None).syscall(SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0
+  return sys.platform == "linux" and not ctypes.CDLL(None).syscall(SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 @functools.cache

@@ -1,8 +1,5 @@
-"""tinygrad's CPU device: allocates and fills its buffers, compiles C kernels, and launches them on every core."""
+"""tinygrad's CPU device: fills its buffers, compiles C kernels, and launches them on every core."""
 
-import contextlib
-import mmap
-import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,37 +7,24 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Device, Tensor, UOp, dtypes, helpers
-from tinygrad.device import Buffer, BufferSpec, TinyELF
+from tinygrad import Device, Tensor, UOp, dtypes
+from tinygrad.device import Buffer, TinyELF
 from tinygrad.dtype import AddrSpace, _from_np_dtype
 from tinygrad.engine.jit import GraphRunner
 from tinygrad.renderer import Estimates
-from tinygrad.runtime.ops_cpu import CPUAllocator, CPUProgram
-from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
+from tinygrad.runtime.ops_cpu import CPUProgram
 from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
 
+from ace_tiny.kernels.internals.cpu_memory import HUGE_PAGE_BYTES
 from ace_tiny.kernels.internals.devices import cpu_threads
 from ace_tiny.kernels.internals.graphs import in_a_buffer
 
-HUGE_PAGE_BYTES = 2 << 20
 MAX_ARGUMENTS = 20
 
 # Runs a C function once for each job: (its address, its arguments, the place of the job number among them, jobs).
 Launcher = Callable[[int, Sequence[int], int, int], None]
 
-_allocate_shared = CPUAllocator._alloc
 _serial_call = CPUProgram.__call__
-
-
-def allocate_on_cpu(self: CPUAllocator, size: int, options: BufferSpec) -> HCQBuffer:
-  """Private memory can have huge pages, which tinygrad's shared memory cannot. They halve the time to load a model."""
-  if options.external_ptr is not None or size < HUGE_PAGE_BYTES or sys.platform != "linux":
-    return _allocate_shared(self, size, options)
-  pages = mmap.mmap(-1, size, mmap.MAP_ANON | mmap.MAP_PRIVATE)
-  with contextlib.suppress(OSError):  # Not every kernel is built with them.
-    pages.madvise(mmap.MADV_HUGEPAGE)
-  address = helpers.mv_address(pages)
-  return HCQBuffer(address, size, meta=pages, view=MMIOInterface(address, size, fmt="B"), owner=self.dev)
 
 
 def cpu_tensor(array: NDArray[Any]) -> Tensor:

@@ -17,7 +17,7 @@ from tinygrad.runtime.support.compiler_cuda import PTXCompiler
 from tinygrad.runtime.support.memory import TLSFAllocator
 from tinygrad.uop.ops import Ops
 
-from ace_tiny.kernels.internals.cpu import allocate_on_cpu
+from ace_tiny.kernels.internals.cpu_memory import allocate_on_cpu
 from ace_tiny.system.cache import read_entry, write_entry
 
 Value = TypeVar("Value")

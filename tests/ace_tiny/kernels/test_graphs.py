@@ -27,6 +27,18 @@ def test_nested_tensors_and_numbers_are_not_frozen(ops):
     assert scaled(Holder({"x": [ops.floats(np.array([value]))]}), factor).tolist() == [value * factor]
 
 
+def test_graphs_share_their_scratch_and_keep_their_results(ops):
+  def through_scratch(x, added):
+    return (x + added).contiguous().reshape(4, -1).max(1).contiguous() * 2
+
+  captured, x = ops.capture(through_scratch), ops.floats(np.ones(1 << 20))
+  results = [captured(x, 1.0)]
+  held_bytes = internals.allocated_bytes()
+  results += [captured(x, 2.0), captured(x, 3.0)]
+  assert [result.tolist()[0] for result in results] == [4, 6, 8]
+  assert internals.allocated_bytes() - held_bytes < x.nbytes() / 10
+
+
 def test_a_result_that_is_read_through_views_keeps_its_memory(ops):
   def run(x, rows):
     doubled = (2 * rows).realize()
