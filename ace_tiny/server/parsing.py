@@ -5,7 +5,6 @@ weights is refused here, and never queued.
 """
 
 import asyncio
-import contextlib
 import difflib
 import threading
 from collections.abc import Awaitable, Callable
@@ -22,7 +21,7 @@ from ace_tiny import __version__
 from ace_tiny.audio.files import MAX_SECONDS, AudioReader
 from ace_tiny.audio.latent_files import read_latents
 from ace_tiny.checkpoint import published
-from ace_tiny.checkpoint.adapters import chosen_adapter, weights_file
+from ace_tiny.checkpoint.adapters import adapters_in, chosen_adapter
 from ace_tiny.checkpoint.locate import is_on_disk, locate, locate_planner, names
 from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind, split_name
 from ace_tiny.errors import BadInput
@@ -74,11 +73,7 @@ class ModelRegistry:
 
   def adapters(self) -> list[str]:
     """The adapters' names. The folder is read afresh, so that one just trained can be used at once."""
-    found = []
-    for path in sorted(Path(self.settings.adapters).glob("[!.]*")):
-      with contextlib.suppress(BadInput, OSError):
-        found += [path.name] if weights_file(path).suffix == ".safetensors" else []
-    return found
+    return [path.name for path in adapters_in(Path(self.settings.adapters))]
 
   def require_names(self, request: Request) -> None:
     """Refuse unknown names, and paths. On the command line an adapter may be a path, but here nothing may."""

@@ -45,9 +45,8 @@ class MidiMap:
     """Without a table of their own, the notes from middle C choose the states, and the modulation wheel is the intensity."""
     timing: Fields = {"at": table.at} if table.at else {}
     entries = {name: {"state": name} | timing for name in states}
-    actions: dict[str, str | Fields] = dict(entries)
-    for name, action in [*((name, name) for name in FADERS), *((name, {"event": name} | timing) for name in stingers)]:
-      actions.setdefault(name, action)
+    actions: dict[str, str | Fields] = {name: {"event": name} | timing for name in stingers}
+    actions |= {name: name for name in FADERS} | entries
 
     def resolved(kind: str, written: dict[str, str | float]) -> dict[int, str | Fields]:
       mapped: dict[int, str | Fields] = {}

@@ -98,7 +98,7 @@ def main(choice: ModelChoice) -> tuple[str, Report]:
       speedup = simulated_s(times[1][stage], [1.0]) / seconds
       shares = {"efficiency": speedup / sum(speeds), "serial_share": stage_times.serial_s / seconds}
       rows.append({"name": f"{stage} on {name}", "seconds": seconds, "speedup": speedup, **shares})
-  passed = all(row["efficiency"] >= MIN_EFFICIENCY for row in rows)  # type: ignore[operator]
+  passed = all(row["efficiency"] >= MIN_EFFICIENCY for row in rows)
   return f"scaling {provenance['precision']}", {"passed": passed, "simulated": True, "provenance": provenance, "rows": rows}
 
 
