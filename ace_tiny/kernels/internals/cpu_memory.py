@@ -51,10 +51,15 @@ class SharedScratch:
 _users: weakref.WeakKeyDictionary[Buffer, SharedScratch] = weakref.WeakKeyDictionary()  # It lives as long as any of them.
 
 
-def share_scratch(arena: Buffer) -> None:
-  """Allocate a graph's scratch buffer in the shared area. Graphs run one at a time, and keep nothing there between runs."""
-  if arena.device != "CPU" or arena.nbytes > SHARED_BYTES:
-    return
-  scratch = _users[arena] = next(iter(_users.values()), None) or SharedScratch()
-  scratch.count(max(scratch.used_bytes, arena.nbytes))
-  arena.allocate(external_ptr=helpers.mv_address(scratch.pages))
+def share_scratch(*arenas: Buffer) -> None:
+  """Allocate all of a graph's scratch buffers in the shared area. Graphs run one at a time, and keep nothing there between runs.
+
+  tinygrad gives what a graph copies a buffer of its own, which is in use together with the other, so they lie side by side.
+  """
+  offset = 0
+  for arena in arenas:
+    if arena.device == "CPU" and offset + arena.nbytes <= SHARED_BYTES:
+      scratch = _users[arena] = next(iter(_users.values()), None) or SharedScratch()
+      arena.allocate(external_ptr=helpers.mv_address(scratch.pages) + offset)
+      offset += arena.nbytes
+      scratch.count(max(scratch.used_bytes, offset))
