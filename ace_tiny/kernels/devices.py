@@ -70,6 +70,8 @@ def open_device() -> str:
       _smoke_test(name)
     except Exception as error:  # Each back end fails in its own way.
       causes = error.exceptions if isinstance(error, ExceptionGroup) else [error]
+      if isinstance(causes[-1], usb_cards.DeviceLost):  # It was there a moment ago, so a new process may have it again.
+        raise causes[-1] from None
       explained = isinstance(causes[-1], Failure)
       fault = str(causes[-1]) if explained else " ".join(f"{name}: {'; '.join(map(str, causes))}".split())
       if is_present:

@@ -1,4 +1,4 @@
-"""Finds graphics cards on USB and says who holds them, from Linux's sysfs alone. Nothing here opens a device."""
+"""Finds graphics cards on USB and says who holds them, from Linux's sysfs and procfs alone. Nothing here opens a device."""
 
 import contextlib
 import os
@@ -68,6 +68,13 @@ def find_cards() -> list[UsbCard]:
         driver = next((link.readlink().name for link in folder.glob("*:*.0/driver")), None)
         cards.append(UsbCard(int(_read(folder, "busnum")), int(_read(folder, "devnum")), float(_read(folder, "speed")), driver))
   return cards
+
+
+def has_card_open(pid: int) -> bool:
+  """Whether a worker has a card open. It opens nothing else on USB."""
+  with contextlib.suppress(OSError):  # It may close a file, or end, meanwhile.
+    return any(link.readlink().is_relative_to(NODES) for link in Path(f"/proc/{pid}/fd").iterdir())
+  return False
 
 
 def is_usb(target: str) -> bool:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import msgspec
 
 from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system import usb_cards
 from ace_tiny.system.child_process import ProcessSupervisor
 from ace_tiny.system.clock import awake_s
-from ace_tiny.system.usb_cards import is_usb
 from composer import events
 from composer.backends.base import BackendSpec
 from composer.protocol.sockets import CurveKey, Peer
@@ -57,6 +57,8 @@ class WorkerSupervisor:
     self.link: Peer | None = None
     self._request: Compose | None = None
     self._first_ready: Ready | None = None
+    # The USB card that a worker has used, as DEV spells it. While it is away a new worker must fail, and not settle on the CPU.
+    self._card: str | None = None
     self._ready = self._ever_heard = False
     self._delivered: list[Delivered] = []
     self._began_s = self._pinged_s = awake_s()
@@ -83,6 +85,7 @@ class WorkerSupervisor:
     """Do what is due, and return what the worker has delivered, and its loss.
 
     A first worker that cannot start ends the run, unless banked music already `has_listener`: a card may get its power late.
+    A card that has been open is awaited either way.
     """
     if self.link is None:
       if self._process.may_start:
@@ -96,9 +99,13 @@ class WorkerSupervisor:
 
     code = self._process.child.exit_code if self._process.child else None
     if self.link and code is not None:
+      if code == LOST:
+        self._keep_to_card()
       died = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
       self._lose({HUNG: "hung", LOST: "lost its device"}.get(code, died), hung=code == HUNG)
     elif self.link and awake_s() - self._pinged_s >= PING_EVERY_S:
+      if self._first_ready is None and self._process.child and usb_cards.has_card_open(self._process.child.pid):
+        self._keep_to_card()
       self._ping(self.link)
     return self._delivered
 
@@ -112,15 +119,15 @@ class WorkerSupervisor:
     if isinstance(backend := self._worker, BackendSpec):
       if self._hangs >= MAX_HANGS_WITH_GRAPHS:
         backend = msgspec.structs.replace(backend, choice=msgspec.structs.replace(backend.choice, graphs=False))
-      child = self._process.start(WorkerSpec(self._endpoint.address, backend, self._deadlines), self._same_card())
+      env = {"DEV": self._card} if self._card else {}
+      child = self._process.start(WorkerSpec(self._endpoint.address, backend, self._deadlines), env)
       self._log.add(events.WorkerStarted(child.pid, backend.choice.graphs))
     self.link = Peer(self._endpoint.address, FromWorker, self._endpoint.key, self._identity)
     self.link.send(self._hello)
 
-  def _same_card(self) -> dict[str, str]:
-    """The environment that makes a new worker fail while the USB card is away. It would else settle on the CPU for good."""
-    device = self._first_ready.provenance.get("device", "") if self._first_ready else ""
-    return {"DEV": device} if is_usb(device) else {}
+  def _keep_to_card(self) -> None:
+    """For a worker that is on a USB card, and may not live to name it in its Ready."""
+    self._card = self._card or os.environ.get("DEV") or usb_cards.TARGET
 
   @property
   def _awaiting(self) -> int | None:
@@ -152,7 +159,7 @@ class WorkerSupervisor:
       case Heartbeat(awaiting, lost=True) if awaiting == self._awaiting:
         self._lose("has restarted, or its link dropped")
       case Refused(text, bad_input):
-        if self._first_ready is None and (bad_input or not has_listener):
+        if self._first_ready is None and (bad_input or not (has_listener or self._card)):
           raise BadInput(text) if bad_input else Failure(text)
         self._lose(f"refused a request ({text})")
       case Ready() if not self._ready:
@@ -170,6 +177,8 @@ class WorkerSupervisor:
     if ready.geometry != first.geometry or not same_model(ready.provenance, first.provenance):
       raise Failure("The worker came back with another model, which cannot go on from this music. Start `play` again.")
     self._ready = True
+    device = ready.provenance.get("device", "")
+    self._card = device if usb_cards.is_usb(device) else None
     # The next worker must not keep the music waiting for a planner whose answer is known.
     self._hello = msgspec.structs.replace(self._hello, prompt=ready.planned or self._hello.prompt, planner_seed=None)
     self._log.add(events.WorkerReady(geometry=ready.geometry, provenance=ready.provenance, after_s=awake_s() - self._began_s))

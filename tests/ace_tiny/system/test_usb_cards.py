@@ -1,9 +1,12 @@
 """Finding a USB card in a tree that is laid out as Linux's sysfs."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from ace_tiny.system import usb_cards
-from ace_tiny.system.usb_cards import UsbCard, find_cards, is_usb
+from ace_tiny.system.usb_cards import UsbCard, find_cards, has_card_open, is_usb
 
 
 @pytest.fixture
@@ -51,6 +54,16 @@ def test_each_obstacle_has_its_cure(sysfs, plugged, then, told, even_if_named):
   (card,) = find_cards()
   assert told in card.obstacle(named=False)
   assert bool(card.obstacle(named=True)) == even_if_named
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="Only Linux has procfs.")
+def test_a_process_has_a_card_open_even_once_it_is_unplugged(sysfs):
+  plug_in(sysfs)
+  assert not has_card_open(os.getpid())
+  with (node := find_cards()[0].node).open():
+    assert has_card_open(os.getpid())
+    node.unlink()
+    assert has_card_open(os.getpid())
 
 
 def test_targets_on_usb():

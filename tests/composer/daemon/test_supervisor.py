@@ -2,14 +2,16 @@
 
 import contextlib
 import time
+from unittest import mock
 
 import psutil
 import pytest
 
 from ace_tiny.errors import Failure
+from ace_tiny.system import child_process, usb_cards
 from composer import events
 from composer.backends.base import BackendSpec
-from composer.daemon.supervisor import WorkerSupervisor
+from composer.daemon import supervisor
 from composer.protocol.worker import Ready
 from composer.worker.service import Deadlines, StageTimer
 from evidence.soak.faulty_backend import with_faults
@@ -40,22 +42,29 @@ def test_the_card_is_awaited_with_growing_pauses_and_only_hangs_cost_the_graphs(
     assert started_s - lost_s > 0.9 * pause_s
 
 
+def devices_until_ready(worker, runtime, has_listener=False):
+  """The DEV of each worker that is started."""
+  log, hello = events.EventLog(time.monotonic, []), run_config().hello(paced=True)
+  workers = supervisor.WorkerSupervisor(worker, f"ipc://{runtime}/w", hello, log, Deadlines(first_back_off_s=0))
+  with contextlib.closing(workers), mock.patch.object(child_process, "ChildProcess", wraps=child_process.ChildProcess) as start:
+    while not any(isinstance(message, Ready) for message in workers.poll(has_listener=has_listener)):
+      time.sleep(0.01)
+  return [call.kwargs["env"].get("DEV") for call in start.call_args_list]
+
+
 def test_a_card_that_is_absent_at_the_start_is_awaited_only_while_there_is_music(runtime, tmp_path):
-  worker, hello = faulty({0: ["absent"] * 2}, tmp_path), run_config().hello(paced=True)
-
-  def delivered_until_ready(has_listener):
-    log, delivered = events.EventLog(time.monotonic, []), []
-    with contextlib.closing(
-      WorkerSupervisor(worker, f"ipc://{runtime}/w", hello, log, Deadlines(first_back_off_s=0))
-    ) as supervisor:
-      while not (delivered and isinstance(delivered[-1], Ready)):
-        delivered += supervisor.poll(has_listener=has_listener)
-        time.sleep(0.01)
-    return list(map(type, delivered))
-
+  worker = faulty({0: ["absent"] * 2}, tmp_path)
   with pytest.raises(Failure, match="No card is connected"):
-    delivered_until_ready(has_listener=False)
-  assert delivered_until_ready(has_listener=True) == [events.WorkerLost, Ready]
+    devices_until_ready(worker, runtime)
+  assert devices_until_ready(worker, runtime, has_listener=True) == [None, None]
+
+
+@pytest.mark.parametrize(("faults", "seen_open"), [(["unplug", "absent"], False), (["crash"], True)])
+def test_a_card_that_fails_in_the_first_warm_up_is_not_left_for_the_cpu(runtime, tmp_path, monkeypatch, faults, seen_open):
+  monkeypatch.delenv("DEV", raising=False)
+  monkeypatch.setattr(supervisor, "PING_EVERY_S", 0.05)
+  monkeypatch.setattr(usb_cards, "has_card_open", lambda pid: seen_open)
+  assert devices_until_ready(faulty({0: faults}, tmp_path), runtime) == [None] + ["USB+AMD"] * len(faults)
 
 
 def test_a_cold_start_of_many_minutes_is_no_hang():

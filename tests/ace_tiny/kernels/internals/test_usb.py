@@ -16,7 +16,7 @@ from ace_tiny.kernels import devices, internals
 from ace_tiny.kernels.internals import usb
 from ace_tiny.kernels.internals.usb_link import Bridge
 from ace_tiny.system import usb_cards
-from ace_tiny.system.usb_cards import DeviceHung
+from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 from tests.ace_tiny.kernels.internals.usb_rig import Handle
 from tests.ace_tiny.system.test_usb_cards import plug_in, sysfs  # noqa: F401
 
@@ -60,6 +60,17 @@ def test_a_free_card_is_tried_unasked_and_switched_off_if_it_does_not_start(patc
   assert os.umask(umask) == 0o027
   assert device == "CPU" and "did not start (BL not ready)" in warning
   assert [handle.switched for handle in patched] == [[0]]
+
+
+def test_a_card_that_drops_as_it_boots_is_lost_and_not_passed_over(patched, sysfs, monkeypatch):  # noqa: F811
+  def unplug(pci):
+    patched[-1].error = RuntimeError("No such device")
+    pci.usb.pcie_mem_read(0, 4)
+
+  plug_in(sysfs)
+  monkeypatch.setattr(ops_amd, "AMDev", unplug)
+  with pytest.raises(DeviceLost, match="No such device"):
+    search()
 
 
 @pytest.mark.parametrize(("driver", "told"), [("usbfs", "Another process"), ("uas", "export DEV=USB+AMD")])
