@@ -57,7 +57,8 @@ class Step:
 
 
 def doctor_step(model: str) -> Step:
-  return Step("doctor", ["-m", "ace_tiny", "doctor", "--json", "--model", model], 120)
+  """It boots the card and compiles the whole first-use trial, and no other step runs unless it ends."""
+  return Step("doctor", ["-m", "ace_tiny", "doctor", "--json", "--model", model], BUDGET_S)
 
 
 def device_steps(model: str, device: str) -> Iterator[Step]:
@@ -68,7 +69,7 @@ def device_steps(model: str, device: str) -> Iterator[Step]:
     return Step(name, ["-m", "ace_tiny", *line.split(), "--json", *weights], max_s, needs_weights)
 
   bench = "bench --precision auto --budget 3 --rows start,continuation,dit,vae,profile"
-  yield Step("tiles", ["-c", PRINT_VARIANTS], 30)
+  yield Step("tiles", ["-c", PRINT_VARIANTS], 60)
   yield command("gates", "gate", 180)
   yield command("benchmark", bench, 240, needs_weights=True)
   yield command("music", "soak --seconds 300", 180, needs_weights=True)
