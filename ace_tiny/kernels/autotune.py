@@ -25,7 +25,7 @@ from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.system import machine
 from ace_tiny.system.cache import cached, write_entry
 from ace_tiny.system.files import cache_folder
-from ace_tiny.system.usb_cards import DeviceLost
+from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +54,17 @@ def verdict(tuned: Kernels) -> str:
 
 
 def _fastest_variants(tuned: Kernels, path: Path) -> dict[str, str]:
-  """If one of them kills the process, later runs keep to the default, which has passed."""
+  """If one of them kills the process, or breaks or hangs the device, later runs keep to the default, which has passed."""
 
   def timed() -> bytes:
-    with _blamed_if_killed(path):
-      variants = tuned.time_variants()
+    try:
+      with _blamed_if_killed(path):
+        variants = tuned.time_variants()
+    except Exception as error:  # After a kernel's fault a driver refuses all further work, so this process may yet fail.
+      if isinstance(error, DeviceLost) and not isinstance(error, DeviceHung):
+        raise
+      log.warning("The kernels keep their default tiles, because timing the others failed (%.200r).", error)
+      return KILLED.encode()
     internals.release_spare_buffers()
     if variants:
       log.info("The fastest variants on this %s, which are kept in %s: %s", tuned.device, path, variants)
@@ -97,8 +103,10 @@ def _compare(tuned: Kernels) -> str:
   want, plain_s = _measure(Kernels(tuned.precision, tuned.graphs))
   try:
     got, tuned_s = _measure(tuned)
-  except DeviceLost:  # The link's fault says nothing about the kernels, and nothing more can run.
-    raise
+  except DeviceLost as error:  # A link that drops says nothing about the kernels, and a hang may be the graphs' doing.
+    if tuned.graphs or not isinstance(error, DeviceHung):
+      raise
+    return "they hung the card, even without graphs"
   except Exception as error:  # Whatever a compiler or driver raises, the plain path still works.
     return f"they failed to run ({error!r:.200})"
   error_rms = float(np.linalg.norm(got - want) / np.linalg.norm(want))

@@ -196,7 +196,7 @@ def variant_tiling(core: TensorCore, shape: MatmulShape, shared_bytes: int, vari
 
 def fused_tilings(core: TensorCore, first: MatmulShape, second: MatmulShape, shared_bytes: int) -> tuple[Tiling, Tiling] | None:
   """For two matmuls in one kernel, where a block holds whole rows of the first's result. None if it cannot."""
-  if not first.narrows or first.outputs != second.outputs:
+  if not first.narrows or first.outputs != second.outputs or second.halo or second.padding:
     return None
   panels = padded_outputs(core, first.outputs) // PANEL
   pairs = {}

@@ -52,7 +52,7 @@ def fastest_variants(ops: Kernels, sizes: Mlp = DIT_MLP) -> dict[str, str]:
     graph = _captured(ops, run, {size: name})
     try:
       error = float(((graph() - want).square().sum() / want.square().sum()).sqrt().item())
-    except DeviceLost:  # The link's fault says nothing about the kernels, and nothing more can run.
+    except DeviceLost:  # Nothing more can run.
       raise
     except Exception as fault:  # Whatever a compiler or driver raises, the default tiling still works.
       log.warning("The matmul's %s variant is not used, because it failed to run (%.200r).", name, fault)

@@ -1,9 +1,11 @@
 """Tuned kernels are used only if they are right, faster, and have not killed a process."""
 
+import contextlib
 import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -12,7 +14,7 @@ from ace_tiny.kernels import autotune, devices
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.devices import open_device, open_kernels
 from ace_tiny.system.cache import read_entry, write_entry
-from ace_tiny.system.usb_cards import DeviceLost
+from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
 
 @pytest.fixture(autouse=True)
@@ -51,17 +53,27 @@ def test_variants_are_timed_once_and_one_that_kills_costs_only_the_choice(monkey
   assert (ops.name, ops.variants) == ("tuned", {})
 
 
-def test_a_lost_link_is_no_verdict(monkeypatch):
-  def measure(ops):
-    if ops.name == "tuned":
-      raise DeviceLost("The cable is out.")
-    return 1, 1
-
-  monkeypatch.setattr(autotune, "_measure", measure)
-  with pytest.raises(DeviceLost):
-    open_kernels("fp32")
+@pytest.mark.parametrize(
+  ("error", "tried_again"),
+  [(DeviceLost("The cable is out."), True), (DeviceHung("It hung."), False), (RuntimeError("CUDA Error 700"), False)],
+)
+def test_variants_that_break_the_device_are_not_timed_at_every_start(monkeypatch, error, tried_again):
   monkeypatch.setattr(autotune, "_compare", lambda _: autotune.PASSED)
-  assert open_kernels("fp32").name == "tuned"
+  monkeypatch.setattr(CpuKernels, "time_variants", mock.Mock(side_effect=[error, {"small": "tall"}]))
+  with contextlib.suppress(type(error)):
+    open_kernels("fp32")
+  assert bool(open_kernels("fp32").variants) == tried_again
+
+
+@pytest.mark.parametrize(
+  ("error", "graphs", "chosen"), [(DeviceLost, False, "tuned"), (DeviceHung, True, "tuned"), (DeviceHung, False, "plain")]
+)
+def test_a_lost_card_is_a_verdict_only_if_it_hung_without_graphs(monkeypatch, error, graphs, chosen):
+  monkeypatch.setattr(autotune, "_measure", mock.Mock(side_effect=[(1, 1), error("The card is gone.")]))
+  with pytest.raises(error) if chosen == "tuned" else contextlib.nullcontext():
+    open_kernels("fp32", graphs=graphs)
+  monkeypatch.setattr(autotune, "_compare", lambda _: autotune.PASSED)
+  assert open_kernels("fp32").name == chosen
 
 
 @pytest.mark.parametrize(("stop", "blamed"), [(signal.SIGKILL, True), (signal.SIGTERM, False)])

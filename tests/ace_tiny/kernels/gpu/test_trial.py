@@ -2,6 +2,7 @@
 
 import pytest
 
+from ace_tiny.kernels import internals
 from ace_tiny.kernels.gpu import trial
 from ace_tiny.kernels.gpu.kernels import GpuKernels
 from ace_tiny.kernels.gpu.tiling import VARIANTS
@@ -56,3 +57,14 @@ def test_a_variant_that_is_wrong_or_fails_is_not_timed(monkeypatch, caplog):
   assert {name for size, name in timed if size != "large"} == {"", "light"}
   assert "tall variant is not used, because it differs" in caplog.text
   assert "split variant is not used, because it failed" in caplog.text
+
+
+def test_what_is_timed_runs_the_variant_in_both_its_matmuls():
+  with emulating("gfx1200"):
+    ops = GpuKernels("fp16", graphs=False)
+    run = trial._mlp(ops, trial.Mlp(rows=128, width=128, hidden=128, layers=1))
+    with internals.watch_launches(execute=False) as submissions:
+      for variants in {}, {"small": "tall"}:
+        trial._captured(ops, run, variants)()
+  matmuls = [kernel.source for kernels in submissions for kernel in kernels if kernel.tensor_cores]
+  assert len(matmuls) == len(set(matmuls)) == 4
