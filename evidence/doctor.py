@@ -146,8 +146,10 @@ class Doctor:
     sampling = default_sampling(dit, self.choice.dit, repaint=True)
 
     rtfs: dict[Precision, float] = {}
-    for precision in candidates(self._ops) if self.choice.precision == "auto" else [self._ops.precision]:
-      rtfs[precision] = predicted_rtf(self._ops.at(precision), dit, vae, sampling, SECTION, fresh=True)
+    is_int8 = bool(self._checkpoint and self._checkpoint.dit.is_int8)
+    for precision in candidates(self._ops, is_int8) if self.choice.precision == "auto" else [self._ops.precision]:
+      ops = open_kernels(precision, self.choice.kernels, self.choice.graphs)  # Each precision is autotuned apart.
+      rtfs[precision] = predicted_rtf(ops, dit, vae, sampling, SECTION, fresh=True)
       if rtfs[precision] <= MAX_RTF:
         break
     chosen = best(list(rtfs), rtfs.__getitem__, lambda _: True)

@@ -5,13 +5,14 @@ Only precisions that pass a trial against FP32 on the user's own checkpoint are 
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
-from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
+from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.codec import FINE_FRAMES
 from ace_tiny.engine.dit_input import build_input
@@ -26,7 +27,6 @@ from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt
 from ace_tiny.sampling.noise import philox_noise
-from ace_tiny.sampling.sampler import Sampling
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
 
@@ -36,8 +36,11 @@ MAX_RTF = 0.8  # What is left is for retries, new captions and other programs.
 
 PROMPT = Prompt("warm synthwave with a steady beat, bass and a bright lead", bpm=110)  # Not the one that calibrates INT8.
 FRAMES = 200
+MAX_STEPS = 8
 SEED = 0x7E57
 CACHED_TRIALS = 64
+
+Result = TypeVar("Result")
 
 
 class TrialOutputs(NamedTuple):
@@ -51,43 +54,77 @@ class TrialOutputs(NamedTuple):
 STAGES: tuple[Stage, ...] = ("dit", "dit", "vae")  # whose tolerances the outputs have
 
 
-def candidates(ops: Kernels) -> list[Precision]:
-  """The precisions that these kernels have instructions for, from the most exact. Only a CPU's tuned kernels give a choice."""
+def candidates(ops: Kernels, is_int8: bool = False) -> list[Precision]:
+  """The precisions that these kernels have instructions for, from the most exact. Only a CPU's tuned kernels give a choice.
+
+  The first multiplies in FP32. An INT8 file's weights then stay as small as they are stored.
+  """
   if not isinstance(ops, CpuKernels):
     return [ops.precision]
   isa = ops.isa
-  has: dict[Precision, bool] = {"fp32": True, "int16": isa.int16_dot, "bf16": isa.bf16_dot, "int8": isa.int8_dot or isa.int16_dot}
-  return [precision for precision in has if has[precision]]
+  has: dict[Precision, bool] = {"int16": isa.int16_dot, "bf16": isa.bf16_dot, "int8": isa.int8_dot or isa.int16_dot}
+  return ["int8-storage" if is_int8 else "fp32", *(precision for precision in has if has[precision])]
 
 
 def best(precisions: Sequence[Precision], rtf: Callable[[Precision], float], passes: Callable[[Precision], bool]) -> Precision:
-  """The first that keeps up and passes, or else the fastest that passes. Both are slow to find out, so it asks only as needed."""
+  """The first that keeps up and passes, or else the fastest that passes, or else "auto".
+
+  Both are slow to find out, so it asks only as needed.
+  """
   for precision in precisions:
     if rtf(precision) <= MAX_RTF and passes(precision):
       return precision
-  return next(filter(passes, sorted(precisions, key=rtf)))
+  return next(filter(passes, sorted(precisions, key=rtf)), "auto")
 
 
-def choose(checkpoint: Checkpoint, choice: ModelChoice, workload: Workload, progress: Callable[[], None]) -> Precision:
-  """The precision for a paced run. What the user named stands, and so does "auto" where there is nothing to choose from."""
-  default = Engine(checkpoint, choice)
-  precisions = candidates(default.ops)
-  if choice.precision != "auto" or len(precisions) == 1:
+def choose(
+  checkpoint: Checkpoint,
+  choice: ModelChoice,
+  workload: Workload,
+  progress: Callable[[], None],
+  adaptable: frozenset[str] = frozenset(),
+) -> Precision:
+  """The precision for a paced run. What the user named stands, and so does "auto" where there is nothing to choose from.
+
+  `adaptable` is as for `Engine`.
+  """
+  if choice.precision != "auto":
     return choice.precision
-  if checkpoint.dit.is_int8:  # The same arithmetic as FP32, on weights that stay as small as their file.
-    precisions[0] = "int8-storage"
+  default = Engine(checkpoint, choice)
+  precisions = candidates(default.ops, checkpoint.dit.is_int8)
+  if len(precisions) == 1:
+    return "auto"
 
   @functools.cache
   def rtf(precision: Precision) -> float:
     progress()
     ops = open_kernels(precision, choice.kernels, choice.graphs)
+    if not isinstance(ops, CpuKernels):  # They failed autotuning at this precision.
+      return math.inf
     return predicted_rtf(ops, checkpoint.dit.config, checkpoint.vae.config, default.sampling(repaint=True), workload)
 
-  trial = Trial(checkpoint, choice, precisions[0], progress)
-  free_bytes = memory.free_bytes() or 0
-  fitting = [p for p in precisions[1:] if resident_bytes(checkpoint, default.ops.at(p)) <= free_bytes]
-  chosen = best([precisions[0], *fitting], rtf, trial.passes)
-  log.info("%s", _explanation(chosen, rtf(chosen), trial.faults))
+  faults: dict[Precision, str] = {}  # Why each precision that was considered is refused; empty for one that is not.
+
+  @functools.cache
+  def fits(precision: Precision) -> bool:
+    try:
+      Engine(checkpoint, msgspec.structs.replace(choice, precision=precision), adaptable).require_memory()
+    except Failure:
+      faults[precision] = "there is too little memory"
+    return precision not in faults
+
+  if precisions[0] == "fp32" and not fits("fp32"):  # The same arithmetic, on weights of half the size.
+    precisions[0] = "fp16"
+  trial = Trial(default, precisions[0], progress)
+
+  def passes(precision: Precision) -> bool:
+    if fits(precision) and precision not in faults:
+      faults[precision] = trial.fault(precision)
+    return not faults[precision]
+
+  chosen = best(precisions, rtf, passes)
+  if chosen != "auto":  # Or else the model does not fit, which loading it will say.
+    log.info("%s", _explanation(chosen, rtf(chosen), faults))
   return chosen
 
 
@@ -98,30 +135,31 @@ def _explanation(chosen: Precision, rtf: float, faults: Mapping[Precision, str])
 
 
 class Trial:
-  """Composes a few seconds at the reference precision and at others, one model in memory at a time. Verdicts are cached."""
+  """Composes a few seconds at the reference precision and at others, one network in memory at a time. Verdicts are cached."""
 
-  def __init__(self, checkpoint: Checkpoint, choice: ModelChoice, reference: Precision, progress: Callable[[], None]):
-    self._checkpoint = checkpoint
-    self._choice = choice
+  def __init__(self, engine: Engine, reference: Precision, progress: Callable[[], None]):
+    """`engine` names the model, and is not loaded."""
+    self._checkpoint = engine.checkpoint
+    self._choice = engine.choice
+    self._provenance = engine.provenance()
     self._reference = reference
     self._progress = progress
     self._cache = FileCache("trials", CACHED_TRIALS)
-    self.faults: dict[Precision, str] = {}  # Why each precision that was tried failed; empty for one that passed.
+    sampling = engine.sampling(repaint=True)  # Guidance multiplies the error.
+    self._sampling = msgspec.structs.replace(sampling, steps=min(sampling.steps, MAX_STEPS))
 
-  def passes(self, precision: Precision) -> bool:
-    if precision != self._reference and precision not in self.faults:
-      self.faults[precision] = self._fault(precision)
-    return not self.faults.get(precision)
-
-  def _fault(self, precision: Precision) -> str:
-    key = self._engine(precision).provenance(), self._choice.adapter_scale, autotune.version()
+  def fault(self, precision: Precision) -> str:
+    """Why the precision fails, or nothing if it passes."""
+    if precision == self._reference:
+      return ""
+    key = precision, self._provenance, self._choice.adapter_scale, self._sampling, autotune.version()
     if (verdict := self._cache.find(key)) is not None:
       return verdict.decode()
 
     log.info("Trying %s against FP32 on these weights, once.", precision)
     try:
       want = self._want
-      got = self._run(precision, want.latents)
+      got = TrialOutputs(*self._compose(precision), self._decode(precision, want.latents))
     except Failure as error:  # As when memory is short, which may pass, so it is not cached.
       return f"its trial could not run ({str(error).rstrip('.')})"
     fault = ""
@@ -131,28 +169,31 @@ class Trial:
     self._cache.keep(key, fault.encode())
     return fault
 
-  def _engine(self, precision: Precision) -> Engine:
-    return Engine(self._checkpoint, msgspec.structs.replace(self._choice, precision=precision))
+  def _run(self, precision: Precision, work: Callable[[Engine], Result]) -> Result:
+    """Work with an engine whose memory is then given back."""
+    self._progress()
+    try:
+      return work(Engine(self._checkpoint, msgspec.structs.replace(self._choice, precision=precision)))
+    finally:
+      memory.collect_garbage()
 
   @functools.cached_property
   def _condition(self) -> Floats:
-    condition = self._engine(self._reference).condition(PROMPT, "text2music", FRAMES / FRAME_RATE)
-    memory.collect_garbage()
-    return condition
+    return self._run(self._reference, lambda engine: engine.condition(PROMPT, "text2music", FRAMES / FRAME_RATE))
 
   @functools.cached_property
   def _want(self) -> TrialOutputs:
-    return self._run(self._reference, None)
+    velocity, latents = self._compose(self._reference)
+    return TrialOutputs(velocity, latents, self._decode("fp32", latents))  # The decoder of "int8-storage" has only 16 bits.
 
-  def _run(self, precision: Precision, to_decode: Floats | None) -> TrialOutputs:
+  def _compose(self, precision: Precision) -> tuple[Floats, Floats]:
     inputs, noise = build_input(self._checkpoint.silence, self._condition, FRAMES), philox_noise(SEED, FRAMES)
-    self._progress()
-    engine = self._engine(precision)
-    try:
+
+    def compose(engine: Engine) -> tuple[Floats, Floats]:
       velocity = engine.denoiser.velocity(noise, inputs.context, inputs.condition, 1.0)
-      latents = engine.denoiser.sample(inputs, noise, Sampling(), on_step=lambda *_: self._progress())
-      pcm = np.concatenate(list(engine.decode((latents if to_decode is None else to_decode)[:FINE_FRAMES])))
-      return TrialOutputs(velocity, latents, pcm)
-    finally:
-      del engine
-      memory.collect_garbage()
+      return velocity, engine.denoiser.sample(inputs, noise, self._sampling, on_step=lambda *_: self._progress())
+
+    return self._run(precision, compose)
+
+  def _decode(self, precision: Precision, latents: Floats) -> Floats:
+    return self._run(precision, lambda engine: np.concatenate(list(engine.decode(latents[:FINE_FRAMES]))))

@@ -19,6 +19,7 @@ from ace_tiny.engine.codec import FINE_FRAMES, vae_kernels
 from ace_tiny.engine.denoiser import TOKENS_STEP
 from ace_tiny.kernels import autotune, memory
 from ace_tiny.kernels.cpu import fft
+from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.quantization import BFLOAT16, Array
 from ace_tiny.models.ace.dit import Dit
@@ -94,7 +95,7 @@ def _decode_s(ops: Kernels, config: VaeConfig) -> float:
   rows, multiplies = 1, {}
   for name, shape in shapes.items():  # in the order in which they run
     if name.startswith("decoder.") and name.endswith("weight_v"):
-      by_fft = shape[2] == fft.TAPS and ops.device == "CPU"
+      by_fft = isinstance(ops, CpuKernels) and fft.is_faster_by_fft(shape[0], shape[2], shape[1], ops.isa.lanes)
       multiplies[name] = rows * math.prod(shape[:2]) * (fft.PRODUCTS / fft.HOP if by_fft else shape[2])
       rows *= shape[2] // 2 if "conv_t1" in name else 1
   share = sum(count for name, count in multiplies.items() if name.startswith(prefix)) / sum(multiplies.values())

@@ -2,13 +2,17 @@
 
 import dataclasses
 import logging
+from types import SimpleNamespace
 
+import msgspec
+import numpy as np
 import pytest
 
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine import auto_precision, speed
 from ace_tiny.engine.auto_precision import Trial, best, candidates, choose
+from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.sampling.sampler import Sampling
@@ -40,6 +44,7 @@ def test_only_arithmetic_that_the_processor_has_is_considered():
   isa = dataclasses.replace(open_kernels("fp32", "tuned").isa, bf16_dot=False, int8_dot=False, int16_dot=False)
   assert candidates(CpuKernels(isa=isa)) == ["fp32"]
   assert candidates(CpuKernels(isa=dataclasses.replace(isa, int16_dot=True))) == ["fp32", "int16", "int8"]
+  assert candidates(CpuKernels(isa=dataclasses.replace(isa, bf16_dot=True)), is_int8=True) == ["int8-storage", "bf16"]
   assert candidates(open_kernels("fp32", "plain")) == ["fp32"]
 
 
@@ -50,7 +55,7 @@ def test_a_named_precision_stands():
 
 def test_a_checkpoint_that_fails_the_trial_never_gets_that_precision(monkeypatch, tmp_path, caplog):
   """Channels 10,000 times louder than the rest leave the others a few levels of INT16, and do not trouble BF16."""
-  monkeypatch.setattr(auto_precision, "candidates", lambda ops: ["fp32", "int16", "bf16"])
+  monkeypatch.setattr(auto_precision, "candidates", lambda *_: ["fp32", "int16", "bf16"])
   monkeypatch.setattr(auto_precision, "predicted_rtf", lambda ops, *_: 2.0 if ops.precision == "fp32" else 0.5)
   sound = locate(MINIATURE)
   assert choose(sound, MINIATURE, SECTION, lambda: None) == "int16"
@@ -62,6 +67,28 @@ def test_a_checkpoint_that_fails_the_trial_never_gets_that_precision(monkeypatch
 
   monkeypatch.setattr(Trial, "_run", pytest.fail)  # The verdicts are cached.
   assert choose(locate(choice), choice, SECTION, lambda: None) == "bf16"
+
+
+@pytest.mark.parametrize(("fitting", "chosen"), [(("fp16", "bf16"), "fp16"), ((), "auto")])
+def test_a_precision_that_does_not_fit_is_not_chosen(monkeypatch, fitting, chosen):
+  """Weights that are stored in FP32 may fit only in 16 bits, and FP16 then takes the place of FP32."""
+  monkeypatch.setattr(auto_precision, "open_kernels", lambda *_: open_kernels("fp32", "tuned"))
+  monkeypatch.setattr(auto_precision, "candidates", lambda *_: ["fp32", "bf16"])
+  monkeypatch.setattr(auto_precision, "predicted_rtf", lambda *_: 0.5)
+  monkeypatch.setattr("ace_tiny.engine.engine.resident_bytes", lambda _, ops: 0 if ops.precision in fitting else 1 << 60)
+  assert choose(locate(MINIATURE), MINIATURE, SECTION, lambda: None) == chosen
+
+
+def test_the_trial_samples_with_the_models_guidance_and_decodes_its_reference_in_fp32(monkeypatch, tmp_path):
+  checkpoint, samplings, decoders = locate(MINIATURE), [], []
+  monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path))
+  monkeypatch.setattr(checkpoint.dit, "config", msgspec.structs.replace(checkpoint.dit.config, is_turbo=False))
+  denoiser = SimpleNamespace(velocity=lambda x, *_: x, sample=lambda _, x, sampling, **__: samplings.append(sampling) or x)
+  monkeypatch.setattr(Engine, "denoiser", denoiser)
+  monkeypatch.setattr(Engine, "condition", lambda *_: np.zeros((1, 1)))
+  monkeypatch.setattr(Engine, "decode", lambda engine, x: decoders.append(engine.ops.precision) or [x])
+  assert Trial(Engine(checkpoint, MINIATURE), "int8-storage", lambda: None).fault("int16") == ""
+  assert samplings == [Sampling(steps=8, shift=1, guidance=7)] * 2 and decoders == ["fp32", "int16"]
 
 
 def test_a_prediction_counts_every_forward_and_only_the_new_frames(monkeypatch, tmp_path):
