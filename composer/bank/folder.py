@@ -20,7 +20,9 @@ from composer.bank.clip import Clip, Sound, read_clip, read_sound, to_bytes
 
 LIMIT_SETTING = "ACE_TINY_BANK_GB"
 DEFAULT_LIMIT_GB = 8.0  # about eleven hours
-SPARE_BYTES = 200_000_000  # of the disk, which the bank leaves to the archive and to other programs
+SPARE_BYTES = 200e6  # of the disk, which `prepare` leaves to the archive and to other programs
+# Nobody has asked for what `play` banks, so it leaves the lesser of these. Under a tenth, openpilot deletes its drives.
+PLAY_SPARE_SHARE, PLAY_SPARE_BYTES = 0.1, 10e9
 ABANDONED_S = 600.0  # A scratch file of this age was left by a process that died.
 PREPARED, PLAYED = ".prepared.safetensors", ".played.safetensors"
 
@@ -81,8 +83,11 @@ class ClipFolder:
     """Store a clip, and return it with its id. It raises OSError if there is no room."""
     clip, content = to_bytes(clip, sound)
     self._make_room(len(content), prepared)
-    if shutil.disk_usage(self.path).free < len(content) + SPARE_BYTES:
-      raise OSError(errno.ENOSPC, "The disk is nearly full")
+    self.path.mkdir(parents=True, exist_ok=True)
+    disk = shutil.disk_usage(self.path)
+    spare_bytes = max(SPARE_BYTES, 0 if prepared else min(PLAY_SPARE_SHARE * disk.total, PLAY_SPARE_BYTES))
+    if disk.free < len(content) + spare_bytes:
+      raise OSError(errno.ENOSPC, f"It leaves the disk's last {spare_bytes / 1e9:.2g} GB free")
     (self.path / key).mkdir(exist_ok=True)
     with replacing(self.path / key / (clip.id + (PREPARED if prepared else PLAYED))) as scratch:
       scratch.write_bytes(content)

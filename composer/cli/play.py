@@ -162,6 +162,8 @@ def play(
     fingerprint = fetch_weights(setup.worker)  # After the ports are ours, since it may download gigabytes.
     by_default = destination.paced and bool(config.score.states or stored_music.score or drive)
     setup = replace(setup, bank=chosen_bank(bank, config, fingerprint, by_default=by_default))
+    if setup.bank and bank is None and (limit_gb := setup.bank.folder.max_bytes / 1e9):
+      log.info("Composing ahead too, and keeping up to %g GB in %s. --no-bank turns that off.", limit_gb, setup.bank.folder.path)
     if fingerprint:
       setup = _with_warm_up(setup, config, OpeningCache(config, fingerprint))
     if output.archive:

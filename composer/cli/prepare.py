@@ -50,6 +50,7 @@ from composer.protocol.worker import Hello, Ready, Section
 from composer.worker.service import Deadlines
 
 DEFAULT_MINUTES = 5.0
+SECTION_S = GEOMETRY.opening_frames * GEOMETRY.frame_s  # more than a state can end up over what was asked for
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,8 @@ def _fill_bank(options: BankOptions, wanted_s: float, states: tuple[str, ...], s
   targets = chosen_targets(config.score, states)
   bank = options.bank(config, prepared=True)
   held_s = {target: bank.seconds(target) for target in [*bank_targets(config.score), *targets]}
-  needed_bytes = BYTES_PER_S * sum(max(seconds, wanted_s * (target in targets)) for target, seconds in held_s.items())
+  ends_s = [wanted_s + SECTION_S if target in targets and seconds < wanted_s else seconds for target, seconds in held_s.items()]
+  needed_bytes = BYTES_PER_S * sum(ends_s)
   if needed_bytes > bank.folder.max_bytes:
     sizes = f"{needed_bytes / 1e9:.2g} GB, and the bank's limit is {bank.folder.max_bytes / 1e9:g} GB"
     raise BadInput(f"That much music takes {sizes}. Ask for fewer --minutes, or raise {LIMIT_SETTING}.")

@@ -115,3 +115,9 @@ def test_names_stay_apart_as_files():
 def test_the_bank_does_not_import_tinygrad():
   code = "import sys, composer.bank.player, composer.bank.growth; sys.exit('tinygrad' in sys.modules)"
   assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_prepare_refuses_a_limit_that_its_last_sections_would_pass(cache, capsys, monkeypatch):
+  """It would evict its own music for ever."""
+  monkeypatch.setenv("ACE_TINY_BANK_GB", "0.003")
+  assert run(["prepare", "--score", "score.toml", "--minutes", "0.1"]) == 2 and "fewer --minutes" in capsys.readouterr().err

@@ -1,8 +1,10 @@
 import errno
 import os
 import pathlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -122,3 +124,12 @@ def test_the_limit_as_people_type_it(monkeypatch):
     monkeypatch.setenv("ACE_TINY_BANK_GB", text)
     with pytest.raises(BadInput, match="number of gigabytes"):
       limit_bytes()
+
+
+def test_play_leaves_more_of_the_disk_than_prepare_and_both_outlast_a_deleted_bank(bank, monkeypatch):
+  clip, sound = (clip := bank.clips(CALM)[0]), bank.read(clip)
+  shutil.rmtree(bank.folder.path)
+  monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=90e9, free=8e9))
+  assert bank.folder.write("key", clip, sound, prepared=True)
+  with pytest.raises(OSError, match="9 GB"):
+    bank.folder.write("key", clip, sound, prepared=False)
