@@ -89,6 +89,7 @@ class BankGrower:
     prefix_frames = 0 if prefix is None else len(prefix)
     window_frames = geometry.opening_frames if prefix is None else geometry.window_frames[-1]
     role = self._role(target)
+    self._prompts.fix(*self._bank.tempo_and_key())  # A run may have banked its opening since.
     request = Compose(
       serial=serial,
       prompt=self._prompts.prompt(target.prompt, role, 0.0, window_frames * geometry.frame_s),

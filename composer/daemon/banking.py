@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import replace
@@ -26,6 +27,7 @@ IDLE_S = 180.0  # of each state, which a worker that keeps up composes in its sp
 FIRST_S = 15.0  # of each state, which a worker that does not keep up composes once the playing state has twice as much
 REST_S = 15.0  # No idle work follows a change that had to be composed, since one change brings another.
 LOOK_EVERY_S = 1.0  # for what the bank lacks
+RETRY_S = 600.0  # While the bank cannot be written, a worker that is behind composes for it only this often.
 
 
 def is_plain(target: MusicTarget) -> bool:
@@ -45,7 +47,8 @@ class Banking:
     self._grower: BankGrower | None = None
     self._storing: list[tuple[MusicTarget, Future[events.Banked]]] = []
     self._needy: MusicTarget | None = None
-    self._look_again_s = self._rests_until_s = -math.inf
+    self._grown_s: dict[MusicTarget, float] = defaultdict(float)  # for each of `_targets`, in this run
+    self._look_again_s = self._rests_until_s = self._stored_s = -math.inf
 
   def on_ready(self, ready: Ready) -> None:
     self._grower = self._grower or BankGrower(self.bank, ready, self._seed)
@@ -103,12 +106,14 @@ class Banking:
     """Whether some state has too little music, and idle time may go to it."""
     if self._grower and not self._storing and now_s >= self._look_again_s:
       self._look_again_s = now_s + LOOK_EVERY_S
-      self._needy = None if self.bank.error else self._neediest(self._targets, IDLE_S)
+      # A small bank evicts as much as it gains, so what it holds alone would never end the work.
+      unfinished = [target for target in self._targets if self._grown_s[target] < IDLE_S]
+      self._needy = None if self.bank.error else self._neediest(unfinished, IDLE_S)
     return self._needy is not None and now_s >= self._rests_until_s
 
   def request(self, wanted: MusicTarget, serial: Callable[[], int], now_s: float, *, behind: bool) -> PendingRequest | None:
-    """Work for a worker that the timeline does not need now. One that is `behind` the listener never rests."""
-    if not self._grower or self._storing or not is_plain(wanted):
+    """Work for a worker that the timeline does not need now. One that is `behind` the listener takes all it can get."""
+    if not self._grower or self._storing or not is_plain(wanted) or (self.bank.error and now_s < self._stored_s + RETRY_S):
       return None
     target = self._needy if self.wants_more(now_s) else None
     if behind:
@@ -140,6 +145,7 @@ class Banking:
     if not self._executor:
       future.set_result(store())
     self._storing.append((pending.target, future))
+    self._stored_s = now_s
 
   def is_storing(self, target: MusicTarget) -> bool:
     return any(each == target for each, _ in self._storing)
@@ -148,7 +154,10 @@ class Banking:
     """What has become of sections since the last call."""
     done = []
     while self._storing and self._storing[0][1].done():
-      done.append(self._storing.pop(0)[1].result())
+      target, future = self._storing.pop(0)
+      done.append(future.result())
+      if target in self._targets:
+        self._grown_s[target] += done[-1].new_s
       self._look_again_s = -math.inf
     return done
 

@@ -185,7 +185,8 @@ class Scheduler:
     target, spliced, pending = self.targets.wanted, self.targets.spliced, self.requests.placed
     passage: Passage | None = None
     if not self.state.playing:
-      passage = banking.open(target) if not self.config.goes_on and banking.is_warm(target) else None
+      goes_on = self.config.goes_on and same_sound(self.config.score.opening, target)
+      passage = banking.open(target) if not goes_on and banking.is_warm(target) else None
     elif target != spliced and banking.holds(target):
       passage = banking.enter(target, self._timeline.beats, self._position, on_bar=self.targets.on_bar)
     elif spliced:

@@ -6,7 +6,7 @@ cues go straight to the renderer. A change of the music goes to the scheduler, a
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -66,7 +66,7 @@ class Steering:
     if steer.adapter is not None:
       steer = msgspec.structs.replace(steer, adapter=self._adapter_named(steer.adapter))
     moves, step = self._moves.after(steer, score, wanted, self._intensity, scheduler.played_s)
-    changed = change(score, wanted, self._intensity, step)
+    changed = self._change(step)
     self._require_possible(steer, changed)
     if steer.queue:
       return self._enqueue(steer, latency_s)
@@ -83,8 +83,8 @@ class Steering:
     scheduler = self.scheduler
     if scheduler.offer or scheduler.state.ending:
       return
-    if step := self._moves.due(scheduler.played_s):
-      self._carry_out(step, change(scheduler.config.score, scheduler.targets.wanted, self._intensity, step), latency_s, "move")
+    if step := self._moves.due(scheduler.played_s, scheduler.targets.wanted):
+      self._carry_out(step, self._change(step), latency_s, "move")
     else:
       self._follow_playlist(latency_s)
 
@@ -99,6 +99,17 @@ class Steering:
   def _unix_s(self) -> float:
     return self.wall_clock() if self.wall_clock else self.scheduler.config.start_unix_s + self.scheduler.played_s
 
+  @property
+  def _own_adapter(self) -> str | None:
+    """The fingerprint of the adapter that the worker started with."""
+    return self.scheduler.ready.provenance.get("adapter") if self.scheduler.ready else None
+
+  def _change(self, step: Steer) -> Change | None:
+    changed = change(self.scheduler.config.score, self.scheduler.targets.wanted, self._intensity, step)
+    if changed and changed.target.adapter == NO_ADAPTER and not self._own_adapter:  # Its music is the bank's again.
+      return replace(changed, target=replace(changed.target, adapter=None, adapter_scale=None))
+    return changed
+
   def _require_possible(self, steer: Steer, changed: Change | None) -> None:
     if steer.event is not None:
       self.scheduler.config.score.stinger(steer.event)
@@ -112,10 +123,8 @@ class Steering:
       raise BadInput("A request needs music to play. Add a caption or a state.")
     if steer.hold_s is not None and not steer.queue:
       raise BadInput("Only a request is held for a time. Add it to the queue, or leave the time out.")
-    if changed and steer.adapter_scale is not None:
-      own = self.scheduler.ready and self.scheduler.ready.provenance.get("adapter")
-      if (changed.target.adapter or own or NO_ADAPTER) == NO_ADAPTER:
-        raise BadInput("No adapter is in use, so there is none to scale. Name one with the scale.")
+    if changed and steer.adapter_scale is not None and (changed.target.adapter or self._own_adapter) in (None, NO_ADAPTER):
+      raise BadInput("No adapter is in use, so there is none to scale. Name one with the scale.")
 
   def _adapter_named(self, name: str) -> str:
     if not (ready := self.scheduler.ready):

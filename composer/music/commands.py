@@ -48,7 +48,8 @@ def change(score: Score, current: MusicTarget, intensity: Intensity | None, stee
       target, stinger = levelled, stinger or level_stinger
   if caption is not None:
     target = replace(target, state=None, blend=None, weight=0.0)
-  if steer.weight is not None:
+  ends_blend = current.blend and not (target.blend or _named_caption(score, steer))  # The intensity has changed the state.
+  if steer.weight is not None and not ends_blend:
     target = _blended(target, _named_caption(score, steer), steer.weight)
 
   prompt = ScoreSettings(caption=caption, bpm=steer.bpm, key=steer.key).over(target.prompt)
@@ -113,8 +114,11 @@ class TimedMoves:
     first = msgspec.structs.replace(steer, **_values(begun, now_s))
     return TimedMoves(moves | begun, arrival, now_s + MOVE_STEP_S), first
 
-  def due(self, now_s: float) -> Steer | None:
-    """The next step, if it is time for one."""
+  def due(self, now_s: float, current: MusicTarget) -> Steer | None:
+    """The next step, if it is time for one. A move of the weight ends with its blend, as when an intensity changes the state."""
+    if current.blend is None:
+      self._moves.pop("weight", None)
+      self._arrival = None
     if not self._moves or now_s < self._next_s:
       return None
     values = _values(self._moves, now_s)

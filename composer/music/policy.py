@@ -29,6 +29,7 @@ SPARE_SECTION_RTF = 0.75  # from which a buffer that has once run low would take
 UNMEASURED_RTF = 0.75
 PREVIEW_SHARE = 0.3  # of a revision's time, until one has been measured
 REVISION_MARGIN_S = 2.0
+STALL_S = 1.0  # A revision that took this much more than twice what a section suggests was held up by something else.
 OUTRO_WITHIN_S = 15.0  # Nobody waits longer for a `stop` to begin.
 FIRST_CUT_S = 3.0  # A cut before this would have next to no prefix.
 MAX_CUT_LATE_S = 1.0  # By then the old and the new have gone their own ways, and a short fade would not hide the join.
@@ -69,7 +70,7 @@ class SpeedEstimate:
   handover_s: float = 0.0  # from a result's coming to the renderer's answer
   losses: tuple[float, ...] = ()  # of each section's new frames, the share that was trimmed or rejected
   delays_s: tuple[float, ...] = ()  # by which each request took longer than its work, as it does when the worker is replaced
-  revisions_s: tuple[tuple[float, float], ...] = ()  # how long each took to its first sound, and to its end
+  revisions: tuple[tuple[WindowPlan, float, float], ...] = ()  # with how long each took to its first sound, and to its end
 
   @property
   def last(self) -> tuple[WindowPlan, Timing]:
@@ -77,19 +78,28 @@ class SpeedEstimate:
     return self.recent[-1] if self.recent else (WindowPlan(0, 300, 1200, 200), Timing(28 * UNMEASURED_RTF))
 
   def after(self, plan: WindowPlan, timing: Timing) -> "SpeedEstimate":
-    """With one more section timed. What every section spends on preparing is its lyrics, and not the cost of a new caption."""
+    """With one more section timed. What every section spends on preparing is its lyrics, and not the cost of a new caption.
+
+    A revision that stalled is forgotten. It would rule out all others, and so never be corrected.
+    """
     recent = (*self.recent, (plan, timing))[-SPEED_HISTORY:]
     had_new_caption = timing.prepare_s > 2 * min(each.prepare_s for _, each in recent)
-    return replace(self, recent=recent, prepare_s=timing.prepare_s if had_new_caption else max(timing.prepare_s, self.prepare_s))
+    new = replace(self, recent=recent, prepare_s=timing.prepare_s if had_new_caption else max(timing.prepare_s, self.prepare_s))
+    usual = (
+      (each, first_s, whole_s)
+      for each, first_s, whole_s in self.revisions
+      if whole_s <= 2 * (new.prepare_s + new.expected_s(each.window_frames, each.new_frames)) + STALL_S
+    )
+    return replace(new, revisions=tuple(usual))
 
-  def revised(self, first_s: float, whole_s: float) -> "SpeedEstimate":
+  def revised(self, plan: WindowPlan, first_s: float, whole_s: float) -> "SpeedEstimate":
     """With one more revision timed."""
-    return replace(self, revisions_s=(*self.revisions_s, (first_s, whole_s))[-SPEED_HISTORY:])
+    return replace(self, revisions=(*self.revisions, (plan, first_s, whole_s))[-SPEED_HISTORY:])
 
   def revision_s(self, plan: WindowPlan) -> tuple[float, float]:
     """How long a revision is likely to take to its first sound, and to its end."""
-    if self.revisions_s:
-      firsts_s, wholes_s = zip(*self.revisions_s, strict=True)
+    if self.revisions:
+      _, firsts_s, wholes_s = zip(*self.revisions, strict=True)
       return statistics.median_low(firsts_s), statistics.median_high(wholes_s)
     whole_s = self.expected_s(plan.window_frames, plan.new_frames)
     return self.prepare_s + PREVIEW_SHARE * whole_s, self.prepare_s + whole_s
@@ -347,7 +357,7 @@ def _revision(state: PolicyInput) -> WindowPlan | None:
   plan = WindowPlan(0, revision.prefix_frames, revision.window_frames, revision.guard_frames, revises=True)
   first_s, whole_s = state.speed.revision_s(plan)
   # A first sound that comes late is still heard at once, while one that comes early has to wait.
-  start_s = state.committed_s + min((each_s for each_s, _ in state.speed.revisions_s), default=first_s / 2)
+  start_s = state.committed_s + min((each_s for _, each_s, _ in state.speed.revisions), default=first_s / 2)
   start_frame = max(math.floor((state.bars.next_bar(start_s) if state.bars else start_s) / geometry.frame_s), plan.prefix_frames)
   # It goes no further than its draft. A longer prefix fills the window.
   prefix_frames = plan.prefix_frames + max(0, start_frame + plan.new_frames - state.end_frame)

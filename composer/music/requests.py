@@ -69,7 +69,7 @@ class RequestTracker:
     pending = self.pending
     if pending.plan.revises:
       began_s = pending.sent_s + pending.outage_s
-      self.speed = self.speed.revised((pending.previewed_s or now_s) - began_s, now_s - began_s)
+      self.speed = self.speed.revised(pending.plan, (pending.previewed_s or now_s) - began_s, now_s - began_s)
     else:
       self.speed = self.speed.after(pending.plan, timing).delayed(now_s - pending.sent_s - timing.prepare_s - timing.compose_s)
     self.clear()

@@ -10,7 +10,7 @@ import pytest
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.prompt import Prompt
 from composer import events
-from composer.archive.resume import last_take, last_target, resume_point
+from composer.archive.resume import Resumed, last_take, last_target, resume_point
 from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter
 from composer.backends.base import prepare_backend
@@ -135,3 +135,41 @@ def test_an_archive_of_banked_music_resumes_from_its_latents_and_finds_the_same_
   assert len(resumed.rows) == 300 and any(resumed.rows.tobytes() in rows for rows in clips)
   heard = replace(SCORE, opening=last_target(take, msgspec.structs.replace(prompt, bpm=97)))
   assert not bank.clips(heard.opening) and as_asked(take, MusicOptions(), heard).opening == SCORE.opening
+
+
+def test_the_bank_is_played_again_once_a_steered_adapter_is_taken_off(bank):
+  sim = Simulation(run_config(score=SCORE), rtf=3, paced=True, bank=bank).run(1)
+  sim.scheduler.ready = msgspec.structs.replace(sim.scheduler.ready, adapters=("lofi",))
+  steer(sim, adapter="lofi")
+  steer(sim, adapter="none")
+  assert steer(sim, state=WILD) < 2 and sim.run(3).status.state == WILD
+
+
+def test_idle_work_ends_even_if_the_bank_is_too_small_to_hold_it(cache, monkeypatch):
+  monkeypatch.setenv("ACE_TINY_BANK_GB", "0.012")  # two clips
+  monkeypatch.setattr("composer.daemon.banking.IDLE_S", 20.0)
+  sim = Simulation(run_config(score=SCORE), rtf=0.02, paced=True, bank=Bank(SCORE, "tones")).run(8)
+  assert 2 <= len(sim.events.of(events.Banked)) <= 3 and not sim.scheduler.requests.pending
+
+
+def test_a_slow_worker_rests_while_the_bank_cannot_store_its_music(bank):
+  bank.folder.max_bytes = 0
+  sim = Simulation(run_config(score=SCORE), rtf=1.2, paced=True, bank=bank).run(45)
+  assert bank.error and not sim.scheduler.requests.pending and not sim.status.fallback_loops
+
+
+def test_states_that_grow_in_idle_time_take_the_tempo_and_key_of_what_has_played(cache, monkeypatch):
+  bank = Bank(SCORE, "tones")
+  monkeypatch.setattr(bank, "tempo_and_key", lambda: (97, "D minor") if bank.added else (None, None))
+  sim = Simulation(run_config(score=SCORE), rtf=0.1, paced=True, bank=bank).run(5)
+  prompt = next(request.prompt for request in sim.requests if request.prompt.caption == WILD)
+  assert (prompt.bpm, prompt.keyscale) == (97, "D minor")
+
+
+def test_a_resumed_run_waits_for_its_own_music_unless_it_is_steered_to_a_banked_state(bank):
+  resumed = Resumed(bank.read(bank.clips(SCORE.opening)[0]).rows[:300], bank.geometry, bank.provenance)
+  sim = Simulation(run_config(score=SCORE, resumed=resumed), bank=bank)
+  sim.scheduler.act()
+  assert not sim.scheduler.offer
+  sim.steering.steer(Steer(state=WILD), 0.0)
+  assert sim.scheduler.offer and sim.run(1).status.state == WILD

@@ -4,7 +4,10 @@ import msgspec
 import pytest
 
 from ace_tiny.errors import BadInput
+from ace_tiny.prompt import Prompt
 from composer import events
+from composer.music.intensity import IntensityMap, Level
+from composer.music.score import MusicTarget, Score
 from composer.protocol.control import Steer
 from composer.protocol.worker import Preview, Revision, Timing
 from evidence.soak.tone_backend import ToneBackend
@@ -80,3 +83,22 @@ def test_an_adapter_is_chosen_by_a_name_that_the_worker_offers():
   steer(sim, adapter="lofi", adapter_scale=0.5)
   steer(sim.run(5), caption=WILD)
   assert (sim.requests[-1].adapter, sim.requests[-1].adapter_scale, sim.status.adapter) == ("Lo-Fi", 0.5, "Lo-Fi")
+
+
+def test_an_intensity_that_changes_the_state_ends_a_blend_that_was_moving():
+  states = {name: (MusicTarget(Prompt(name), "plain", name), None) for name in (CALM, WILD)}
+  levels = IntensityMap((Level(threshold=0, state=CALM), Level(threshold=0.5, state=WILD)))
+  for intensity in ({}, {"over_s": 1}):
+    sim = Simulation(run_config(score=Score(states[CALM][0], states=states, intensity=levels)), Revising(), 0.02, paced=True)
+    steer(sim.run(2), caption="other", over_s=4)
+    steer(sim, intensity=1.0, **intensity)
+    assert (sim.run(8).status.state, sim.status.blend) == (WILD, None) and not sim.events.of(events.Warned)
+
+
+def test_one_stalled_revision_does_not_rule_out_all_later_ones():
+  sim = playing()
+  steer(sim, caption="first")
+  sim.clock.rtf = 0.9
+  sim.run(14).clock.rtf = 0.02
+  steer(sim.run(32), caption=WILD)
+  assert sim.requests[-1].draft is not None

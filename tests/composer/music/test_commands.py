@@ -54,7 +54,7 @@ def steps(steer, *, interrupted_by=None):
   moves, first = TimedMoves().after(steer, SCORE, EXPLORE, None, 10.0)
   if interrupted_by:
     moves, _ = moves.after(interrupted_by, SCORE, after(first), None, 10.1)
-  return [first, *filter(None, (moves.due(10 + tenths / 10) for tenths in range(50)))]
+  return [first, *filter(None, (moves.due(10 + tenths / 10, after(first)) for tenths in range(50)))]
 
 
 def test_a_move_goes_in_even_steps_and_ends_on_what_was_asked():
