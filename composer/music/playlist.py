@@ -32,7 +32,7 @@ class Playlist:
   """
 
   schedule: Schedule | None
-  slot_start_s: float | None  # of the slot that was last acted on, in Unix time
+  slot_start_s: float | None  # of the slot that was last seen, in Unix time
   _waiting: deque[QueuedRequest] = field(default_factory=deque)
   _playing: QueuedRequest | None = None
   _until_s: float = math.inf  # on the output's clock. A request's time starts once it is heard.
@@ -53,6 +53,8 @@ class Playlist:
   def clear(self) -> None:
     """Drop the requests that are waiting. The one that plays keeps its time."""
     self._waiting.clear()
+    if not self._interrupted:  # The listener has since chosen other music.
+      self._playing = None
 
   def on_steered(self) -> None:
     """The listener has chosen other music, which the end of a request must not undo."""
@@ -62,20 +64,21 @@ class Playlist:
 
   def due(self, now_s: float, unix_s: float, wanted: MusicTarget, heard: bool) -> QueuedRequest | MusicTarget | str | None:
     """What is to play from now, if that is a change: a request, the music from before the requests, or a scheduled state."""
+    slot = self.schedule.at(unix_s) if self.schedule else None
+    begun = slot and slot.start_s != self.slot_start_s
+    self.slot_start_s = slot.start_s if slot else None
     if self._playing:
       if heard:
         self._until_s = min(self._until_s, now_s + self._playing.hold_s)
       if now_s < self._until_s:
         return None
-    elif self._waiting:
+    if self._waiting and not (self._playing and self._interrupted):
       self._interrupted = wanted
 
     ended = self._playing is not None
     self._playing, self._until_s = self._waiting.popleft() if self._waiting else None, math.inf
     if self._playing:
       return self._playing
-    if not self.schedule:
+    if not slot:
       return self._interrupted if ended else None
-    slot = self.schedule.at(unix_s)
-    begun, self.slot_start_s = slot.start_s != self.slot_start_s, slot.start_s
     return slot.state if ended or begun else None

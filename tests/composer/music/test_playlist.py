@@ -47,6 +47,26 @@ def test_the_end_of_a_request_does_not_undo_what_the_listener_has_since_chosen()
   assert not changes(playlist, range(10, 200))
 
 
+def test_a_slot_that_began_during_a_request_does_not_undo_it_either():
+  playlist = Playlist(ROTATION, ROTATION.origin_s)
+  playlist.add(ONE, 90)
+  changes(playlist, range(90, 110))
+  playlist.on_steered()
+  assert changes(playlist, range(110, 201)) == {200: "a"}
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+def test_what_the_listener_chose_while_requests_waited_comes_back(cleared):
+  playlist = Playlist(ROTATION if cleared else None, ROTATION.origin_s)
+  for request in (ONE, TWO):
+    playlist.add(request, 0)
+  changes(playlist, range(10))
+  playlist.on_steered()
+  if cleared:
+    playlist.clear()
+  assert list(changes(playlist, range(10, 100 if cleared else 200)).values()) == ([] if cleared else [TWO, BEFORE])
+
+
 def test_a_full_queue_refuses_until_it_is_cleared():
   playlist = Playlist(None, None)
   for _ in range(MAX_QUEUE):
