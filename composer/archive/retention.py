@@ -25,14 +25,14 @@ SIZE = re.compile(r"(\d+(?:\.\d+|,\d\d?)?) ?([kmgt](?=i?b)|[gt])(i?)b?")
 MIN_AGE_S, MIN_BYTES = 60, 50 * 10**6
 STEP = 0.02  # of the limit, between two prunings. Each lists the files and copies the log.
 MIN_STEP_S = 10.0
-MAX_BYTES_PER_S = 1.1 * 3 * CHANNELS * SAMPLE_RATE  # noise, which FLAC cannot shorten, with its latents and its log
+MAX_BYTES_PER_S = 1.1 * 3 * CHANNELS * SAMPLE_RATE  # noise, which FLAC cannot shorten, with its log
 UNSTORED_S = 20.0  # of sound that may reach the disk after a pruning was due
 SPARED_FILES = 2  # The newest segment is what a restart goes on from, and one more may be half written.
 RESUME_SAMPLES = 90 * SAMPLE_RATE  # A restart may reach back this far, past an outro.
 # The last of each of these says how the run stands. A request may still be in flight.
 STANDING = (
   *(events.Began, events.BankOpened, events.WorkerReady, events.Requested, events.Composed, events.Playing, events.Heard),
-  *(events.Rested, events.ArchiveStopped, events.Ending, events.Ended, events.Judged),
+  *(events.ClockError, events.Rested, events.ArchiveStopped, events.Ending, events.Ended, events.Judged),
 )
 
 
@@ -83,20 +83,29 @@ class StoredFile(NamedTuple):
   written_s: float
 
 
-def prune(folder: Path, retention: Retention, now_s: float) -> None:
-  """Delete what is too old or too much. Files that the archive did not name are neither counted nor touched."""
+def prune(folder: Path, last_take: int, retention: Retention, now_s: float) -> None:
+  """Delete what is too old or too much. Only files with the very names of the takes up to `last_take` are counted or touched."""
   log = folder / schema.LOG
-  audio, latents = _stored_files(folder / schema.AUDIO), _stored_files(folder / schema.LATENTS)
+  audio, latents = (_stored_files(folder / name, suffix, last_take) for name, suffix in schema.SUFFIXES.items())
   if not audio:
     return
-  share_bytes = (log.stat().st_size + sum(file.size for file in latents)) / len(audio)  # of the rest, for each segment
+  rest_bytes = log.stat().st_size + sum(file.size for file in latents)
+  too_old = len(list(itertools.takewhile(lambda file: file.written_s < now_s - retention.max_age_s, audio)))
+  if not too_old and rest_bytes + sum(file.size for file in audio) <= retention.pruned_bytes:
+    return
+  share_bytes = rest_bytes / (len(audio) + _deleted_by_hand(log, audio[0]))  # for each segment
   sizes = itertools.accumulate(file.size + share_bytes for file in reversed(audio))
   too_many = sum(size > retention.pruned_bytes for size in sizes)
-  too_old = len(list(itertools.takewhile(lambda file: file.written_s < now_s - retention.max_age_s, audio)))
   count = max(0, min(max(too_many, too_old), len(audio) - SPARED_FILES))
   _delete(audio[:count])
+  _forget_before(audio[count], log, latents)
+  if too_many and count:  # The latents that a restart needs have stayed, which the shares leave out.
+    prune(folder, last_take, retention, now_s)
 
-  take, number = audio[count][:2]
+
+def _forget_before(first: StoredFile, log: Path, latents: list[StoredFile]) -> None:
+  """Delete the latents and the lines of the log that only the sound before this segment needed."""
+  take, number = first[:2]
   _delete(file for file in latents if file.take < take)
   with log.open("rb") as old:
     read, before = 0, list[events.Event]()
@@ -114,6 +123,19 @@ def prune(folder: Path, retention: Retention, now_s: float) -> None:
     _delete(file for file in latents if file.take == take and file.number in unneeded)
     if len(kept) < read:
       schema.replace_start(log, old, kept)
+
+
+def _deleted_by_hand(log: Path, first: StoredFile) -> int:
+  """How many segments before the first have left their latents and lines. A pruned log still names one."""
+  take = count = 0
+  for event in schema.read(log):
+    if isinstance(event, schema.Opened):
+      take = event.take
+    elif isinstance(event, schema.Segment):
+      if (take, event.number) >= first[:2]:
+        break
+      count += 1
+  return max(0, count - 1)
 
 
 def _number(event: events.Event) -> int | None:
@@ -157,12 +179,12 @@ def _spliced_serials(logged: list[events.Event]) -> set[int]:
   return {event.serial for event in logged if isinstance(event, events.Spliced)}
 
 
-def _stored_files(folder: Path) -> list[StoredFile]:
+def _stored_files(folder: Path, suffix: str, last_take: int) -> list[StoredFile]:
   """Oldest first."""
   files = []
   with os.scandir(folder) as entries:
     for entry in entries:
-      if name := schema.FILE_NAME.fullmatch(entry.name):
+      if (name := schema.FILE_NAME.fullmatch(entry.name)) and name[3] == suffix and 1 <= int(name[1]) <= last_take:
         with contextlib.suppress(FileNotFoundError):  # A scratch file has just been given its name.
           stat = entry.stat()
           files.append(StoredFile(int(name[1]), int(name[2]), entry.path, stat.st_size, stat.st_mtime))

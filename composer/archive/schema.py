@@ -24,7 +24,8 @@ VERSION = 2  # which numbers its takes and segments, since the first may have be
 LOG = "log.jsonl"
 AUDIO = "audio"
 LATENTS = LATENTS_KEY = "latents"  # the folder, and the tensor in each of its files
-FILE_NAME = re.compile(r"(?:\.\d+\.)?(\d{3,})-(\d{6,})\.(?:flac|safetensors)")  # or that of its scratch file
+SUFFIXES = {AUDIO: ".flac", LATENTS: ".safetensors"}
+FILE_NAME = re.compile(r"(?:\.\d+\.)?(\d{3}|[1-9]\d{3,})-(\d{6}|[1-9]\d{6,})(\.\w+)", re.ASCII)  # or that of its scratch file
 MAX_LINE_BYTES = 1 << 22
 
 Number = Annotated[int, msgspec.Meta(ge=0)]  # from 1. `read` counts on from the last where a line has none.
@@ -41,13 +42,16 @@ class TakePaths(msgspec.Struct, frozen=True):
     return Path(self.folder, LOG)
 
   def segment(self, number: int) -> Path:
-    return Path(self.folder, AUDIO, f"{self.take:03}-{number:06}.flac")
+    return self._file(AUDIO, number)
 
   def lacks(self, segment: "Segment") -> bool:
     return not self.segment(segment.number).exists()
 
   def latents(self, serial: int) -> Path:
-    return Path(self.folder, LATENTS, f"{self.take:03}-{serial:06}.safetensors")
+    return self._file(LATENTS, serial)
+
+  def _file(self, subfolder: str, number: int) -> Path:
+    return Path(self.folder, subfolder, f"{self.take:03}-{number:06}{SUFFIXES[subfolder]}")
 
 
 class MusicOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -27,7 +27,7 @@ from ace_tiny.units import SAMPLE_RATE, Floats
 from composer import events
 from composer.archive import schema
 from composer.archive.reader import Take, read_takes
-from composer.archive.retention import Retention, prune
+from composer.archive.retention import MAX_BYTES_PER_S, Retention, prune
 from composer.protocol.worker import Section
 
 SEGMENT_SAMPLES = 10 * SAMPLE_RATE  # the most that a power cut loses
@@ -178,15 +178,21 @@ class EventWriter(_TakeWriter):
 class Pruner:
   """Applies a retention to an archive as its sound is played, on a thread of its own."""
 
-  def __init__(self, folder: Path, retention: Retention, wall_clock: Callable[[], float], *, paced: bool):
-    self._folder, self._retention, self._wall_clock, self._paced = folder, retention, wall_clock, paced
-    self._pruned_sample = 0
+  def __init__(self, paths: schema.TakePaths, retention: Retention, wall_clock: Callable[[], float], *, paced: bool):
+    self._folder, self._take = Path(paths.folder), paths.take
+    self._retention, self._wall_clock, self._paced = retention, wall_clock, paced
+    self._pruned_sample = self._latents_bytes = 0  # The latents are those since the last pruning.
     self.prune()  # before the take opens, for which a full disk would have no room
     self._thread = WriterThread(max_jobs=2, paced=paced, on_stop=functools.partial(log.warning, "--keep has stopped. %s"))
 
+  def on_latents(self, size: int) -> None:
+    """They bring the next pruning nearer, since those of some back ends are larger than the sound."""
+    self._latents_bytes += size
+
   def on_played(self, sample: int) -> None:
-    if sample - self._pruned_sample >= self._retention.step_s * SAMPLE_RATE and not (self._paced and self._thread.backlog):
-      self._pruned_sample = sample
+    stored_s = (sample - self._pruned_sample) / SAMPLE_RATE + self._latents_bytes / MAX_BYTES_PER_S
+    if stored_s >= self._retention.step_s and not (self._paced and self._thread.backlog):
+      self._pruned_sample, self._latents_bytes = sample, 0
       self._thread.submit(self.prune)
 
   def close(self) -> None:
@@ -196,7 +202,7 @@ class Pruner:
   def prune(self) -> None:
     """A failure is tried again next time."""
     try:
-      prune(self._folder, self._retention, self._wall_clock())
+      prune(self._folder, self._take, self._retention, self._wall_clock())
     except OSError as error:
       log.warning("Cannot delete the oldest part of %s: %s. Check its permissions and its disk.", self._folder, error.strerror)
 
@@ -227,7 +233,7 @@ class ArchiveWriter(EventWriter):
         paths = schema.TakePaths(str(folder.absolute()), takes[-1].paths.take + 1 if takes else 1)
         for name in (schema.AUDIO, schema.LATENTS):
           (folder / name).mkdir(exist_ok=True)
-        self._pruner = retention and Pruner(folder.absolute(), retention, wall_clock, paced=paced)
+        self._pruner = retention and Pruner(paths, retention, wall_clock, paced=paced)
         schema.append(paths.log, schema.Opened(version=schema.VERSION, take=paths.take, composer=composer, music=music, **model))
         fcntl.flock(lock, fcntl.LOCK_SH)  # so that the writer's own lock takes over with no gap
         super().__init__(paths, paced=paced)
@@ -237,6 +243,8 @@ class ArchiveWriter(EventWriter):
 
   def __call__(self, event: events.Event, section: Section | None) -> None:
     super().__call__(event, section)
+    if self._pruner and section:
+      self._pruner.on_latents(section.state.nbytes)
     if self._pruner and isinstance(event, events.Heard):
       self._pruner.on_played(event.position.played)
 

@@ -4,7 +4,9 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import soundfile
@@ -14,17 +16,19 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput
 from composer import events
-from composer.archive import schema
+from composer.archive import retention, schema
 from composer.archive.reader import DamagedArchive, read_takes
 from composer.archive.resume import last_take, last_target, resume_point
 from composer.archive.retention import Retention, prune
-from composer.archive.writer import ArchiveWriter, AudioRecorder
+from composer.archive.writer import ArchiveWriter, AudioRecorder, WriterThread
 from composer.protocol.control import Steer
+from composer.protocol.renderer import Position
 from evidence.cli.report import read_runs
 from tests.composer.rig import RATE, WILD, Simulation, command, run_config
 
 VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version_{version}") for version in (1, 2))
 LAST_MINUTE = Retention(max_age_s=60)
+ROOM_BYTES = 30 * 316_800  # for 30 s of 24-bit noise, and a tenth more
 
 
 def dated(folder):
@@ -36,6 +40,10 @@ def dated(folder):
 
 def names(folder):
   return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def size(folder):
+  return sum(path.stat().st_size for path in folder.rglob("*.*"))
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +76,7 @@ def test_what_is_kept_plays_resumes_and_reports_as_before(archive):
   newest = sorted(archive.glob("audio/*"))[-7:]
   (archive / "audio/favourite.flac").touch()
   for now_s in (-100, 0, 0):
-    prune(archive, LAST_MINUTE, now_s)
+    prune(archive, 1, LAST_MINUTE, now_s)
 
   after = last_take(archive)
   assert sorted(archive.glob("audio/*")) == [*newest, archive / "audio/favourite.flac"]
@@ -86,16 +94,63 @@ def test_what_is_kept_plays_resumes_and_reports_as_before(archive):
 
 
 def test_a_size_counts_every_file_and_an_age_spares_what_a_restart_needs(archive):
-  def size():
-    return sum(path.stat().st_size for path in archive.rglob("*.*"))
-
   resumed, _ = resume_point(last_take(archive))
-  wanted = size() / 2
-  retention = Retention(max_bytes=wanted + 30 * 316_800)  # with room for 30 s of 24-bit noise, and a tenth more
-  prune(archive, retention, 0)
-  assert 0.8 * wanted < size() < 1.02 * wanted
-  prune(archive, LAST_MINUTE, 1e9)
+  wanted = size(archive) / 2
+  prune(archive, 1, Retention(max_bytes=wanted + ROOM_BYTES), 0)
+  assert 0.8 * wanted < size(archive) < 1.02 * wanted
+  prune(archive, 1, LAST_MINUTE, 1e9)
   assert len(names(archive / "audio")) == 2 and np.array_equal(resume_point(last_take(archive))[0].rows, resumed.rows)
+
+
+def test_sound_that_was_deleted_by_hand_costs_no_more_of_it(archive):
+  (archive / "latents/001-000001.safetensors").write_bytes(bytes(size(archive)))
+  for path in sorted(archive.glob("audio/*"))[:-6]:
+    path.unlink()
+  prune(archive, 1, Retention(max_bytes=0.6 * size(archive) + ROOM_BYTES), 0)
+  assert len(names(archive / "audio")) == 6 and "001-000001.safetensors" not in names(archive / "latents")
+
+
+def test_files_with_names_much_like_its_own_are_left_alone(archive):
+  audio = "20250101-120000.flac", "250101-120000.flac", "0001-000001.flac", "000-000001.flac", "001-000001.safetensors"
+  others = [*(f"audio/{name}" for name in audio), "latents/100-000500.safetensors", "latents/001-000001.flac"]
+  for name in others:
+    (archive / name).touch()
+  newest = [f"audio/001-0000{number}.flac" for number in (23, 24)]
+  ArchiveWriter(archive, "ace", ModelChoice(), resumed=True, paced=False, retention=LAST_MINUTE, wall_clock=lambda: 1e12).close()
+  assert {*others, *newest} <= set(names(archive)) and len(names(archive / "audio")) == len(audio) + 2
+
+
+@pytest.mark.parametrize("latents_bytes", [0, 4_000_000], ids=["no latents", "latents as large as the sound"])
+def test_a_run_stays_within_a_size_and_uses_most_of_it(tmp_path, played, monkeypatch, latents_bytes):
+  monkeypatch.setattr(WriterThread, "submit", lambda self, job: job())  # as on a disk that keeps up
+  monkeypatch.setattr("composer.archive.writer.sync_to_disk", lambda path: None)
+  monkeypatch.setattr(retention, "STEP", 0.25)
+  monkeypatch.setattr(retention, "RESUME_SAMPLES", 0)
+  spliced, limit, sizes = last_take(played).of(events.Spliced)[0], 100e6, []
+  writer = ArchiveWriter(tmp_path, "ace", ModelChoice(), resumed=False, paced=True, retention=Retention(max_bytes=limit))
+  with contextlib.closing(writer):
+    for number in range(1, 61):
+      at_sample = 10 * RATE * number
+      with writer.paths.segment(number).open("wb") as file:
+        file.truncate(10 * RATE * 2 * 3)  # as large as noise
+      schema.append(writer.paths.log, schema.Segment(number=number, until_sample=at_sample, pcm_sha256=""))
+      sizes.append(size(tmp_path))
+      writer(events.Heard(Position(played=at_sample, head=at_sample, committed=at_sample)), None)
+      section = SimpleNamespace(serial=number, state=np.zeros((latents_bytes // 4, 1), np.float32))
+      writer(msgspec.structs.replace(spliced, serial=number, at_sample=at_sample), section)
+  assert max(sizes) <= limit and min(sizes[40:]) > 0.6 * limit
+
+
+def test_a_take_of_the_first_version_is_cut_in_its_middle(archive):
+  lines = [json.loads(line) for line in (archive / "log.jsonl").read_text().splitlines()]
+  lines = [{name: line[name] for name in line if name not in ("take", "number", "own_sha256")} for line in lines]
+  (archive / "log.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in [lines[0] | {"version": 1}, *lines[1:]]))
+  rows = resume_point(last_take(archive))[0].rows
+  for now_s in (-100, 0):
+    prune(archive, 1, LAST_MINUTE, now_s)
+  take = last_take(archive)
+  assert (take.start_sample, sum(map(len, take.sound()))) == (170 * RATE, 70 * RATE)
+  assert np.array_equal(resume_point(take)[0].rows, rows)
 
 
 def test_no_line_is_lost_while_the_log_is_replaced(archive):
@@ -105,7 +160,7 @@ def test_no_line_is_lost_while_the_log_is_replaced(archive):
 
   (writer := threading.Thread(target=append)).start()
   for now_s in range(-170, 0, 10):
-    prune(archive, LAST_MINUTE, now_s)
+    prune(archive, 1, LAST_MINUTE, now_s)
   writer.join()
   assert [late.serial for late in last_take(archive).of(events.Late)] == list(range(300))
 
@@ -115,7 +170,10 @@ def test_the_first_version_opens_with_its_oldest_sound_deleted_by_hand(tmp_path,
   (folder / "audio/001-000001.flac").unlink()
   assert run(["replay", "--stored", str(folder), "--json"]) == 0
   assert json.loads(capsys.readouterr().out)["takes"] == 1 and len(read_runs(folder)) == 2
-  prune(folder, LAST_MINUTE, 0)
+  before = names(folder), (folder / "log.jsonl").read_bytes()
+  prune(folder, 2, LAST_MINUTE, 0)
+  assert (names(folder), (folder / "log.jsonl").read_bytes()) == before  # The sound may be put back.
+  prune(dated(folder), 2, LAST_MINUTE, 61)
   assert names(folder) == ["audio/002-000001.flac", "latents/002-000001.safetensors", "log.jsonl"]
   (take,) = read_takes(folder)
   assert (take.paths.take, sum(map(len, take.sound())), len(resume_point(take)[0].rows)) == (2, take.samples, 300)
