@@ -59,7 +59,8 @@ def command(message: osc_message.OscMessage) -> Steer | Stop | Ask | None:
   word, _, name = message.address.strip("/").partition("/")
   word, values = word.lower(), message.params
   options: dict[str, object] = {"at": values.pop()} if len(values) == 2 and values[1] in get_args(SteerTiming) else {}
-  while len(values) >= 3 and isinstance(values[-2], str) and values[-2].lower() in OPTIONS:
+  own_values = 0 if name else 1  # A button needs none.
+  while len(values) >= own_values + 2 and isinstance(values[-2], str) and values[-2].lower() in OPTIONS:
     options[OPTIONS[values[-2].lower()]] = values[-1]
     del values[-2:]
 

@@ -37,6 +37,8 @@ def bundle(*elements):
     ("/caption", ["dub", "weight", 0.25, "Over", 8], Steer(caption="dub", weight=0.25, over_s=8)),
     ("/caption", ["over", "queue", 1.0, "hold", 60], Steer(caption="over", queue=True, hold_s=60)),
     ("/queue/battle", [1.0], Steer(state="battle", queue=True)),
+    ("/queue/battle", ["hold", 300], Steer(state="battle", queue=True, hold_s=300)),
+    ("/state/battle", [1.0, "over", 8], Steer(state="battle", over_s=8)),
     ("/queue", [0], Steer(queue=False)),
     ("/adapter", ["jazz", "adapter_scale", 0.5, "at", "bar"], Steer(adapter="jazz", adapter_scale=0.5, at="bar")),
     ("/coming", [], Ask()),
