@@ -1,3 +1,5 @@
+import mmap
+
 import pytest
 
 from composer import events
@@ -26,12 +28,29 @@ def test_an_hour_of_radio_is_flat(tmp_path):
   assert report["sections"] > 100 and station.counts["requests"] == 1
 
 
+def test_the_least_readings_show_a_slow_leak_at_the_limits_of_a_week(monkeypatch):
+  monkeypatch.undo()
+
+  def failed(bytes_an_hour, objects_an_hour):
+    """Five days, in which every third reading meets retention at work."""
+    extra = [
+      (hour * bytes_an_hour + 9e6 * (hour % 3 == 0), hour * objects_an_hour + 6e4 * (hour % 3 == 0)) for hour in range(120)
+    ]
+    readings = [week.Reading(0, 4, 126e6 + size, 230_000 + objects, 10, 0, 0) for size, objects in extra]
+    return [name for name, verdict in week.memory_checks(readings).items() if verdict.status == "failed"]
+
+  assert failed(0, 0) == []
+  assert failed(130 * 1000, 130 // 4) == ["memory", "objects"]  # An hour has 130 sections: 1 kB from each, an object from four.
+
+
 def test_every_check_can_fail(tmp_path, monkeypatch):
   leaked = []
 
   def leak(event, section):
     if isinstance(event, events.Spliced):
-      leaked.append(([object() for _ in range(200)], b"x" * (1 << 20), (tmp_path / "radio.toml").open()))
+      pages = mmap.mmap(-1, 1 << 20)  # The heap may have resident room left from other tests.
+      pages.write(bytes(len(pages)))
+      leaked.append(([object() for _ in range(200)], pages, (tmp_path / "radio.toml").open()))
 
   monkeypatch.setattr(week, "SCORE", week.SCORE.replace("18:30", "00:30"))
   monkeypatch.setattr(week, "RTF", 1.5)

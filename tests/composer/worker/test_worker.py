@@ -13,7 +13,8 @@ from ace_tiny.system.child_process import ChildProcess
 from composer.backends.ace import AceBackend
 from composer.backends.base import GEOMETRY, BackendSpec
 from composer.protocol.sockets import Peer
-from composer.protocol.worker import Cancel, Compose, FromWorker, Heartbeat, Hello, Ping, Ready
+from composer.protocol.wire import decode
+from composer.protocol.worker import Cancel, Compose, FromWorker, Heartbeat, Hello, Ping, Ready, ToWorker
 from composer.worker.service import Deadlines, StageTimer, WorkerSpec, _validate
 from tests.composer.rig import TONE_BACKEND, until
 
@@ -72,6 +73,20 @@ def locked(path):
   with path.open("w") as file:
     fcntl.flock(file, fcntl.LOCK_EX)
     yield
+
+
+def test_the_messages_of_the_first_release_are_understood_and_offer_nothing_new():
+  def decoded(expected, **fields):
+    return decode([b"ace-tiny/1", msgspec.msgpack.encode(fields)], expected)
+
+  sizes = {"frame_samples": 1920, "state_width": 64, "window_frames": [500, 750, 1000], "opening_frames": 750}
+  geometry = sizes | {"prefix_frames": 300, "loose_prefix_frames": 75, "lag_frames": 24}
+  ready = decoded(FromWorker, type="ready", geometry=geometry, provenance={}, timbre=None, prepare_s=0)
+  assert not (ready.cancels or ready.adapters or ready.geometry.revision or ready.geometry.blends)
+  assert not (ready.geometry.long_window_frames or ready.geometry.guard_frames)
+  request = decoded(ToWorker, type="compose", serial=1, prompt={"caption": "x"}, seed=0, window_frames=950, opening=True)
+  _validate(request, AceBackend.geometry)
+  assert (request.span(AceBackend.geometry), request.preview_frames) == ((0, 950 - 24), 0)
 
 
 def test_a_worker_refuses_bad_requests_answers_only_the_last_of_a_burst_and_yields_to_a_lock(runtime):
