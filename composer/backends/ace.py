@@ -91,11 +91,11 @@ class AceBackend(Backend):
     """Let the planner choose the tempo and key. Only a trained one that is on this machine is asked: none is downloaded."""
     from ace_tiny.planner.planner import Planner
 
-    weights = locate.trained_planner_on_disk(self._engine.choice)
+    weights = locate.trained_planner_on_disk(self._choice)
     if not weights:
       return None
     progress("loading")
-    with contextlib.closing(Planner(weights, self._engine.choice)) as planner:
+    with contextlib.closing(Planner(weights, self._choice)) as planner:
       planned = planner.describe(prompt, seed, lambda *_: progress("loading"), enrich=False)
     return msgspec.structs.replace(prompt, bpm=planned.bpm, keyscale=planned.keyscale)
 
@@ -144,8 +144,9 @@ class AceBackend(Backend):
     if paced:
       window = GEOMETRY.window_frames[-1]
       workload = Workload(window, window - GEOMETRY.prefix_frames - GEOMETRY.guard_frames)
-      precision = self._paced_precision or auto_precision.choose(checkpoint, self._choice, workload, lambda: progress("loading"))
-      self._paced_precision = precision
+      precision = self._paced_precision = self._paced_precision or auto_precision.choose(
+        checkpoint, self._choice, workload, lambda: progress("loading"), self._library.weight_names
+      )
     if precision != self._engine.choice.precision:
       self._use_engine(Engine(checkpoint, msgspec.structs.replace(self._choice, precision=precision), self._library.weight_names))
       collect_garbage()
