@@ -163,7 +163,7 @@ def test_peft_loads_the_result(unbroken):
     (["--steps", 3], "is at step 4 already"),
     (["--accumulation", 3], "--batch times --accumulation at 4"),
     (["--dit", "xl-turbo"], "began on another model"),
-    (["--precision", "int8"], "16 bits or more"),
+    (["--precision", "int8"], "floating-point weights"),
     (["--learning-rate", "nan"], "not a finite number"),
   ],
 )
