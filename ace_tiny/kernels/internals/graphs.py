@@ -28,8 +28,7 @@ def _plan_memory(linear: UOp, held: set[UOp]) -> UOp:
   """tinygrad's planner overlooks a kernel that reads a view, and would give the buffer behind it to another kernel too early."""
   views = (u for call in linear.src for u in call.src[1:] if u.op in (Ops.SHRINK, Ops.BITCAST))
   planned = memory_plan_rewrite(linear, held | {u for view in views for u in view.toposort() if u.op is Ops.BUFFER})
-  for arena in _buffers(planned) - _buffers(linear):
-    share_scratch(cast(Buffer, arena.buffer))
+  share_scratch(*(cast(Buffer, arena.buffer) for arena in _buffers(planned) - _buffers(linear)))
   return planned
 
 

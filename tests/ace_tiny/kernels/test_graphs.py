@@ -84,3 +84,12 @@ def test_a_warmup_leaves_a_graph_that_works(ops):
   with internals.watch_launches() as submissions:
     assert double(ops.floats(np.array([3, 4]))).tolist() == [6, 8]
   assert len(calls) == len(submissions) == 1
+
+
+def test_what_a_graph_copies_lies_apart_from_what_it_computes(ops):
+  def run(x):
+    doubled, copied = (x * 2).contiguous(), Tensor([10.0, 20, 30, 40])
+    return ((doubled + copied).contiguous() + doubled + copied).realize()
+
+  captured = ops.capture(run)
+  assert [captured(ops.floats(np.ones(4))).tolist() for _ in range(2)] == [[24, 44, 64, 84]] * 2
