@@ -24,6 +24,7 @@ from ace_tiny.kernels.plain import Heads, Kernels, Snake
 from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.system import machine
 from ace_tiny.system.cache import cached, write_entry
+from ace_tiny.system.child_process import not_killed_with_parent
 from ace_tiny.system.files import cache_folder
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
@@ -91,7 +92,7 @@ def _blamed_if_killed(path: Path) -> Iterator[None]:
   def stop(number: int, frame: object) -> None:
     raise SystemExit(128 + number)
 
-  with contextlib.ExitStack() as undo:
+  with not_killed_with_parent(), contextlib.ExitStack() as undo:
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
       undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
     undo.callback(path.unlink, missing_ok=True)

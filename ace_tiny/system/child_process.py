@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ STDIN = 0  # stdin
 STDERR = 2
 GRACE_S = 4.0  # from SIGTERM to SIGKILL. SIGKILL while the kernels are being autotuned would count against them.
 KILL_WAIT_S = 5.0  # A process stuck in a driver outlasts even SIGKILL.
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_GET_PDEATHSIG = 1, 2
 
 Spec = TypeVar("Spec", bound=msgspec.Struct)
 
@@ -137,6 +137,19 @@ def kill_with_parent() -> None:
   """Have Linux kill this process when its parent dies. That reaches even a frozen process, whose threads cannot run."""
   if sys.platform == "linux":
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def not_killed_with_parent() -> Iterator[None]:
+  """Suspend `kill_with_parent`, for work that must clean up. `end_with_parent` still ends the process."""
+  number = ctypes.c_int()
+  with contextlib.ExitStack() as undo:
+    if sys.platform == "linux":
+      prctl = ctypes.CDLL(None).prctl
+      prctl(PR_GET_PDEATHSIG, ctypes.byref(number))
+      undo.callback(prctl, PR_SET_PDEATHSIG, number.value)
+      prctl(PR_SET_PDEATHSIG, 0)
+    yield
 
 
 def exit_on_sigterm() -> None:

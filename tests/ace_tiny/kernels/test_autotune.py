@@ -1,10 +1,12 @@
 """Tuned kernels are used only if they are right, faster, and have not killed a process."""
 
 import contextlib
+import ctypes
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from ace_tiny.kernels import autotune, devices
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.devices import open_device, open_kernels
 from ace_tiny.system.cache import read_entry, write_entry
+from ace_tiny.system.child_process import kill_with_parent
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
 
@@ -88,6 +91,22 @@ with autotune._blamed_if_killed(pathlib.Path(sys.argv[1])):
 """
   assert subprocess.run([sys.executable, "-c", script, verdict], check=False).returncode != 0
   assert read_entry(verdict) == (autotune.KILLED.encode() if blamed else None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux kills a process with its parent.")
+def test_the_death_of_the_parent_kills_no_trial(tmp_path):
+  def parent_death_signal():
+    ctypes.CDLL(None).prctl(2, ctypes.byref(number := ctypes.c_int()))
+    return number.value
+
+  def worker():  # The setting is a thread's own.
+    kill_with_parent()
+    with autotune._blamed_if_killed(tmp_path / "verdict"):
+      during = parent_death_signal()
+    return during, parent_death_signal()
+
+  with ThreadPoolExecutor() as thread:
+    assert thread.submit(worker).result() == (0, signal.SIGKILL)
 
 
 def test_an_owned_gpu_is_refused_by_name_until_its_owner_dies(tmp_path):
