@@ -87,14 +87,15 @@ def with_instructions(report: dict[str, Any], ops: Kernels) -> dict[str, Any]:
   sources = {name: internals.launches_of(run())[-1].source for name, run in instruction_counts.workloads(ops).items()}
   counts = {name: instruction_counts.counts_of(source) for name, source in sources.items()}
   int8 = counts["swiglu int8"]
-  checks = {
+  within = {
     "kernels_in_a_step": report["kernels_in_a_step"] <= MAX_STEP_KERNELS,
     "kernels": report["kernels"] <= MAX_CONTINUATION_KERNELS,
     "no_spills": not any(each.spills for each in counts.values()),
     "attention_registers": all(each.registers <= MAX_ATTENTION_REGISTERS for name, each in counts.items() if "attention" in name),
     "int8_instructions": 64 * int8.other_vector < MAX_INT8_INSTRUCTIONS * int8.tensor_core,
   }
-  return report | {"code": {name: vars(each) for name, each in counts.items()}, "checks": checks, "passed": all(checks.values())}
+  code = {name: vars(each) for name, each in counts.items()}
+  return report | {"code": code, "within_limits": within, "passed": all(within.values())}
 
 
 @click.command()
