@@ -90,10 +90,11 @@ class Client:
     )
     return self._call(steer, Steered)
 
-  def wait(self, on_coming: Callable[[Coming], None] = lambda _: None) -> Status:
+  def wait(self, on_coming: Callable[[Coming], None] | None = None) -> Status:
     """Waits until no change of the music is pending. Meanwhile `on_coming` is told the latest estimate of its time."""
     while (status := self.status()).coming:
-      on_coming(status.coming)
+      if on_coming:
+        on_coming(status.coming)
       time.sleep(WAIT_POLL_EVERY_S)
     return status
 
