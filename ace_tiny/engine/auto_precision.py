@@ -36,6 +36,7 @@ MAX_RTF = 0.8  # What is left is for retries, new captions and other programs.
 
 PROMPT = Prompt("warm synthwave with a steady beat, bass and a bright lead", bpm=110)  # Not the one that calibrates INT8.
 FRAMES = 200
+PREFIX_FRAMES = 64
 MAX_STEPS = 8
 SEED = 0x7E57
 CACHED_TRIALS = 64
@@ -44,14 +45,15 @@ Result = TypeVar("Result")
 
 
 class TrialOutputs(NamedTuple):
-  """What the trial compares: the first velocity, the latents after all steps, and the sound of the reference's latents."""
+  """What the trial compares: the first velocity, a piece's latents, and a continuation and the sound of the reference's piece."""
 
   velocity: Floats
   latents: Floats
+  continuation: Floats
   pcm: Floats
 
 
-STAGES: tuple[Stage, ...] = ("dit", "dit", "vae")  # whose tolerances the outputs have
+STAGES: tuple[Stage, ...] = ("dit", "dit", "dit", "vae")  # whose tolerances the outputs have
 
 
 def candidates(ops: Kernels, is_int8: bool = False) -> list[Precision]:
@@ -159,7 +161,7 @@ class Trial:
     log.info("Trying %s against FP32 on these weights, once.", precision)
     try:
       want = self._want
-      got = TrialOutputs(*self._compose(precision), self._decode(precision, want.latents))
+      got = TrialOutputs(*self._compose(precision, want.latents), self._decode(precision, want.latents))
     except Failure as error:  # As when memory is short, which may pass, so it is not cached.
       return f"its trial could not run ({str(error).rstrip('.')})"
     fault = ""
@@ -183,15 +185,19 @@ class Trial:
 
   @functools.cached_property
   def _want(self) -> TrialOutputs:
-    velocity, latents = self._compose(self._reference)
-    return TrialOutputs(velocity, latents, self._decode("fp32", latents))  # The decoder of "int8-storage" has only 16 bits.
+    velocity, latents, continuation = self._compose(self._reference, None)
+    return TrialOutputs(velocity, latents, continuation, self._decode("fp32", latents))  # "int8-storage" decodes in 16 bits.
 
-  def _compose(self, precision: Precision) -> tuple[Floats, Floats]:
-    inputs, noise = build_input(self._checkpoint.silence, self._condition, FRAMES), philox_noise(SEED, FRAMES)
+  def _compose(self, precision: Precision, to_continue: Floats | None) -> tuple[Floats, Floats, Floats]:
+    """A trained model chooses between notes as it continues a piece, so that is where a small error grows most."""
+    new_input = functools.partial(build_input, self._checkpoint.silence, self._condition, FRAMES)
+    inputs, noise = new_input(), philox_noise(SEED, FRAMES)
 
-    def compose(engine: Engine) -> tuple[Floats, Floats]:
-      velocity = engine.denoiser.velocity(noise, inputs.context, inputs.condition, 1.0)
-      return velocity, engine.denoiser.sample(inputs, noise, self._sampling, on_step=lambda *_: self._progress())
+    def compose(engine: Engine) -> tuple[Floats, Floats, Floats]:
+      sample = functools.partial(engine.denoiser.sample, sampling=self._sampling, on_step=lambda *_: self._progress())
+      velocity, latents = engine.denoiser.velocity(noise, inputs.context, inputs.condition, 1.0), sample(inputs, noise)
+      prefix = (latents if to_continue is None else to_continue)[:PREFIX_FRAMES]
+      return velocity, latents, sample(new_input(prefix, (PREFIX_FRAMES, FRAMES)), philox_noise(SEED + 1, FRAMES))
 
     return self._run(precision, compose)
 
