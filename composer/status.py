@@ -79,6 +79,7 @@ class StatusTracker:
   _busy_s: float = 0.0  # the same work, on the run's clock
   _new_s: float = 0.0  # the music that was kept of it
   _requested_s: float | None = None  # when the request in flight was sent
+  _unjudged_s: tuple[float, float] = (0.0, 0.0)  # the part of those two times whose music has yet to be kept or dropped
 
   @classmethod
   def of(cls, log: Iterable[events.Event]) -> Self:
@@ -89,6 +90,8 @@ class StatusTracker:
 
   def __call__(self, event: events.Event, section: Section | None = None) -> None:
     latest = self._latest
+    if isinstance(event, events.Spliced | events.Rejected | events.Late | events.Requested | events.Ended):
+      self._unjudged_s = 0.0, 0.0
     match event:
       case events.Began():
         latest.update(seed=event.seed, modelled_rtf=event.modelled_rtf)
@@ -112,7 +115,8 @@ class StatusTracker:
         self._requested_s = event.t_s if isinstance(event, events.Requested) else None
       case events.Composed():
         self._requested_s = None
-        self._compose_s += event.timing.prepare_s + event.timing.compose_s
+        self._unjudged_s = event.timing.prepare_s + event.timing.compose_s, event.busy_s
+        self._compose_s += self._unjudged_s[0]
         self._busy_s += event.busy_s
         latest["worker_peak_bytes"] = max(event.peak_host_bytes, latest.get("worker_peak_bytes", 0))
         latest["device_bytes"] = event.device_bytes
@@ -172,8 +176,9 @@ class StatusTracker:
       fields.update(key=playing.key.name if playing.key.sure else None, key_confidence=playing.key.confidence)
       if self._state.label in ("playing", "ending"):
         fields["beats_s"], fields["downbeats_s"] = self._coming_beats()
-    if self._new_s and self._busy_s:
-      fields.update(rtf=self._compose_s / self._new_s, buffer_slope=self._new_s / self._busy_s - 1)
+    compose_s, busy_s = self._compose_s - self._unjudged_s[0], self._busy_s - self._unjudged_s[1]
+    if self._new_s and busy_s:
+      fields.update(rtf=compose_s / self._new_s, buffer_slope=self._new_s / busy_s - 1)
 
     status = Status(
       phase=self._state.label,

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -5,6 +7,12 @@ from tests.material import SHARED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+  """tinygrad makes millions of objects, and each full collection would walk every module and test that is loaded."""
+  gc.freeze()
+  gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
