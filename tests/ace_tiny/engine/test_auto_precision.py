@@ -88,7 +88,7 @@ def test_the_trial_samples_with_the_models_guidance_and_decodes_its_reference_in
   monkeypatch.setattr(Engine, "condition", lambda *_: np.zeros((1, 1)))
   monkeypatch.setattr(Engine, "decode", lambda engine, x: decoders.append(engine.ops.precision) or [x])
   assert Trial(Engine(checkpoint, MINIATURE), "int8-storage", lambda: None).fault("int16") == ""
-  assert samplings == [Sampling(steps=8, shift=1, guidance=7)] * 2 and decoders == ["fp32", "int16"]
+  assert samplings == [Sampling(steps=8, shift=1, guidance=7)] * 4 and decoders == ["fp32", "int16"]
 
 
 def test_a_prediction_counts_every_forward_and_only_the_new_frames(monkeypatch, tmp_path):
