@@ -141,7 +141,7 @@ class StatusTracker:
         if position.fallback_loops > self._position.fallback_loops:
           self._count_loops(position)
         self._position = position
-        while len(self._queued) > 1 and self._queued[1][1].at_sample < position.committed:
+        while not self._state.paused and len(self._queued) > 1 and self._queued[1][1].at_sample < position.committed:
           _, played = self._queued.pop(0)
           self._banked_samples += self._queued[0][1].at_sample - played.at_sample if played.banked else 0
       case events.Commanded(steer):

@@ -102,3 +102,14 @@ def test_one_stalled_revision_does_not_rule_out_all_later_ones():
   sim.run(14).clock.rtf = 0.02
   steer(sim.run(32), caption=WILD)
   assert sim.requests[-1].draft is not None
+
+
+def test_a_change_is_not_called_heard_while_the_run_is_paused():
+  """A quick cut begins by rewriting the last second, which lies behind the listener."""
+  sim = playing()
+  steer(sim, paused=True)
+  steer(sim.run(5), caption=WILD)
+  assert sim.run(7).status.caption == CALM and sim.scheduler.coming().text == WILD
+  assert sim.events.of(events.Spliced)[-1].caption == WILD
+  steer(sim, paused=False)
+  assert sim.run(8).status.caption == WILD and sim.scheduler.coming() is None
