@@ -151,7 +151,7 @@ class Scheduler:
 
     if (
       self._geometry and not self.state.paused
-    ):  # A quick cut begins behind the listener, and is heard only if the music goes on.
+    ):  # A quick cut begins behind the listener, but is not heard in a pause.
       self.targets.play_until(position.committed / self.geometry.frame_samples)
       committed_frame = min(position.committed // self.geometry.frame_samples, self._timeline.end_frame)
       self._timeline.forget_before(committed_frame - self.geometry.prefix_frames - self.geometry.lag_frames)
