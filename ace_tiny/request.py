@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Literal, get_args, get_origin
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -13,7 +14,16 @@ from msgspec.structs import force_setattr
 from ace_tiny.audio.formats import MP3_DEFAULT_KBPS, MPEG_1_KBPS
 from ace_tiny.errors import BadInput
 from ace_tiny.lyric_files import without_timing
-from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt, StemPrompt, require_key, require_text, require_time_signature
+from ace_tiny.prompt import (
+  BPM_RANGE,
+  INSTRUMENTAL,
+  Prompt,
+  StemPrompt,
+  plain_hint,
+  require_key,
+  require_text,
+  require_time_signature,
+)
 from ace_tiny.sampling.sampler import MAX_STEPS, DcwMode
 from ace_tiny.sampling.solvers import SolverName
 from ace_tiny.units import frames_in
@@ -26,6 +36,10 @@ MAX_BATCH = 64
 MAX_SEED = 2**63 - 1
 CODE_RATE = 5
 CODEBOOK_SIZE = 64_000
+MIN_EXTENSION_S = 0.1
+
+# The command line's words for some fields, which a request takes too.
+FLAG_NAMES = {"key": "keyscale", "language": "vocal_language", "time_signature": "timesignature", "task": "task_type"}
 
 # The range of each field, when it is not at its default.
 RANGES: dict[str, tuple[float, float]] = {
@@ -33,11 +47,14 @@ RANGES: dict[str, tuple[float, float]] = {
   "duration": (0, MAX_DURATION_S),
   "seed": (0, MAX_SEED),
   "synth_batch_size": (1, MAX_BATCH),
+  "retake_variance": (0, 1),
+  "retake_seed": (0, MAX_SEED),
   "audio_cover_strength": (0, 1),
   "cover_noise_strength": (0, 1),
   "repainting_start": (-MAX_DURATION_S, MAX_DURATION_S),
   "repainting_end": (-MAX_DURATION_S, MAX_DURATION_S),
   "repaint_strength": (0, 1),
+  "extend": (-MAX_DURATION_S, MAX_DURATION_S),
   "inference_steps": (1, MAX_STEPS),
   "guidance_scale": (0, 100),
   "shift": (0.01, 100),
@@ -57,7 +74,22 @@ RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+class _TakesFlagNames(msgspec.StructMeta):
+  """Lets `Request(key=…)` stand for `keyscale`, and so on. A Struct cannot have an `__init__` of its own."""
+
+  if not TYPE_CHECKING:  # A checker would take this signature in place of the fields.
+
+    def __call__(cls, *args: Any, **fields: Any) -> Any:
+      for word in FLAG_NAMES.keys() & fields.keys():
+        name, value = FLAG_NAMES[word], fields.pop(word)
+        if isinstance(value, str | int) and word != "task":
+          value = plain_hint(str(value), word == "key")
+        if fields.setdefault(name, value) != value:
+          raise BadInput(f"`{word}` is another spelling of `{name}`, and the two disagree. Keep one.")
+      return super().__call__(*args, **fields)
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesFlagNames):
   """What to generate. A value out of range raises BadInput."""
 
   caption: str = ""
@@ -69,6 +101,8 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   vocal_language: str = ""
   seed: int = -1
   synth_batch_size: int = 1
+  retake_variance: float = 0  # 0 is the take of `seed`, and 1 that of `retake_seed`.
+  retake_seed: int = -1
 
   task_type: TaskType = ""  # Left open, it is text2music; or with a source, repaint if there is a region and else cover.
   track: str = ""
@@ -78,6 +112,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   repainting_start: float = 0
   repainting_end: float = -1
   repaint_strength: float = 0.5
+  extend: float = 0  # seconds to add after the source, or if negative before it
 
   inference_steps: int = 0
   guidance_scale: float = 0
@@ -111,12 +146,22 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
   mp3_bitrate: int = MP3_DEFAULT_KBPS
   peak_clip: int | None = None  # None leaves the level as it was decoded.
 
+  if TYPE_CHECKING:  # FLAG_NAMES
+    key: str = ""
+    language: str = ""
+    time_signature: str = ""
+    task: TaskType = ""
+  else:
+    key, language, time_signature, task = (property(attrgetter(name)) for name in FLAG_NAMES.values())
+
   def __post_init__(self) -> None:
     for field in FIELDS.values():
       if (value := getattr(self, field.name)) != field.default or isinstance(value, bool):
         _require_valid(field, value)
     if self.duration and not frames_in(self.duration):
       raise BadInput(f"`duration` is {self.duration:g}, which rounds to nothing. Ask for at least 0.1 s.")
+    if 0 < abs(self.extend) < MIN_EXTENSION_S:
+      raise BadInput(f"`extend` is {self.extend:g}, which rounds to nothing. Ask for at least {MIN_EXTENSION_S} s.")
     if self.mp3_bitrate not in MPEG_1_KBPS:
       close = min(MPEG_1_KBPS, key=lambda rate: abs(rate - self.mp3_bitrate))
       raise BadInput(f"`mp3_bitrate` is {self.mp3_bitrate}, which MP3 does not have. The nearest is {close}.")

@@ -13,7 +13,7 @@ import msgspec
 
 from ace_tiny.errors import BadInput, Failure, Part, Setting, hint
 from ace_tiny.prompt import INSTRUCTIONS, INSTRUMENTAL, instruction, plain_hint
-from ace_tiny.request import FIELDS, Request, nearest
+from ace_tiny.request import FIELDS, FLAG_NAMES, Request, nearest
 from ace_tiny.system.text_files import decode_text
 
 log = logging.getLogger(__name__)
@@ -22,17 +22,15 @@ MAX_BYTES = 8 << 20
 MAX_REQUESTS = 256
 MAX_NAMED = 20  # fields in one warning
 
-# Names in the official app's saved requests and example files, which are read in any request.
-ALIASES = {"infer_method": "solver", "description": "caption", "language": "vocal_language"}
+# The command line's words, and names in the official app's saved requests and example files. They are read in any request.
+ALIASES = FLAG_NAMES | {"infer_method": "solver", "description": "caption"}
 EXTRA_FIELDS = (*ALIASES, "instrumental", "thinking", "think")  # The last two have no effect.
 AUTOMATIC = ("duration", "bpm")  # The official app leaves these open with -1.
 # Names from other programs, which are refused, and for which the nearest spelling would be a poor guide.
 SYNONYMS = {
   "prompt": "caption",
   "tempo": "bpm",
-  "key": "keyscale",
   "steps": "inference_steps",
-  "task": "task_type",
   "cfg": "guidance_scale",
   "model": "synth_model",
   "length": "duration",
@@ -48,6 +46,7 @@ SYNONYMS = {
   "top_k": "lm_top_k",
   "batch_size": "synth_batch_size",
   "lego": "track",
+  "variance": "retake_variance",
 }
 
 # Two of these mark a file of the official app. One alone may be a slip in a request of ours, whose names are checked.
@@ -211,6 +210,8 @@ def _from_official(saved: dict[str, Any]) -> dict[str, Any]:
   if (mode := str(fields.pop("repaint_mode", ""))) in OFFICIAL_REPAINT_MODES:
     fields["repaint_strength"] = OFFICIAL_REPAINT_MODES[mode]
 
+  if isinstance(fields.get("retake_seed"), str):  # It may list one for each track of a batch.
+    fields["retake_seed"] = fields["retake_seed"].partition(",")[0]
   if isinstance(fields.get("mp3_bitrate"), str):
     fields["mp3_bitrate"] = fields["mp3_bitrate"].removesuffix("k")
   if (scale := fields.pop("lora_scale", None)) is not None and fields.get("use_lora"):

@@ -44,12 +44,13 @@ from ace_tiny.pipeline.pipeline import Pipeline, Track
 from ace_tiny.pipeline.source_audio import is_pcm, names_region, read_sound, require_sound
 from ace_tiny.planner.planner import Planner, plan_all
 from ace_tiny.prompt import StemPrompt
-from ace_tiny.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request, TaskType
+from ace_tiny.request import CODE_RATE, FLAG_NAMES, MAX_DURATION_S, STEM_TASKS, Request, TaskType
 from ace_tiny.request_files import fields_of, read_requests, request_json
 from ace_tiny.system.files import sidecar_path, writing
 from ace_tiny.units import FRAME_RATE, Floats
 
 MAX_TRACKS = 1000
+FIELD_FLAGS = ("duration", "seed", "task_type", "retake_variance", "retake_seed", "extend")
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +65,8 @@ def request_options(command: Command) -> Command:
     lyrics_file = options["lyrics_file"]
     flags = prompt_fields(options)
     StemPrompt("", **flags)  # To a request a tempo of 0 means none. As a flag it is a mistake.
-    flags |= {name: value for name in ("duration", "seed", "task_type") if (value := options.pop(name)) is not None}
-    flags = {"vocal_language" if name == "language" else name: value for name, value in flags.items()}
+    flags |= {name: value for name in FIELD_FLAGS if (value := options.pop(name)) is not None}
+    flags = {FLAG_NAMES.get(name, name): value for name, value in flags.items()}
     overrides = fields_of([*flags.items(), *map(_parse_assignment, assignments)])
 
     paths = [*files, *map(_request_file, words)] if files else []
@@ -81,6 +82,9 @@ def request_options(command: Command) -> Command:
     *PROMPT_FLAGS,
     click.option("--duration", type=Seconds(MAX_DURATION_S), help="The track's length.  [default: 30, or the planner's choice]"),
     click.option("--seed", type=SEED, help="The same seed gives the same result.  [default: random]"),
+    click.option("--retake-variance", type=float, help="Vary the take of that seed, from 0 (not at all) to 1 (wholly)."),
+    click.option("--retake-seed", type=SEED, help="Which variation.  [default: random]"),
+    click.option("--extend", type=float, metavar="SECONDS", help="Add this much after the source, or if negative before it."),
     click.option("--task", "task_type", type=tasks, help="[default: text2music, or cover with a source]"),
     click.option("--set", "assignments", multiple=True, metavar="FIELD=VALUE", help="Any field of a request. May be repeated."),
   )
@@ -92,6 +96,12 @@ def _overridden(saved: Request, overrides: dict[str, Any]) -> Request:
   sets_region = not overrides.keys().isdisjoint({"repainting_start", "repainting_end"}) and names_region(request)
   if sets_region and "task_type" not in overrides and saved.task_type != "lego":
     request = replace(request, task_type="repaint")
+  if sets_region and overrides.get("extend"):
+    raise BadInput("`extend` and a region both say what to compose. Keep one: a region may reach past the source's end.")
+  if sets_region:
+    request = replace(request, extend=0)
+  if "retake_variance" in overrides and "retake_seed" not in overrides and not request.retake_variance:
+    request = replace(request, retake_seed=-1)
   if overrides.get("duration") and "audio_codes" not in overrides:
     codes = saved.codes()[: max(1, int(request.duration * CODE_RATE))]
     request = replace(request, audio_codes=",".join(map(str, codes)))
@@ -212,8 +222,9 @@ def _write_track(track: Track, out: Path, latents_path: Path | None, bitrate_kbp
       write_latents(track.latents, outputs.enter_context(writing(latents_path)))
     track.save(out, bitrate_kbps=bitrate_kbps)
   seconds = len(track.latents) / FRAME_RATE
-  log.info("Wrote %s: %g s from seed %d.", out, seconds, track.request.seed)
-  return {"out": str(out), "request": str(sidecar_path(out)), "seconds": seconds, "seed": track.request.seed}
+  seeds = {"seed": track.request.seed} | ({"retake_seed": track.request.retake_seed} if track.request.retake_variance else {})
+  log.info("Wrote %s: %g s from %s.", out, seconds, " and ".join(f"{name.replace('_', ' ')} {n}" for name, n in seeds.items()))
+  return {"out": str(out), "request": str(sidecar_path(out)), "seconds": seconds, **seeds}
 
 
 @click.command()

@@ -18,6 +18,7 @@ from ace_tiny.kernels.plain import unstack
 from ace_tiny.models.ace.dit import CrossKV, Dit, TimeConditioning
 from ace_tiny.models.layers import Positions, padded
 from ace_tiny.models.weights import Weights
+from ace_tiny.sampling.noise import Noise
 from ace_tiny.sampling.repaint import REPAINT_STRENGTH, Repaint, renoised
 from ace_tiny.sampling.sampler import Apg, Dcw, HostStep, OnStep, Sampling, Step, Velocity, sample, schedule, steps_between
 from ace_tiny.sampling.solvers import SOLVERS
@@ -81,13 +82,13 @@ class Denoiser:
     noise: Floats,
     sampling: Sampling,
     *,
-    seed: int = 0,
+    fresh: Noise | None = None,
     times: Sequence[float] = (),
     dcw: Dcw | None = None,
     switch: Switch | None = None,
     on_step: OnStep | None = None,
   ) -> Floats:
-    """Latents from noise. `times` takes the place of the schedule, and `seed` is for a solver that adds noise of its own."""
+    """Latents from noise. `times` takes the place of the schedule, and `fresh` is for a solver that adds noise of its own."""
     strength = inputs.repaint.strength if inputs.repaint else REPAINT_STRENGTH
     steps = steps_between(times or schedule(sampling.steps, sampling.shift), strength)
     is_plain = sampling.solver == "euler" and sampling.guidance <= 1 and strength == REPAINT_STRENGTH
@@ -96,7 +97,7 @@ class Denoiser:
       latents = self._sample_on_device(inputs, noise, steps, on_step)
     else:
       velocity = self._run_velocity(inputs, sampling.guidance, steps, switch)
-      advance = HostStep(velocity, SOLVERS[sampling.solver](seed), noise, inputs.repaint, dcw)
+      advance = HostStep(velocity, SOLVERS[sampling.solver](fresh or Noise()), noise, inputs.repaint, dcw)
       latents = sample(advance, noise, steps, on_step=on_step)
     return inputs.repaint.blend(latents) if inputs.repaint else latents
 

@@ -26,7 +26,7 @@ from ace_tiny.models.switchable_weights import SwitchableWeights
 from ace_tiny.models.weights import Weights
 from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import Prompt, Task
-from ace_tiny.sampling.noise import philox_noise
+from ace_tiny.sampling.noise import Noise, philox_noise
 from ace_tiny.sampling.repaint import renoised
 from ace_tiny.sampling.sampler import OnStep, Sampling, from_nearest, schedule
 from ace_tiny.units import LATENT_CHANNELS, Floats
@@ -133,7 +133,7 @@ class Engine:
     source = self.checkpoint.silence[:0] if source is None else source[:frames]
     inputs = build_input(self.checkpoint.silence, condition, frames, source, region or (len(source), length), blend=blend)
     sampling = self.sampling(repaint=len(source) > 0)
-    return self.denoiser.sample(inputs, philox_noise(seed, length), sampling, seed=seed, on_step=on_step)[:frames]
+    return self.denoiser.sample(inputs, philox_noise(seed, length), sampling, fresh=Noise(seed), on_step=on_step)[:frames]
 
   def revise(
     self, source: Floats, noise_level: float, seed: int, *, cover: Conditioning, free: Conditioning, on_step: OnStep | None = None
@@ -148,7 +148,8 @@ class Engine:
     then = build_input(silence, free[0], len(source), blend=free[1])
     times = from_nearest(schedule(sampling.steps, sampling.shift), noise_level)
     start = renoised(source, philox_noise(seed, len(source)), times[0])
-    return self.denoiser.sample(first, start, sampling, seed=seed, times=times, switch=(COVER_STRENGTH, then), on_step=on_step)
+    switch = COVER_STRENGTH, then
+    return self.denoiser.sample(first, start, sampling, fresh=Noise(seed), times=times, switch=switch, on_step=on_step)
 
   def decode(self, latents: Floats, start: int = 0, stop: int | None = None) -> Iterator[Floats]:
     """PCM for frames [start, stop), block by block."""

@@ -20,14 +20,21 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput, Failure, Setting, hint
-from ace_tiny.pipeline.resolve import layout_of, request_warnings, require_task_supported, resolve, resolve_without_model
+from ace_tiny.pipeline.extension import with_extension_region
+from ace_tiny.pipeline.resolve import (
+  layout_of,
+  request_warnings,
+  require_task_supported,
+  resolve,
+  resolve_without_model,
+  split_batch,
+)
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm, require_sound
-from ace_tiny.pipeline.task_inputs import TaskInputBuilder, sample_task
+from ace_tiny.pipeline.task_inputs import TaskInputBuilder, noise_of, sample_task
 from ace_tiny.planner.planner import plan_all
 from ace_tiny.progress import Progress
-from ace_tiny.request import MAX_SEED, Request
+from ace_tiny.request import Request
 from ace_tiny.request_files import request_json
-from ace_tiny.sampling.noise import philox_noise
 from ace_tiny.sampling.repaint import crossfade_region
 from ace_tiny.system.files import require_writable, sidecar_path, writing
 from ace_tiny.units import FRAME_SAMPLES, SAMPLE_RATE, Floats
@@ -220,14 +227,15 @@ def _generate(
 
   builder = TaskInputBuilder(engine, source, reference, progress)
   for batch in requests:
+    if batch.extend and source is not None:
+      batch = with_extension_region(batch, source, engine)
     inputs = builder.build(batch)
     layout = layout_of(batch, source)
-    for i in range(batch.synth_batch_size):
-      request = replace(batch, seed=(batch.seed + i) & MAX_SEED, synth_batch_size=1, lm_batch_size=1)
+    for request in split_batch(batch):
       progress("loading", 0, 0)
       _ = engine.denoiser
       progress("composing", 0, request.inference_steps)
-      noise = philox_noise(request.seed, len(inputs.first.context))
+      noise = noise_of(request).draw(len(inputs.first.context))
       sampled = sample_task(engine, request, inputs, noise, lambda done, total, _: progress("composing", done, total))
 
       latents = sampled[: layout.frames].copy()

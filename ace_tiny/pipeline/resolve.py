@@ -1,5 +1,6 @@
 """Fills in every default that a request leaves open, and refuses what cannot be done, before any weight is read."""
 
+import itertools
 import logging
 import secrets
 
@@ -11,7 +12,7 @@ from ace_tiny.engine.dit_input import MIN_FRAMES
 from ace_tiny.errors import BadInput, Failure, Setting
 from ace_tiny.pipeline.source_audio import DURATION_STEP_S, SourceLayout, names_region, samples_in
 from ace_tiny.prompt import LANGUAGES
-from ace_tiny.request import CODE_RATE, MAX_DURATION_S, STEM_TASKS, Request
+from ace_tiny.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, STEM_TASKS, Request
 from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,11 @@ def resolve_without_model(request: Request, source: Floats | None) -> Request:
   task = request.task_type or ("text2music" if source is None else "cover")
   if source is not None and names_region(request) and request.task_type in ("", "text2music"):  # as a saved request has it
     task = "repaint"
-  request = replace(request, task_type=task, seed=secrets.randbits(32) if request.seed < 0 else request.seed)
+  if request.extend:  # It wins over the task and region that made the source, so a track's own request can be sent with it.
+    if source is None:
+      raise BadInput("`extend` lengthens a recording, and none was given. Add one with ", Setting("source"), ".")
+    task, request = "repaint", replace(request, repainting_start=0, repainting_end=-1, duration=0)
+  request = _seeded(replace(request, task_type=task))
   request.prompt()  # It refuses an empty caption.
   if task == "text2music" or (task == "cover" and source is None and request.codes()):
     return request
@@ -40,13 +45,30 @@ def resolve_without_model(request: Request, source: Floats | None) -> Request:
   layout = SourceLayout.around(source, request)
   duration_s = layout.frames / FRAME_RATE
   if duration_s > MAX_DURATION_S:
-    raise BadInput(f"The source and the region make {duration_s:g} s, and the limit is {MAX_DURATION_S} s. Shorten one of them.")
+    added = "`extend`" if request.extend else "the region"
+    raise BadInput(f"The source and {added} make {duration_s:g} s, and the limit is {MAX_DURATION_S} s. Shorten one of them.")
   lengths_s = duration_s, samples_in(source) / SAMPLE_RATE
   if request.duration and all(abs(request.duration - length_s) >= DURATION_STEP_S for length_s in lengths_s):
     cause = "The source and the region set the length" if layout.region else "Only a repaint can lengthen a source"
     log.warning("%s, so the track lasts %g s and not %g s.", cause, duration_s, request.duration)
   # Normalising would change the audio outside the region.
   return replace(request, duration=duration_s, peak_clip=None if layout.region else request.peak_clip)
+
+
+def _seeded(request: Request) -> Request:
+  seed = secrets.randbits(32) if request.seed < 0 else request.seed
+  retake_seed = secrets.randbits(32) if request.retake_variance and request.retake_seed < 0 else request.retake_seed
+  if request.retake_variance and retake_seed == seed:  # Noise mixed with itself is the same, only louder.
+    raise BadInput(f"`retake_seed` and `seed` are both {seed}, which would vary nothing. Change `retake_seed`, or leave it out.")
+  return replace(request, seed=seed, retake_seed=retake_seed)
+
+
+def split_batch(batch: Request) -> list[Request]:
+  """A request for each track, on consecutive seeds. Retakes all vary one take, so there it is `retake_seed` that counts up."""
+  name = "retake_seed" if batch.retake_variance else "seed"
+  counted = (seed & MAX_SEED for seed in itertools.count(getattr(batch, name)))
+  seeds = (seed for seed in counted if name == "seed" or seed != batch.seed)
+  return [replace(batch, synth_batch_size=1, lm_batch_size=1, **{name: next(seeds)}) for _ in range(batch.synth_batch_size)]
 
 
 def require_task_supported(request: Request, model: str, is_turbo: bool) -> None:
@@ -106,6 +128,7 @@ def request_warnings(request: Request, source: Floats | None, is_turbo: bool) ->
     f"The model knows no language {request.vocal_language:.40}. Give a code such as en, fr or zh.": not knows_language,
     "`guidance_scale` over 1 tends to oversaturate a turbo model.": is_turbo and request.guidance_scale > 1,
     NO_PLAN: request.lm_batch_size > 1,
+    "`retake_seed` has no effect without a `retake_variance`.": request.retake_seed >= 0 and not request.retake_variance,
     "The task text2music does not use the source.": source is not None and not sourced,
     f"The task {task} does not use the region.": names_region(request) and task not in ("repaint", "lego"),
     f"The task {task} does not use `track`.": request.track and task not in STEM_TASKS,

@@ -73,6 +73,9 @@ class SourceLayout:
       return SourceLayout(frames_in(request.duration) if is_shorter else frames)
 
     start_s, end_s = request.repainting_start, request.repainting_end
+    if request.extend:
+      length_s = samples_in(source) / SAMPLE_RATE
+      start_s, end_s = (length_s, length_s + request.extend) if request.extend > 0 else (request.extend, 0)
     if end_s < 0:
       end_s = 0 if start_s < 0 else samples_in(source) / SAMPLE_RATE
     if end_s <= start_s:

@@ -10,6 +10,7 @@ from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
 from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import Task
 from ace_tiny.request import Request
+from ace_tiny.sampling.noise import Noise
 from ace_tiny.sampling.repaint import renoised
 from ace_tiny.sampling.sampler import Dcw, OnStep, Sampling, from_nearest, schedule
 from ace_tiny.units import Floats
@@ -92,6 +93,10 @@ def caption_ids(engine: "Engine", request: Request) -> list[list[int]]:
   return [first, engine.tokenizer.encode(prompt.caption_text("text2music", request.duration))[: len(first)]]
 
 
+def noise_of(request: Request) -> Noise:
+  return Noise(request.seed, request.retake_seed, request.retake_variance)
+
+
 def sample_task(engine: "Engine", request: Request, inputs: TaskInputs, noise: Floats, on_step: OnStep | None = None) -> Floats:
   """Latents from noise, by the schedule, solver and guidance that a resolved request names."""
   times = request.timesteps()
@@ -104,7 +109,7 @@ def sample_task(engine: "Engine", request: Request, inputs: TaskInputs, noise: F
     inputs.first,
     noise,
     Sampling(request.inference_steps, request.shift, request.guidance_scale, request.solver),
-    seed=request.seed,
+    fresh=noise_of(request),
     times=times,
     dcw=dcw if dcw.scaler + dcw.high_scaler else None,
     switch=(request.audio_cover_strength, inputs.after_cover) if inputs.after_cover else None,

@@ -181,7 +181,7 @@ def _split_batch(request: Request) -> list[Request]:
 
 
 def _is_planned(request: Request) -> bool:
-  return request.lm_mode != "generate" or not (request.codes() or request.task_type in UNPLANNED_TASKS)
+  return request.lm_mode != "generate" or not (request.codes() or request.extend or request.task_type in UNPLANNED_TASKS)
 
 
 def _seeded(request: Request) -> Request:

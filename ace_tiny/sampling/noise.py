@@ -1,5 +1,8 @@
 """The starting noise: what PyTorch's CUDA `randn` gives in BF16, so a seed means what it means in the official model."""
 
+import math
+from dataclasses import dataclass
+
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
@@ -7,6 +10,23 @@ from numpy.typing import NDArray
 from ace_tiny.units import LATENT_CHANNELS, Floats
 
 WORD = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Noise:
+  """All the noise of one track. A retake turns it towards that of a second seed, by an angle, which keeps its variance at 1."""
+
+  seed: int = 0
+  retake_seed: int = 0
+  retake_variance: float = 0  # 1 is a right angle, which leaves nothing of the first seed
+
+  def draw(self, frames: int, number: int = 0) -> Floats:
+    """Draw 0 is the starting noise. A solver that adds noise takes the next ones."""
+    noise = philox_noise(self.seed + number, frames)
+    if not self.retake_variance:
+      return noise
+    angle = self.retake_variance * math.pi / 2
+    return math.cos(angle) * noise + math.sin(angle) * philox_noise(self.retake_seed + number, frames)
 
 
 def philox_noise(seed: int, frames: int, rounded: bool = True) -> Floats:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ace_tiny.sampling.noise import philox_noise
+from ace_tiny.sampling.noise import Noise
 from ace_tiny.units import Floats
 
 Solver = Callable[[Floats, Floats, float, float], Floats]  # x, v, t, t_next
@@ -26,11 +26,12 @@ def euler(x: Floats, v: Floats, t: float, t_next: float) -> Floats:
 class Sde:
   """Goes to the clean estimate, and adds fresh noise. The official sampler leaves it unseeded; this is acestep.cpp's seeding."""
 
-  def __init__(self, seed: int):
-    self._seeds = itertools.count(seed + 1)
+  def __init__(self, noise: Noise):
+    self._noise = noise
+    self._draws = itertools.count(1)
 
   def __call__(self, x: Floats, v: Floats, t: float, t_next: float) -> Floats:
-    noise = philox_noise(next(self._seeds), len(x))
+    noise = self._noise.draw(len(x), next(self._draws))
     return t_next * noise + (1 - t_next) * (x - t * v)
 
 
@@ -77,11 +78,11 @@ class Stork4:
     return [first, ((v2 - v1) / h2 - first) * (2 / (h1 + h2))]
 
 
-# Each makes the solver for one run, from the run's seed.
-SOLVERS: dict[str, Callable[[int], Solver]] = {
-  "euler": lambda seed: euler,
+# Each makes the solver for one run, from the run's noise.
+SOLVERS: dict[str, Callable[[Noise], Solver]] = {
+  "euler": lambda noise: euler,
   "sde": Sde,
-  "dpm3m": lambda seed: Dpm3m(),
-  "stork4": lambda seed: Stork4(),
+  "dpm3m": lambda noise: Dpm3m(),
+  "stork4": lambda noise: Stork4(),
 }
 SolverName: TypeAlias = Literal[*SOLVERS]  # type: ignore[valid-type]

@@ -30,6 +30,7 @@ STEMS = {"task_type": "complete", "instruction": "Complete the input track with 
     ({"dcw_enabled": False, "dcw_scaler": 0.05, "dcw_high_scaler": 0.02}, {}),
     ({"dcw_enabled": True, "dcw_scaler": 0.05}, {"dcw_scaler": 0.05}),
     ({"repaint_mode": "aggressive", "repaint_strength": 0.5, "mp3_bitrate": "192k"}, {"repaint_strength": 1, "mp3_bitrate": 192}),
+    ({"retake_variance": 0.2, "retake_seed": "4, 5"}, {"retake_variance": 0.2, "retake_seed": 4}),
     (STEMS, {"task_type": "complete", "track": "drums | bass"}),
   ],
 )

@@ -42,6 +42,14 @@ def test_every_field_at_its_default_is_an_empty_request():
   assert parse(**{name: field.default for name, field in FIELDS.items()}) == Request()
 
 
+def test_the_words_of_the_command_line():
+  words = {"key": "bb minor", "language": "FR", "time_signature": 3, "task": "cover"}
+  want = Request(keyscale="Bb minor", vocal_language="fr", timesignature="3", task_type="cover")
+  assert Request(**words) == parse(**words) == want and (want.key, want.language) == ("Bb minor", "fr")
+  with pytest.raises(BadInput, match="disagree"):
+    Request(key="A minor", keyscale="C major")
+
+
 def test_minus_one_is_automatic():
   assert parse(duration=-1, bpm="-1") == parse(duration=-1.0) == Request()
 

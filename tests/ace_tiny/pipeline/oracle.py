@@ -60,6 +60,10 @@ TASKS = {
     {"task_type": "text2music", "duration": 6, "custom_timesteps": "0.97, 0.6, 0.28, 0.1"},
     {"task_type": "text2music", "timesteps": [0.97, 0.6, 0.28]},
   ),
+  "retake": (
+    {"task_type": "text2music", "duration": 6, "retake_variance": 1 / 3, "retake_seed": 9},
+    TURBO | {"task_type": "text2music", "retake": (3**0.5 / 2, 1 / 2, 9)},  # the cosine and sine of 30 degrees
+  ),
   "sde": ({"task_type": "text2music", "duration": 6, "solver": "sde"}, TURBO | {"task_type": "text2music", "sde": True}),
 }
 GUIDED = ("lego", "lego_region", "extract", "complete")
@@ -97,7 +101,7 @@ def pipeline():
   return pipe, networks
 
 
-def run(pipe, networks, name, region=None, injected=0, blend=0, lead=0, start=None, sde=False, **arguments):
+def run(pipe, networks, name, region=None, injected=0, blend=0, lead=0, start=None, sde=False, retake=None, **arguments):
   import torch
 
   given = source(name)
@@ -105,6 +109,8 @@ def run(pipe, networks, name, region=None, injected=0, blend=0, lead=0, start=No
     given = networks.moments(np.pad(given, ((lead * 1920, 0), (0, 0))))[:, :64]
   clean = torch.tensor(np.concatenate([given, networks.checkpoint.silence[: max(0, 128 - len(given))]])[None])
   noise, kept = torch.tensor(philox_noise(SEED, clean.shape[1])[None]), torch.ones(1, clean.shape[1], 1, dtype=torch.bool)
+  if retake:
+    noise = retake[0] * noise + retake[1] * torch.tensor(philox_noise(retake[2], clean.shape[1]))
   x = noise if start is None else start * noise + (1 - start) * clean
   if region:
     kept[:, region[0] : region[1]] = False

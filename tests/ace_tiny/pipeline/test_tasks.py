@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.audio.levels import normalized
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.pipeline.extension import ending_frames
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import request_warnings, resolve_without_model
 from ace_tiny.pipeline.source_audio import SourceLayout
@@ -50,6 +51,33 @@ def test_a_repaint_changes_nothing_outside_its_region_whatever_else_is_saved_wit
   assert track.request.task_type == "repaint" and np.array_equal(track.pcm()[: SECOND // 2], quiet[: SECOND // 2])
   [plain] = turbo.generate(replace(saved, latent_shift=0), source=quiet)
   np.testing.assert_allclose((track.latents - plain.latents).mean(axis=1), [0] * 15 + [1] * 10, atol=1e-5)
+
+
+def test_a_batch_of_retakes_varies_one_take_and_a_whole_retake_is_the_other_seed(turbo):
+  request = Request("x", duration=6, inference_steps=2, solver="sde", seed=5)
+  retakes = turbo.generate(replace(request, retake_variance=1, retake_seed=4, synth_batch_size=2))
+  assert [(track.request.seed, track.request.retake_seed) for track in retakes] == [(5, 4), (5, 6)]
+  assert rel_rmse(retakes[1].latents, turbo.generate(replace(request, seed=6))[0].latents) < 1e-5
+
+
+@pytest.mark.parametrize(("extend", "region", "kept"), [(1, (2, 4), slice(0, 90_000)), (-1, (-1, 1), slice(-90_000, None))])
+def test_an_extension_composes_over_the_silence_at_that_end_and_keeps_the_rest(turbo, extend, region, kept):
+  source = np.pad(np.random.default_rng(0).uniform(-0.1, 0.1, (2 * SECOND, 2)).astype(np.float32), ((0, SECOND), (0, 0)))
+  source = source[::extend]
+  saved = Request("x", inference_steps=1, duration=3, task_type="cover", repainting_start=0.5, repainting_end=1)
+  [track] = turbo.generate(replace(saved, extend=extend), source=source)
+  assert (track.request.repainting_start, track.request.repainting_end, track.request.extend) == (*region, 0)
+  assert len(pcm := track.pcm()) == 4 * SECOND and np.array_equal(pcm[kept], source[kept])
+  assert np.array_equal(turbo.generate(track.request, source=source)[0].latents, track.latents)
+  assert len(turbo.generate(replace(track.request, extend=extend), source=track.latents)[0].latents) == 125
+
+
+@pytest.mark.parametrize(
+  ("gains_db", "want_s"), [([0] * 9, 0), ([0] * 6 + [-6, -18, -90], 2), ([0, -90, 0], 0), ([0] * 18 + [-20] * 11 + [-90], 9)]
+)
+def test_an_ending_is_the_last_silence_and_a_fade_of_at_most_8_s(gains_db, want_s):
+  gains = np.repeat(10 ** (np.float32(gains_db) / 20), SECOND)
+  assert ending_frames(np.stack([gains, -gains], axis=1)) == 25 * want_s
 
 
 def test_a_duration_cuts_the_source_of_a_cover(turbo):
@@ -113,6 +141,9 @@ def test_the_region_on_ten_seconds(start_s, end_s, want):
     ({"task_type": "cover"}, None, "none was given"),
     ({"task_type": "repaint", "repainting_start": 7}, (150, 64), "from 7 s to 6 s is empty"),
     ({"repainting_start": -595}, (150, 64), "601 s, and the limit is 600"),
+    ({"extend": 5}, None, "`extend` lengthens a recording"),
+    ({"extend": 595}, (150, 64), "`extend` make 601 s"),
+    ({"seed": 3, "retake_seed": 3, "retake_variance": 0.5}, None, "both 3"),
     ({}, (15_001, 64), "lasts 600.04 s"),
     ({}, (2, SECOND), r"as \[samples, 2\]"),
     ({"synth_model": "acestep-v15-sft-Q8_0.gguf"}, None, "`synth_model` cannot be used"),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ace_tiny.sampling.noise import Noise
 from ace_tiny.sampling.sampler import HostStep, sample, schedule, steps_between
 from ace_tiny.sampling.solvers import SOLVERS
 
@@ -19,6 +20,6 @@ SOLVED = {
 @pytest.mark.parametrize(("name", "frequency"), SOLVED)
 def test_a_solver_agrees_with_acestep_cpp(name, frequency):
   start = np.arange(64, dtype=np.float32)[None] / 32 - 1
-  advance = HostStep(lambda x, t: (np.sin(x) + 2) * np.float32(np.cos(frequency * t)), SOLVERS[name](7), start)
+  advance = HostStep(lambda x, t: (np.sin(x) + 2) * np.float32(np.cos(frequency * t)), SOLVERS[name](Noise(7)), start)
   end = sample(advance, start, steps_between(schedule(8, 3)))
   assert end.dtype == np.float32 and end[0, [0, 21, 63]] == pytest.approx(SOLVED[name, frequency], abs=2e-5)
