@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ace_tiny.sampling.noise import Noise
 from ace_tiny.sampling.repaint import REPAINT_STRENGTH, Repaint
 from ace_tiny.units import Floats
 
@@ -33,6 +34,18 @@ class DitInput:
   condition: Floats
   repaint: Repaint | None = None
   blend: Blend | None = None
+
+
+Switch = tuple[float, DitInput]  # the share of the steps after which another input takes over, and that input
+
+
+class TrackInput(NamedTuple):
+  """What one track of a batch has to itself."""
+
+  inputs: DitInput
+  noise: Floats  # where it starts
+  fresh: Noise  # for a solver that adds noise of its own
+  switch: Switch | None = None
 
 
 def build_input(

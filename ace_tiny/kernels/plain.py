@@ -288,7 +288,13 @@ class Kernels:
 
     Query t sees keys t - behind to t + ahead, out of the first `length` (one int32, at least 1).
     Consecutive query heads share a key head. A query that sees no key is padding: its row is finite, and means nothing.
+    With several lengths, the queries and the keys are that many sequences, one after another, each padded to the same size.
     """
+    if (count := len(length)) > 1:
+      each = zip(*(x.chunk(count, dim=1) for x in (q_HTD, k_GSD, v_GSD)), length.chunk(count), strict=True)
+      mixed = [Kernels.attention(self, q.contiguous(), k.contiguous(), v.contiguous(), n, behind, ahead) for q, k, v, n in each]
+      return Tensor.cat(*(part.contiguous().realize() for part in mixed)).contiguous()
+
     heads, queries, _ = sizes(q_HTD)
     keys = sizes(k_GSD)[1]
     rows = max(64, MAX_SCORES // (heads * keys) // 64 * 64)

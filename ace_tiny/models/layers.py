@@ -28,14 +28,15 @@ def rope_table(config: StackConfig, positions: Array) -> Floats:
 
 @dataclass(frozen=True)
 class Positions:
-  """The rows of one sequence. Those from `length` on are padding, which no row attends to."""
+  """The rows of some sequences, one after another. In each, those from its `length` on are padding, which no row attends to."""
 
   rope_TD: Tensor
   length: Tensor
 
   @staticmethod
-  def of(ops: Kernels, config: StackConfig, rows: int, length: int) -> "Positions":
-    return Positions(ops.floats(rope_table(config, np.arange(rows))), ops.tensor(np.array([length], np.int32)))
+  def of(ops: Kernels, config: StackConfig, rows: int, length: int, sequences: int = 1) -> "Positions":
+    rope_TD = np.tile(rope_table(config, np.arange(rows)), (sequences, 1))
+    return Positions(ops.floats(rope_TD), ops.tensor(np.full(sequences, length, np.int32)))
 
   def attend(self, ops: Kernels, q_HTD: Tensor, k_GTD: Tensor, v_GTD: Tensor, behind: int, ahead: int) -> Tensor:
     return ops.attention(q_HTD, k_GTD, v_GTD, self.length, behind, ahead)
@@ -117,9 +118,12 @@ class CrossAttention(Attention):
     k_GSD, v_GSD = self.ops.split_heads(self.once.linear(condition_SW, self.kv_proj), self.parts[1:], self.size, self.epsilon)
     return k_GSD, v_GSD
 
-  def __call__(self, x_TW: Tensor, kv: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
+  def queries(self, x_TW: Tensor) -> Tensor:
     [q_HTD] = self.ops.split_heads(self.ops.linear(x_TW, self.q_proj), self.parts[:1], self.size, self.epsilon)
-    mixed = self.ops.attention(q_HTD, *kv, length)
+    return q_HTD
+
+  def __call__(self, x_TW: Tensor, kv: tuple[Tensor, Tensor], length: Tensor, *, onto: Tensor) -> Tensor:
+    mixed = self.ops.attention(self.queries(x_TW), *kv, length)
     return self.ops.linear(mixed, self.o_proj, residual=onto)
 
 

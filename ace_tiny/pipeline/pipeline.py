@@ -20,6 +20,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput, Failure, Setting, hint
+from ace_tiny.kernels.quantization import ceil_div
 from ace_tiny.pipeline.extension import with_extension_region
 from ace_tiny.pipeline.resolve import (
   layout_of,
@@ -30,10 +31,10 @@ from ace_tiny.pipeline.resolve import (
   split_batch,
 )
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm, require_sound
-from ace_tiny.pipeline.task_inputs import TaskInputBuilder, noise_of, sample_task
+from ace_tiny.pipeline.task_inputs import TaskInputBuilder, TaskInputs, batch_key, noise_of, sample_tasks
 from ace_tiny.planner.planner import plan_all
 from ace_tiny.progress import Progress
-from ace_tiny.request import Request
+from ace_tiny.request import MAX_BATCH, Request
 from ace_tiny.request_files import request_json
 from ace_tiny.sampling.repaint import crossfade_region
 from ace_tiny.system.files import require_writable, sidecar_path, writing
@@ -170,7 +171,7 @@ class Pipeline:
   def tracks(
     self, requests: Sequence[Request], source: Floats | None, reference: Floats | None, progress: Progress
   ) -> Iterator[Track]:
-    """A track for each seed of each request, one at a time, so that memory does not grow with a batch.
+    """A track for each seed of each request, in order. Neighbours of one length and sampler go through the DiT together.
 
     `source` and `reference` are PCM or latents. A track holds on to its model, so let each go before asking for one from another.
     """
@@ -226,22 +227,33 @@ def _generate(
   engine.tokenizer.warned.clear()
 
   builder = TaskInputBuilder(engine, source, reference, progress)
-  for batch in requests:
-    if batch.extend and source is not None:
-      batch = with_extension_region(batch, source, engine)
-    inputs = builder.build(batch)
-    layout = layout_of(batch, source)
-    for request in split_batch(batch):
-      progress("loading", 0, 0)
-      _ = engine.denoiser
-      progress("composing", 0, request.inference_steps)
-      noise = noise_of(request).draw(len(inputs.first.context))
-      sampled = sample_task(engine, request, inputs, noise, lambda done, total, _: progress("composing", done, total))
+  requests = [with_extension_region(each, source, engine) if each.extend and source is not None else each for each in requests]
+  for _, group in itertools.groupby(requests, lambda request: batch_key(request, source)):
+    waiting = (each for batch in group for each in zip(split_batch(batch), itertools.repeat(builder.build(batch))))
+    while tasks := list(itertools.islice(waiting, MAX_BATCH)):
+      for request, _, sampled in _sampled(engine, tasks, progress):
+        layout = layout_of(request, source)
+        latents = sampled[: layout.frames].copy()
+        new = slice(*layout.region or (0, None))
+        latents[new] = latents[new] * np.float32(request.latent_rescale) + np.float32(request.latent_shift)
+        yield Track(request, latents, engine, layout, source, progress)
 
-      latents = sampled[: layout.frames].copy()
-      new = slice(*layout.region or (0, None))
-      latents[new] = latents[new] * np.float32(request.latent_rescale) + np.float32(request.latent_shift)
-      yield Track(request, latents, engine, layout, source, progress)
+
+def _sampled(
+  engine: "Engine", tasks: list[tuple[Request, TaskInputs]], progress: Progress
+) -> Iterator[tuple[Request, TaskInputs, Floats]]:
+  """Each task with its latents, from as few passes as the memory allows. They are of one size, which compiles the least."""
+  progress("loading", 0, 0)
+  frames = len(tasks[0][1].first.context)
+  share_a_condition = all(inputs is tasks[0][1] for _, inputs in tasks)
+  own_rows = 0 if share_a_condition else max(len(inputs.first.condition) for _, inputs in tasks)
+  size = ceil_div(len(tasks), ceil_div(len(tasks), engine.denoiser.batch_limit(frames, own_rows)))
+
+  for batch in (tasks[first : first + size] for first in range(0, len(tasks), size)):
+    progress("composing", 0, batch[0][0].inference_steps)
+    starts = [(request, inputs, noise_of(request).draw(frames)) for request, inputs in batch]
+    sampled = sample_tasks(engine, starts, lambda done, total, _: progress("composing", done, total))
+    yield from ((*task, latents) for task, latents in zip(batch, sampled, strict=True))
 
 
 def _locate_with_fallback(choice: ModelChoice, base: ModelChoice) -> Checkpoint:

@@ -1,10 +1,11 @@
 """What each task asks of the engine: its source, region and prompts, and the sampler settings that its request names."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ace_tiny.engine.dit_input import DitInput, build_input, lengthened
+from ace_tiny.engine.dit_input import MIN_FRAMES, DitInput, TrackInput, build_input, lengthened
 from ace_tiny.pipeline.resolve import COVERS, is_cover, layout_of, uses_source
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
 from ace_tiny.progress import Progress, no_progress
@@ -12,11 +13,16 @@ from ace_tiny.prompt import Task
 from ace_tiny.request import Request
 from ace_tiny.sampling.noise import Noise
 from ace_tiny.sampling.repaint import renoised
-from ace_tiny.sampling.sampler import Dcw, OnStep, Sampling, from_nearest, schedule
+from ace_tiny.sampling.sampler import Dcw, OnStep, Sampling, for_one_track, from_nearest, schedule
 from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
   from ace_tiny.engine.engine import Engine
+
+SHARED_IN_A_BATCH = (
+  *("task_type", "audio_cover_strength", "cover_noise_strength", "repaint_strength"),
+  *("inference_steps", "shift", "custom_timesteps", "guidance_scale", "solver", "dcw_mode", "dcw_scaler", "dcw_high_scaler"),
+)
 
 
 @dataclass(frozen=True)
@@ -97,21 +103,33 @@ def noise_of(request: Request) -> Noise:
   return Noise(request.seed, request.retake_seed, request.retake_variance)
 
 
-def sample_task(engine: "Engine", request: Request, inputs: TaskInputs, noise: Floats, on_step: OnStep | None = None) -> Floats:
-  """Latents from noise, by the schedule, solver and guidance that a resolved request names."""
-  times = request.timesteps()
-  if inputs.cover_source is not None and request.cover_noise_strength:  # It starts part of the way, from the source in noise.
-    times = from_nearest(times or schedule(request.inference_steps, request.shift), 1 - request.cover_noise_strength)
-    noise = renoised(inputs.cover_source, noise, times[0])
+def batch_key(request: Request, source: Floats | None) -> object:
+  """Resolved requests that agree in this can go through the DiT together. Their prompts, codes and regions may differ."""
+  layout = layout_of(request, source)
+  shared = [getattr(request, name) for name in SHARED_IN_A_BATCH]
+  return max(layout.frames, MIN_FRAMES), layout.region is None, is_cover(request), shared
 
-  dcw = Dcw(request.dcw_mode, request.dcw_scaler, request.dcw_high_scaler)
-  return engine.denoiser.sample(
-    inputs.first,
-    noise,
-    Sampling(request.inference_steps, request.shift, request.guidance_scale, request.solver),
-    fresh=noise_of(request),
-    times=times,
-    dcw=dcw if dcw.scaler + dcw.high_scaler else None,
-    switch=(request.audio_cover_strength, inputs.after_cover) if inputs.after_cover else None,
-    on_step=on_step,
-  )
+
+def sample_task(engine: "Engine", request: Request, inputs: TaskInputs, noise: Floats, on_step: OnStep | None = None) -> Floats:
+  """`sample_tasks` for one track."""
+  return sample_tasks(engine, [(request, inputs, noise)], for_one_track(on_step))[0]
+
+
+def sample_tasks(engine: "Engine", tasks: Sequence[tuple[Request, TaskInputs, Floats]], on_step: OnStep | None) -> list[Floats]:
+  """Latents from each noise, by the schedule, solver and guidance of resolved requests that have one `batch_key`."""
+  shared, first, _ = tasks[0]
+  times = shared.timesteps()
+  starts_from_source = first.cover_source is not None and shared.cover_noise_strength  # part of the way, and in noise
+  if starts_from_source:
+    times = from_nearest(times or schedule(shared.inference_steps, shared.shift), 1 - shared.cover_noise_strength)
+
+  tracks = []
+  for request, inputs, noise in tasks:
+    if starts_from_source and inputs.cover_source is not None:
+      noise = renoised(inputs.cover_source, noise, times[0])
+    switch = (request.audio_cover_strength, inputs.after_cover) if inputs.after_cover else None
+    tracks.append(TrackInput(inputs.first, noise, noise_of(request), switch))
+
+  sampling = Sampling(shared.inference_steps, shared.shift, shared.guidance_scale, shared.solver)
+  dcw = Dcw(shared.dcw_mode, shared.dcw_scaler, shared.dcw_high_scaler) if shared.dcw_scaler + shared.dcw_high_scaler else None
+  return engine.denoiser.sample_batch(tracks, sampling, times=times, dcw=dcw, on_step=on_step)

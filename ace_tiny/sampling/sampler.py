@@ -28,7 +28,7 @@ Velocity = Callable[[Floats, float], Floats]  # of x at time t
 # Called after each step with the number done, the number in all and a way to read the latents. It may raise, to cancel.
 OnStep = Callable[[int, int, Callable[[], Floats]], None]
 
-# F frames, C latent channels
+# B tracks, F frames, C latent channels
 
 
 class Apg:
@@ -103,16 +103,14 @@ def steps_between(times: Sequence[float], repaint_strength: float = REPAINT_STRE
 
 @dataclass(frozen=True)
 class HostStep:
-  """Takes a step in NumPy around one call of `velocity`, with any solver and the wavelet correction."""
+  """Takes a step in NumPy along a velocity, with any solver and the wavelet correction. It holds the state of one track."""
 
-  velocity: Velocity
   solver: Solver
   noise_FC: Floats
   repaint: Repaint | None = None
   dcw: Dcw | None = None
 
-  def __call__(self, x_FC: Floats, step: Step) -> Floats:
-    v_FC = self.velocity(x_FC, step.t)
+  def __call__(self, x_FC: Floats, v_FC: Floats, step: Step) -> Floats:
     clean_FC = x_FC - step.t * v_FC
     if step.t_next == 0:  # Whatever the solver, the last step gives the clean estimate.
       return clean_FC
@@ -123,6 +121,21 @@ class HostStep:
     if self.repaint and step.injects:
       x_FC = np.where(self.repaint.kept(), renoised(self.repaint.source, self.noise_FC, step.t_next), x_FC)
     return x_FC
+
+
+def for_one_track(on_step: OnStep | None) -> OnStep | None:
+  """The callback for a batch of one, given one that reads a single track's latents."""
+  return (lambda done, total, read: on_step(done, total, lambda: read()[0])) if on_step else None
+
+
+def on_host(velocity: Velocity, tracks: Sequence[HostStep]) -> Callable[[Floats, Step], Floats]:
+  """How a batch [B, F, C] takes a step: one call of `velocity`, and then each track's own step."""
+
+  def advance(x_BFC: Floats, step: Step) -> Floats:
+    each = zip(tracks, x_BFC, velocity(x_BFC, step.t), strict=True)
+    return np.stack([track(x_FC, v_FC, step) for track, x_FC, v_FC in each])
+
+  return advance
 
 
 def sample(

@@ -149,9 +149,7 @@ class Scheduler:
       case PassageOffer() as passage, True:
         self._accept_passage(passage)
 
-    if (
-      self._geometry and not self.state.paused
-    ):  # A quick cut begins behind the listener, but is not heard in a pause.
+    if self._geometry and not self.state.paused:  # A quick cut begins behind the listener, but is not heard in a pause.
       self.targets.play_until(position.committed / self.geometry.frame_samples)
       committed_frame = min(position.committed // self.geometry.frame_samples, self._timeline.end_frame)
       self._timeline.forget_before(committed_frame - self.geometry.prefix_frames - self.geometry.lag_frames)

@@ -121,15 +121,16 @@ class CpuKernels(Kernels):
   def attention(
     self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, behind: int = UNLIMITED, ahead: int = UNLIMITED
   ) -> Tensor:
-    (heads, queries, size), (groups, keys, _) = sizes(q_HTD), sizes(k_GSD)
+    (heads, rows, size), (groups, key_rows, _), sequences = sizes(q_HTD), sizes(k_GSD), len(length)
+    queries, keys = rows // sequences, key_rows // sequences
     tile_rows, vectors = self.isa.attention_tile
     return self.call(
       "attention",
       f"{heads}x{size}",
-      (queries, heads * size),
+      (rows, heads * size),
       {"q": q_HTD, "k": k_GSD, "v": v_GSD, "length": length},
-      (groups * ceil_div(queries, vectors * self.isa.lanes), queries, keys),
-      4 * heads * queries * min(keys, behind + ahead + 1) * size,
+      (groups * sequences * ceil_div(queries, vectors * self.isa.lanes), queries, keys),
+      4 * heads * rows * min(keys, behind + ahead + 1) * size,
       **dict(HEAD=size, HEADS=heads, SHARING=heads // groups, BEHIND=behind, AHEAD=ahead, MR=tile_rows, NV=vectors),
       PACKED=2 if self.precision in ("bf16", "int8") and self.isa.bf16_dot else 1,
     )

@@ -46,6 +46,7 @@ class AttentionShape:
   size: int
   behind: int
   ahead: int
+  sequences: int = 1  # one after another in the rows, each with that many queries and keys, and a length of its own
 
 
 def attention(core: TensorCore, shape: AttentionShape) -> UOp:
@@ -63,17 +64,19 @@ class _Attention:
     self.words = shape.size // 2
     self.block_queries = core.warps * WARP_QUERIES
     down = -(-shape.queries // self.block_queries)
-    self.program = program = KernelBuilder(shape.heads * down)
+    self.program = program = KernelBuilder(shape.heads * shape.sequences * down)
+    self.head, self.first_query = program.block // (shape.sequences * down), program.block % down * self.block_queries
+    self.sequence = program.block // down % shape.sequences if shape.sequences > 1 else integer(0)
+    rows, key_rows = shape.sequences * shape.queries, shape.sequences * shape.keys
 
-    self.result = Result(program, core.dtype, shape.queries * shape.heads * shape.size, core.column.width)
-    self.q = program.argument(dtypes.uint32, shape.heads * shape.queries * self.words)
-    self.k, self.v = (program.argument(dtypes.uint32, shape.groups * shape.keys * self.words) for _ in "kv")
-    self.length = at_most(program.argument(dtypes.int, 1).load(integer(0), 1)[0], shape.keys)
+    self.result = Result(program, core.dtype, rows * shape.heads * shape.size, core.column.width)
+    self.q = program.argument(dtypes.uint32, shape.heads * rows * self.words)
+    self.k, self.v = (program.argument(dtypes.uint32, shape.groups * key_rows * self.words) for _ in "kv")
+    self.length = at_most(program.argument(dtypes.int, shape.sequences).load(self.sequence, 1)[0], shape.keys)
     self.staged_k = program.shared(dtypes.uint32, shape.size * core.right.stride)  # [chunk of the head, key]
     self.staged_v = program.shared(dtypes.uint32, shape.size * core.right.stride)  # [place in the head], a line of keys
     self.scores = program.shared(dtypes.float, self.block_queries * SCORES_STRIDE)
 
-    self.head, self.first_query = program.block // down, program.block % down * self.block_queries
     self.lane, self.warp_query = program.thread % core.lanes, program.thread // core.lanes * WARP_QUERIES
     # On every core a lane's lines of the left operand are also its rows of the sums.
     self.own_query = self.warp_query + core.row.first(self.lane)
@@ -109,17 +112,19 @@ class _Attention:
 
     state = [values, floats(MASKED, len(self.queries)), *(floats(0, core.elements) for _ in self.tiles)]
     self._store_result(dict(zip(self.tiles, self.program.loop(tiles, state, tile)[2:], strict=True)))
-    flop = 4 * shape.heads * shape.queries * min(shape.keys, shape.behind + shape.ahead + 1) * shape.size
-    return self.program.finish(f"attention_{shape.heads}x{shape.queries}x{shape.keys}x{shape.size}", flop)
+    rows = shape.sequences * shape.queries
+    flop = 4 * shape.heads * rows * min(shape.keys, shape.behind + shape.ahead + 1) * shape.size
+    return self.program.finish(f"attention_{shape.heads}x{rows}x{shape.keys}x{shape.size}", flop)
 
   # Loading and staging. Rows past an end read the last one: they are masked or not stored, and need no branch.
 
   def _load_queries(self) -> dict[tuple[int, int], Fragments]:
     """Fragments by (tile of queries, chunk of the head)."""
     left = self.core.left
+    first = (self.head * self.shape.sequences + self.sequence) * self.shape.queries
 
     def run_of(tile: int, chunk: int, line: int) -> list[Half]:
-      query = self.head * self.shape.queries + at_most(self.first_query + self.own_query + (tile + line), self.shape.queries - 1)
+      query = first + at_most(self.first_query + self.own_query + (tile + line), self.shape.queries - 1)
       return left.load_run(self.q, query * self.words + left.depth.first(self.lane) // 2 + chunk * CHUNK_WORDS)
 
     chunks = range(self.shape.size // CHUNK)
@@ -129,7 +134,7 @@ class _Attention:
 
   def _start_of(self, key: UOp) -> UOp:
     group = self.head // (self.shape.heads // self.shape.groups)
-    return (group * self.shape.keys + at_most(key, self.length - 1)) * self.words
+    return ((group * self.shape.sequences + self.sequence) * self.shape.keys + at_most(key, self.length - 1)) * self.words
 
   def _load_keys(self, first: UOp) -> list[Values]:
     """A block loads a chunk of each key at once."""
@@ -221,7 +226,7 @@ class _Attention:
     for offset, row in self.core.by_row(sums).items():
       query = self.first_query + self.own_query + offset
       scale = row[shape.size].reciprocal()
-      start = (query * shape.heads + self.head) * shape.size + self.core.column.first(self.lane)
+      start = ((self.sequence * shape.queries + query) * shape.heads + self.head) * shape.size + self.core.column.first(self.lane)
       for column, values in self.core.column.vectors(row):
         if column < shape.size:
           self.result.store(start + column, [value * scale for value in values], query < shape.queries)

@@ -118,14 +118,13 @@ class GpuKernels(Kernels):
   def attention(
     self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, behind: int = UNLIMITED, ahead: int = UNLIMITED
   ) -> Tensor:
-    (heads, queries, size), (groups, keys, _) = sizes(q_HTD), sizes(k_GSD)
+    (heads, rows, size), (groups, key_rows, _), sequences = sizes(q_HTD), sizes(k_GSD), len(length)
     if self.operand == dtypes.float or size not in HEAD_SIZES:
       return super().attention(q_HTD, k_GSD, v_GSD, length, behind, ahead)
-    program = cached_program(
-      attention, tensor_core(self.operand), AttentionShape(heads, groups, queries, keys, size, behind, ahead)
-    )
+    shape = AttentionShape(heads, groups, rows // sequences, key_rows // sequences, size, behind, ahead, sequences)
+    program = cached_program(attention, tensor_core(self.operand), shape)
     inputs = [*(x.cast(self.operand) for x in (q_HTD, k_GSD, v_GSD)), length]
-    return internals.call_gpu(program, [((queries, heads * size), self.operand)], inputs)[0]
+    return internals.call_gpu(program, [((rows, heads * size), self.operand)], inputs)[0]
 
 
 def _matmul_shape(rows: int, dtype: DType, matrix: Matrix, fusion: Fusion) -> MatmulShape:

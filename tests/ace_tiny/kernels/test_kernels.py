@@ -162,6 +162,13 @@ def test_attention_ignores_padding(ops, reach, limit=ROUNDING):
   assert np.isfinite(got).all()  # The last queries' windows hold only padding.
 
 
+def test_attention_keeps_the_sequences_of_a_batch_apart(ops):
+  q, (k, v), lengths = normal(6, 3, 50, 10, scale=4), normal(2, 2, 3, 70, 10), [70, 9, 41]
+  got = ops.attention(*(ops.floats(x.reshape(len(x), -1, 10)) for x in (q, k, v)), ops.tensor(np.int32(lengths))).numpy()
+  want = [reference.attention(q[:, i], k[:, i], v[:, i], length) for i, length in enumerate(lengths)]
+  assert rel_rmse(got, np.concatenate(want)) < ROUNDING
+
+
 @pytest.mark.parametrize("reach", [{}, {"behind": 20, "ahead": 20}], ids=["full", "window"])
 def test_attention_in_bf16(tuned, reach):
   test_attention_ignores_padding(tuned.at("bf16"), reach, limit=1e-2)

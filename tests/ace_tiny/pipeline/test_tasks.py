@@ -80,6 +80,29 @@ def test_an_ending_is_the_last_silence_and_a_fade_of_at_most_8_s(gains_db, want_
   assert ending_frames(np.stack([gains, -gains], axis=1)) == 25 * want_s
 
 
+@pytest.mark.parametrize(
+  "fields",
+  [
+    {"task_type": "repaint", "repainting_start": 1},
+    {"task_type": "cover-nofsq", "audio_cover_strength": 0.5, "solver": "sde", "guidance_scale": 3, "dcw_scaler": 0.1},
+  ],
+)
+def test_a_batch_takes_one_pass_and_gives_what_its_tracks_give_alone(monkeypatch, fields):
+  pipeline, source = Pipeline(ModelChoice("miniature", precision="fp32", kernels="tuned")), oracle.source("cover")[:131]
+  calm = Request("calm", seed=1, inference_steps=3, synth_batch_size=2, **fields)
+  requests = [calm, replace(calm, caption="loud drums", lyrics="la " * 400, seed=7, repainting_end=3, synth_batch_size=1)]
+
+  def run(requests, free_bytes):
+    steps = []
+    pipeline.engine(calm).denoiser  # noqa: B018
+    monkeypatch.setattr("ace_tiny.kernels.memory.free_bytes", lambda: free_bytes)
+    tracks = list(pipeline.tracks(requests, source, None, lambda *at: steps.append(at)))
+    return steps.count(("composing", 3, 3)), np.stack([track.latents for track in tracks])
+
+  (one, together), (three, alone), (_, on_one_condition) = run(requests, 1 << 40), run(requests, 0), run([calm], 1 << 40)
+  assert (one, three) == (1, 3) and np.array_equal(together, alone) and np.array_equal(on_one_condition, alone[:2])
+
+
 def test_a_duration_cuts_the_source_of_a_cover(turbo):
   longer = np.concatenate([oracle.source("short_cover"), np.ones((100, 64), np.float32)])
   request = Request("x", seed=1, inference_steps=1)

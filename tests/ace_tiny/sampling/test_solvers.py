@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ace_tiny.sampling.noise import Noise
-from ace_tiny.sampling.sampler import HostStep, sample, schedule, steps_between
+from ace_tiny.sampling.sampler import HostStep, on_host, sample, schedule, steps_between
 from ace_tiny.sampling.solvers import SOLVERS
 
 # What acestep.cpp's own solvers (fa33775, seed 7) make of the flow below, at channels 0, 21 and 63. Its STORK gives the same to
@@ -20,6 +20,6 @@ SOLVED = {
 @pytest.mark.parametrize(("name", "frequency"), SOLVED)
 def test_a_solver_agrees_with_acestep_cpp(name, frequency):
   start = np.arange(64, dtype=np.float32)[None] / 32 - 1
-  advance = HostStep(lambda x, t: (np.sin(x) + 2) * np.float32(np.cos(frequency * t)), SOLVERS[name](Noise(7)), start)
-  end = sample(advance, start, steps_between(schedule(8, 3)))
+  advance = on_host(lambda x, t: (np.sin(x) + 2) * np.float32(np.cos(frequency * t)), [HostStep(SOLVERS[name](Noise(7)), start)])
+  [end] = sample(advance, start[None], steps_between(schedule(8, 3)))
   assert end.dtype == np.float32 and end[0, [0, 21, 63]] == pytest.approx(SOLVED[name, frequency], abs=2e-5)

@@ -1,5 +1,6 @@
 // out[t, h, :] = softmax over s of (q[h, t] . k[h / SHARING, s] / sqrt(HEAD)) times v[h / SHARING, s]
 // for keys s < length with -BEHIND <= s - t <= AHEAD. A query that sees no key gives zeros.
+// The rows may be several sequences, one after another, each with `queries`, `keys` and a length of its own.
 //
 // A job is NR queries of the heads that share a key head. They lie along the lanes, so the softmax needs no sum across lanes.
 // Only the keys in reach are visited, SPAN at a time, so memory is constant. A word holds PACKED factors: one FP32, or two BF16.
@@ -67,17 +68,18 @@ INLINE void gather(head_state *h, words key[SPAN][DEPTH], words value[SPAN / PAC
 }
 
 KERNEL NAME(BUFFERS, long job, long jobs, long queries, long keys) {
-  const long blocks = CEIL_DIV(queries, NR), group = job / blocks, first = job % blocks * NR, count = MIN(NR, queries - first);
-  const long begin = MAX(0, first - BEHIND), end = MIN(*length, first + count + AHEAD);
-  k += group * keys * HEAD;
-  v += group * keys * HEAD;
+  const long blocks = CEIL_DIV(queries, NR), first = job % blocks * NR, count = MIN(NR, queries - first);
+  const long sequences = jobs / (blocks * (HEADS / SHARING)), group = job / blocks / sequences, sequence = job / blocks % sequences;
+  const long begin = MAX(0, first - BEHIND), end = MIN(length[sequence], first + count + AHEAD);
+  k += job / blocks * keys * HEAD;
+  v += job / blocks * keys * HEAD;
 
   head_state heads[SHARING];
   const float to_log2 = 1.44269504f / __builtin_sqrtf(HEAD);
   _Pragma("nounroll") for (long h = 0; h < SHARING; h++) {
     __attribute__((aligned(64))) words rows[NR][DEPTH];
     for (long t = 0; t < NR; t++) {
-      const float *row = q + ((group * SHARING + h) * queries + first + MIN(t, count - 1)) * HEAD;
+      const float *row = q + (((group * SHARING + h) * sequences + sequence) * queries + first + MIN(t, count - 1)) * HEAD;
       EACH(i, DEPTH) rows[t][i] = WORDS(part(row, PACKED * i) * to_log2, part(row, PACKED * i + 1) * to_log2);
       EACH(i, WIDTH) heads[h].mixed[t][i] = 0;
     }
@@ -100,7 +102,7 @@ KERNEL NAME(BUFFERS, long job, long jobs, long queries, long keys) {
   for (long t = 0; t < count; t++)
     for (long h = 0; h < SHARING; h++) {
       const float sum = ((float *)heads[h].total)[t], scale = sum == 0 ? 0 : 1 / sum;
-      float *row = out + ((first + t) * HEADS + group * SHARING + h) * HEAD;
+      float *row = out + ((sequence * queries + first + t) * HEADS + group * SHARING + h) * HEAD;
       EACH(i, CEIL_DIV(HEAD, LANES)) store(row + i * LANES, 0, HEAD - i * LANES, heads[h].mixed[t][i] * scale);
     }
 }

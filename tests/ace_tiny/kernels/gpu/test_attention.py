@@ -51,5 +51,15 @@ def test_matches_numpy(architecture, precision, case):
   assert error < LIMITS[precision]
 
 
+def test_each_sequence_of_a_batch_sees_only_its_own_keys():
+  rng, lengths = np.random.default_rng(0), [7, 3]
+  q, k, v = (rng.standard_normal((heads, 2, rows, 32)).astype(np.float16) for heads, rows in ((4, 3), (2, 9), (2, 9)))
+  with emulating("sm_89") as faults:
+    ops = GpuKernels("fp16")
+    got = to_host(ops.attention(*(ops.tensor(x.reshape(len(x), -1, 32)) for x in (q, k, v)), ops.tensor(np.int32(lengths))))
+  want = [reference.attention(*(np.float64(x[:, i]) for x in (q, k, v)), n, UNLIMITED, UNLIMITED) for i, n in enumerate(lengths)]
+  assert not faults and rel_rmse(got, np.concatenate(want)) < LIMITS["fp16"]
+
+
 def test_the_race_detector_sees_a_missing_barrier():
   assert attend("METAL", "fp16", heads=(1, 1), queries=19, keys=45, length=9, ignored_barrier=1)[1] == {"race"}
