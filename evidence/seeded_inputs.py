@@ -30,9 +30,9 @@ def context_after(source: Floats, frames: int, checkpoint: Checkpoint) -> Floats
   return build_context(silence, source, (len(source), frames))
 
 
-def seeded_lora(checkpoint: Checkpoint, rank: int, alpha: int) -> Lora:
+def seeded_lora(checkpoint: Checkpoint, rank: int, alpha: int, mlp: bool = False) -> Lora:
   """B is not zero, as it is in a fresh one, or the gradient of every A would be."""
-  shapes = factor_shapes(checkpoint.dit.shapes, rank).items()
+  shapes = factor_shapes(checkpoint.dit.shapes, rank, mlp).items()
   return Lora({key: normal(i, *shape) * 0.3 / max(shape) ** 0.5 for i, (key, shape) in enumerate(shapes)}, rank, alpha)
 
 

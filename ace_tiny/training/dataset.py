@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
@@ -30,6 +30,7 @@ class Clip:
   path: Path
   name: str  # its place within the data set
   tags: Tags
+  guessed: Sequence[str] = ()  # the names of the tags that were guessed on the page, and that nobody has corrected
 
   @property
   def is_captioned(self) -> bool:
@@ -58,25 +59,85 @@ def find_clips(source: Path) -> Dataset:
   is_folder = source.is_dir()
   if not is_folder and source.suffix.lower() not in TABLES:
     raise BadInput(f"{source} is neither a folder nor a CSV or JSON table. Name the folder that holds the audio.")
-  root = source if is_folder else source.parent
-  paths = list(_walk(root))
-  files = {_folded(path): path for path in paths}
-  audio = [path for path in paths if path.suffix.lower() in INPUT_SUFFIXES]
-  json_sidecars = {_folded(f"{stem}.json") for path in audio for stem in (path, path.with_suffix(""))}
-  tables = [path for key, path in files.items() if path.suffix.lower() in TABLES and key not in json_sidecars]
-  copies = _videos_with_audio(audio)
-
-  dataset = Dataset()
-  listed = _read_tables(tables if is_folder else [source], audio, copies, dataset, strict=not is_folder)
-  for path in sorted({*audio} - copies | {*listed} if is_folder else listed):
-    name = _printable(path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name)
-    try:
-      dataset.clips.append(Clip(path, name, metadata.with_sidecars(listed.get(path, {}), _find_sidecars(path, files))))
-    except BadInput as error:
-      dataset.skip(name, error)
+  dataset = ClipFolder(source).dataset() if is_folder else ClipFolder(source.parent).dataset(source)
   if not dataset.clips:
     raise BadInput(f"{source} has no audio to train on. Give it files such as WAV, FLAC, MP3 or M4A.")
   return dataset
+
+
+class ClipFolder:
+  """The files under a folder at one moment: its audio, its tables and its sidecars."""
+
+  def __init__(self, root: Path, *, confined: bool = False):
+    """A table may list audio anywhere on the computer, unless the folder is `confined`."""
+    self.root = root
+    self._confined = confined
+    paths = list(_walk(root))
+    self._files = {_folded(path): path for path in paths}
+    self._all_audio = [path for path in paths if path.suffix.lower() in INPUT_SUFFIXES]
+    self._copies = _videos_with_audio(self._all_audio)
+    self.audio = {self._name(path): path for path in sorted({*self._all_audio} - self._copies)}
+
+  def tables(self) -> list[Path]:
+    sidecars = {_folded(f"{stem}.json") for path in self._all_audio for stem in (path, path.with_suffix(""))}
+    found = (path for key, path in self._files.items() if key not in sidecars and not key.endswith(metadata.EDITED))
+    return [path for path in found if path.suffix.lower() in TABLES]
+
+  def sidecars(self, audio: Path) -> list[tuple[str, Path]]:
+    """The clip's sidecar files, each with its ending, in the order of `metadata.SIDECAR_ENDINGS`."""
+    named = ((ending, Path(f"{stem}{ending}")) for ending in metadata.SIDECAR_ENDINGS for stem in (audio, audio.with_suffix("")))
+    found = ((ending, self._files.get(_folded(path), path)) for ending, path in named)
+    return [(ending, path) for ending, path in found if os.path.isfile(path)]  # noqa: PTH113
+
+  def dataset(self, table: Path | None = None) -> Dataset:
+    """All of its clips, or those that `table` lists."""
+    dataset = Dataset()
+    listed = self._read_tables([table] if table else self.tables(), dataset, strict=bool(table))
+    for path in sorted(listed if table else {*self.audio.values(), *listed}):
+      try:
+        if os.path.isfile(edited := edited_tags_path(path)):  # noqa: PTH113
+          dataset.clips.append(Clip(path, self._name(path), *metadata.read_edited(edited)))
+        else:
+          dataset.clips.append(Clip(path, self._name(path), metadata.with_sidecars(listed.get(path, {}), self.sidecars(path))))
+      except BadInput as error:
+        dataset.skip(self._name(path), error)
+    return dataset
+
+  def _name(self, path: Path) -> str:
+    return _printable(path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else path.name)
+
+  def _read_tables(self, tables: list[Path], dataset: Dataset, strict: bool) -> dict[Path, Tags]:
+    """The tags that the tables give each file. One that is not at its path, as on another computer, is sought by its name."""
+    by_name = defaultdict(list)
+    for path in self._all_audio:
+      for name in (path.name,) if path in self._copies else (path.name, path.stem):
+        by_name[_folded(name)].append(path)
+    known = {os.path.abspath(path): path for path in self._all_audio}  # noqa: PTH100
+
+    listed: dict[Path, Tags] = {}
+    for table in tables:
+      try:
+        rows = metadata.read_table(table)
+      except NotATable as error:
+        if strict or table.stem.lower() in ("metadata", "dataset"):
+          raise
+        log.warning("Ignoring a file. %s", error)
+        continue
+      for written, tags in rows:
+        place = os.path.abspath(table.parent / written.replace("\\", "/"))  # noqa: PTH100
+        is_there = place in known if self._confined else os.path.isfile(place)  # noqa: PTH113
+        found = [known.get(place, Path(place))] if is_there else by_name[_folded(PureWindowsPath(written).name)]
+        if len(found) != 1:
+          dataset.skip(_printable(written), f"{table} lists it, and {len(found) or 'no'} files have that name. Correct its path.")
+          continue
+        earlier = listed.setdefault(found[0], {})
+        if differing := [name for name, value in tags.items() if earlier.setdefault(name, value) != value]:
+          raise BadInput(f"{written} is listed again in {table}, with another {differing[0]}. Keep one of the two.")
+    return listed
+
+
+def edited_tags_path(audio: Path) -> Path:
+  return audio.with_name(audio.name + metadata.EDITED)
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -102,39 +163,3 @@ def _folded(name: object) -> str:
 
 def _printable(name: str) -> str:
   return name.encode(errors="replace").decode()
-
-
-def _read_tables(tables: list[Path], audio: list[Path], copies: set[Path], dataset: Dataset, strict: bool) -> dict[Path, Tags]:
-  """The tags that the tables give each file. One that is not at its path, as on another computer, is sought by its name."""
-  by_name = defaultdict(list)
-  for path in audio:
-    for name in (path.name,) if path in copies else (path.name, path.stem):
-      by_name[_folded(name)].append(path)
-  known = {os.path.abspath(path): path for path in audio}  # noqa: PTH100
-
-  listed: dict[Path, Tags] = {}
-  for table in tables:
-    try:
-      rows = metadata.read_table(table)
-    except NotATable as error:
-      if strict or table.stem.lower() in ("metadata", "dataset"):
-        raise
-      log.warning("Ignoring a file. %s", error)
-      continue
-    for written, tags in rows:
-      place = os.path.abspath(table.parent / written.replace("\\", "/"))  # noqa: PTH100
-      found = [known.get(place, Path(place))] if os.path.isfile(place) else by_name[_folded(PureWindowsPath(written).name)]  # noqa: PTH113
-      if len(found) != 1:
-        dataset.skip(_printable(written), f"{table} lists it, and {len(found) or 'no'} files have that name. Correct its path.")
-        continue
-      earlier = listed.setdefault(found[0], {})
-      if differing := [name for name, value in tags.items() if earlier.setdefault(name, value) != value]:
-        raise BadInput(f"{written} is listed again in {table}, with another {differing[0]}. Keep one of the two.")
-  return listed
-
-
-def _find_sidecars(audio: Path, files: dict[str, Path]) -> list[tuple[str, Path]]:
-  """The clip's sidecar files, each with its ending, in the order of `metadata.SIDECAR_ENDINGS`."""
-  named = ((ending, Path(f"{stem}{ending}")) for ending in metadata.SIDECAR_ENDINGS for stem in (audio, audio.with_suffix("")))
-  found = ((ending, files.get(_folded(path), path)) for ending, path in named)
-  return [(ending, path) for ending, path in found if os.path.isfile(path)]  # noqa: PTH113

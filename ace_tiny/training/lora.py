@@ -16,7 +16,8 @@ from ace_tiny.errors import BadInput
 from ace_tiny.system.files import replacing
 from ace_tiny.units import Floats
 
-TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")  # of self- and cross-attention, as in the official trainers
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")  # of self- and cross-attention, as in the official trainers
+MLP = ("gate_proj", "up_proj", "down_proj")
 
 Factors = dict[str, Floats]  # by PEFT's keys; also the form of their gradients and moments
 
@@ -27,11 +28,12 @@ def factor_keys(weight_name: str) -> tuple[str, str]:
   return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
-def factor_shapes(shapes: Shapes, rank: int) -> Shapes:
-  """The shapes of the factors for a DiT whose weights have `shapes`."""
+def factor_shapes(shapes: Shapes, rank: int, mlp: bool = False) -> Shapes:
+  """The shapes of the factors for a DiT whose weights have `shapes`. They cover the attention, and with `mlp` the MLP too."""
+  targets = ATTENTION + MLP if mlp else ATTENTION
   factors: Shapes = {}
   for name, shape in shapes.items():
-    if re.fullmatch(rf"decoder\.layers\.\d+\.\w+\.({'|'.join(TARGETS)})\.weight", name):
+    if re.fullmatch(rf"decoder\.layers\.\d+\.\w+\.({'|'.join(targets)})\.weight", name):
       factors |= zip(factor_keys(name), [(rank, shape[1]), (shape[0], rank)], strict=True)
   return factors
 
@@ -45,18 +47,23 @@ class Lora:
   alpha: int
 
   @staticmethod
-  def fresh(shapes: Shapes, rank: int, alpha: int, seed: int) -> "Lora":
+  def fresh(shapes: Shapes, rank: int, alpha: int, seed: int, mlp: bool = False) -> "Lora":
     """As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero, so that it changes nothing yet."""
     rng = np.random.default_rng(seed)
     factors = {}
-    for key, shape in factor_shapes(shapes, rank).items():
+    for key, shape in factor_shapes(shapes, rank, mlp).items():
       values = rng.uniform(-1, 1, shape) / np.sqrt(shape[1]) if ".lora_A." in key else np.zeros(shape)
       factors[key] = values.astype(np.float32)
     return Lora(factors, rank, alpha)
 
+  @property
+  def targets(self) -> list[str]:
+    """The names of the layers that it covers, as PEFT's `target_modules`."""
+    return [name for name in ATTENTION + MLP if any(f".{name}." in key for key in self.factors)]
+
   def write(self, folder: Path) -> None:
     """Writes PEFT's config and weights into the folder."""
-    config = {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.alpha, "lora_dropout": 0.0, "target_modules": TARGETS}
+    config = {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.alpha, "lora_dropout": 0.0, "target_modules": self.targets}
     with replacing(folder / PEFT_CONFIG) as scratch:
       scratch.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     write_floats(folder / PEFT_WEIGHTS, self.factors, {"format": "pt"})

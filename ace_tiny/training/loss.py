@@ -4,7 +4,7 @@ The forward pass keeps only each layer's input. The backward pass goes layer by 
 for the whole batch, then runs each example through the layer again and back. Each part is a captured graph that all layers share.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -138,20 +138,24 @@ class LossFunction:
     """The mean loss, which leaves `gradients` as they are."""
     return float(np.mean([self._loss(self._forward(example)) for example in examples]))
 
-  def differentiate(self, batches: Sequence[Sequence[Example]]) -> float:
-    """Returns the mean loss of all the examples, and sets `gradients`. How they are divided into batches changes no bit."""
+  def differentiate(self, batches: Sequence[Sequence[Example]], now_and_then: Callable[[], None] = lambda: None) -> float:
+    """Returns the mean loss of all the examples, and sets `gradients`. How they are divided into batches changes no bit.
+
+    `now_and_then` may raise, to give up a step that takes minutes.
+    """
     count = sum(map(len, batches))
     losses: list[float] = []
     for batch in batches:
-      losses += self._accumulate(batch, count, earlier=len(losses))
+      losses += self._accumulate(batch, count, len(losses), now_and_then)
     return float(np.mean(losses))
 
-  def _accumulate(self, batch: Sequence[Example], count: int, earlier: int) -> list[float]:
+  def _accumulate(self, batch: Sequence[Example], count: int, earlier: int, now_and_then: Callable[[], None]) -> list[float]:
     passes = [self._forward(example) for example in batch]
     losses = [self._loss(run) for run in passes]
     # The mean is taken last, which keeps the gradients on the way large enough for FP16.
     scalars = [self._ops.floats(np.array([2 / (count * run.values), earlier + i])) for i, run in enumerate(passes)]
     for i, layer in reversed(list(enumerate(self._dit.layers))):
+      now_and_then()
       transposed = self._transpose_graph(_backward_matrices(layer))
       for run, share in zip(passes, scalars, strict=True):
         self._backward_graph(layer, run.inputs, run.hidden[i], run.hidden[i + 1], transposed, self.gradients[i], share)

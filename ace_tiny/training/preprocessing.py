@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +14,12 @@ import safetensors.numpy
 from ace_tiny.analysis.beats import track_beats
 from ace_tiny.analysis.key import estimate_key
 from ace_tiny.audio.files import read_audio
-from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.locate import locate_planner, names
+from ace_tiny.checkpoint.published import PLANNER
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.planner.planner import Planner
-from ace_tiny.progress import Progress
+from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt
 from ace_tiny.request import Request
 from ace_tiny.system.cache import cached, read_entry
@@ -72,27 +73,42 @@ class Preprocessor:
 
   engine: Engine  # Drop this object to free its encoders.
   progress: Progress
-  planner_name: str | None = None  # With one, the tags that a clip lacks are guessed. "" is the default planner.
+  planner_name: str = ""  # of the one that guesses tags. "" is the default.
   computed: int = 0  # results that the cache lacked
 
-  def clips(self, dataset: Dataset, crop_frames: int, caption: str | None) -> list[PreprocessedClip]:
+  def clips(self, dataset: Dataset, crop_frames: int, caption: str | None, auto_tag: bool = False) -> list[PreprocessedClip]:
     """Preprocesses a data set. A clip that cannot be read is named and skipped. `caption` is for those that have none."""
     prepared = []
-    for done, clip in enumerate(dataset.clips):
-      self.progress("preparing", done, len(dataset.clips))
-      try:
-        audio = _file_digest(clip.path)
-        latents = self._cached_tensor(["latents", audio, self.engine.ops.precision], functools.partial(self._encode, clip.path))
-      except BadInput as error:
-        dataset.skip(clip.name, error.worded(as_flag))
-        continue
-      guesses = {} if self.planner_name is None else self.guess_tags(clip, audio, latents)
+    for clip, audio, latents, report in self._encoded(dataset, "preparing"):
+      guesses = self.guess_tags(clip, audio, latents, report) if auto_tag else {}
       prompt = clip.prompt(guesses, caption)
       condition = self.condition(prompt, min(latents.rows, crop_frames))
       prepared.append(PreprocessedClip(clip.name, audio, prompt, latents, condition))
     if not prepared:
       raise BadInput(f"None of the {len(dataset.clips)} clips can be used, for the reasons above. Give whole audio files.")
     return prepared
+
+  def guesses(self, dataset: Dataset) -> Iterator[tuple[Clip, Tags]]:
+    """What `clips` would guess of each clip, for someone to read and correct first."""
+    for clip, audio, latents, report in self._encoded(dataset, "tagging"):
+      yield clip, self.guess_tags(clip, audio, latents, report)
+
+  def _encoded(self, dataset: Dataset, stage: str) -> Iterator[tuple[Clip, str, CachedTensor, Progress]]:
+    """Each clip that can be read, with the hash of its file, its latents, and a `Progress` for further work on it."""
+    for done, clip in enumerate(dataset.clips):
+
+      def report(*_: object, done: int = done) -> None:
+        self.progress(stage, done, len(dataset.clips))
+
+      report()
+      try:
+        audio = _file_digest(clip.path)
+        encode = functools.partial(self._encode, clip.path, report)
+        latents = self._cached_tensor(["latents", audio, self.engine.ops.precision], encode)
+      except BadInput as error:
+        dataset.skip(clip.name, error.worded(as_flag))
+        continue
+      yield clip, audio, latents, report
 
   def condition(self, prompt: Prompt, frames: int) -> CachedTensor:
     """The condition that `generate` builds for this prompt and length."""
@@ -101,27 +117,33 @@ class Preprocessor:
     key = ["condition", tokenizer.caption_ids(prompt, "text2music", duration_s), tokenizer.lyric_ids(prompt)]
     return self._cached_tensor(key, lambda: self.engine.condition(prompt, "text2music", duration_s))
 
-  def guess_tags(self, clip: Clip, audio: str, latents: CachedTensor) -> Tags:
+  def guess_tags(self, clip: Clip, audio: str, latents: CachedTensor, progress: Progress = no_progress) -> Tags:
     """Guesses the tempo and the key by analysis, and the rest by the planner. `audio` is the hash of the clip's file.
 
     Each source is asked only if the clip lacks something that it could give.
     """
     guesses: Tags = {}
-    if not {"caption", "lyrics"} <= clip.tags.keys():
+    if not {"caption", "lyrics"} <= clip.tags.keys() and self._has_planner:
       key = ["understood", audio, self.engine.checkpoint.fingerprint, self.planner_name]
-      guesses |= self._cached_tags(key, lambda: self._understood(latents))
+      guesses |= self._cached_tags(key, lambda: self._understood(latents, progress))
     if not {"bpm", "keyscale"} <= clip.tags.keys():
       guesses |= self._cached_tags(["analysed", audio], lambda: _analysed(clip))
     log.info("%s is tagged %.300s", clip.name, {name: value for name, value in guesses.items() if name not in clip.tags})
     return guesses
 
   @functools.cached_property
-  def _planner(self) -> Planner:
-    return Planner(locate_planner(self.engine.choice, self.planner_name or ""), self.engine.choice)
+  def _has_planner(self) -> bool:
+    if not (found := bool(self.planner_name or names(self.engine.choice)[PLANNER.key])):
+      log.warning("This model has no planner to write captions and lyrics, so only tempos and keys are guessed.")
+    return found
 
-  def _understood(self, latents: CachedTensor) -> Tags:
+  @functools.cached_property
+  def _planner(self) -> Planner:
+    return Planner(locate_planner(self.engine.choice, self.planner_name), self.engine.choice)
+
+  def _understood(self, latents: CachedTensor, progress: Progress) -> Tags:
     """The planner's description, without its tempo and key: it always names some, and analysis can say that there are none."""
-    described = self._planner.understand(self.engine.audio_codes.tokenize(latents.read()), Request(seed=0))
+    described = self._planner.understand(self.engine.audio_codes.tokenize(latents.read(), progress), Request(seed=0), progress)
     tags = {
       "caption": described.caption,
       "lyrics": described.lyrics,
@@ -130,11 +152,11 @@ class Preprocessor:
     }
     return {name: value for name, value in tags.items() if value.strip()}
 
-  def _encode(self, path: Path) -> Floats:
+  def _encode(self, path: Path, progress: Progress) -> Floats:
     pcm = read_audio(path)
     if len(pcm) < MIN_CLIP_S * SAMPLE_RATE:
       raise BadInput(f"{path} is shorter than {MIN_CLIP_S} s. Use a longer clip.")
-    latents = self.engine.encode(pcm)
+    latents = self.engine.encode(pcm, progress)
     if not np.isfinite(latents).all():
       raise BadInput(f"{path} has latents that are not finite. Lower its level, or use --precision fp32.")
     return latents

@@ -21,17 +21,29 @@ from ace_tiny.checkpoint.adapters import PEFT_WEIGHTS
 from ace_tiny.checkpoint.safetensors_writer import new_folder
 from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.errors import BadInput, Failure
+from ace_tiny.progress import Cancelled
 from ace_tiny.system.files import replacing
 from ace_tiny.training.lora import Factors, Lora, write_floats
 
-FORMAT, VERSION = "ace-tiny training", 1
+FORMAT, VERSION = "ace-tiny training", 2  # Version 1 has no `mlp`.
 RECORD = "run.json"
 LOG = "log.jsonl"
 LOCK = ".lock"
 OPTIMIZER = "optimizer.safetensors"
+TEMPORARY = ".temporary"  # marks a checkpoint that the next one replaces
 RESUMABLE_CHECKPOINTS = 2  # The older checkpoints lose their optimiser's state, which is two thirds of their size.
-FIXED_OPTIONS = {"rank": "--rank", "alpha": "--alpha", "seed": "--seed", "crop_s": "--crop"}  # for the whole of a run
+FIXED_OPTIONS = {
+  "rank": "--rank",
+  "alpha": "--alpha",
+  "seed": "--seed",
+  "crop_s": "--crop",
+  "mlp": "--mlp",
+}  # for the whole of a run
 RESUME_ADVICE = "Run it as before to resume, or give --out another folder."
+
+
+class Paused(Cancelled):
+  """A `Progress` raises it to stop a run that will soon be resumed, whose checkpoint is then a temporary one."""
 
 
 class Hyperparameters(msgspec.Struct, frozen=True):
@@ -45,6 +57,7 @@ class Hyperparameters(msgspec.Struct, frozen=True):
   crop_s: float
   batch: int
   accumulation: int
+  mlp: bool = False
 
   @property
   def examples(self) -> int:
@@ -121,8 +134,8 @@ class RunFolder:
     with _reading(self.path / RECORD):
       data = (self.path / RECORD).read_bytes()
       version = msgspec.json.decode(data, type=_RunHeader).version
-      if version != VERSION:
-        raise BadInput(f"{self.path} is a run of version {version}, and this release reads {VERSION}. Upgrade ace-tiny.")
+      if not 1 <= version <= VERSION:
+        raise BadInput(f"{self.path} is a run of version {version}, and this release reads up to {VERSION}. Upgrade ace-tiny.")
       return msgspec.json.decode(data, type=RunRecord)
 
   def entries(self) -> list[LogEntry]:
@@ -149,6 +162,9 @@ class RunFolder:
     """The steps that have a checkpoint, in order."""
     names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoint(0).parent.glob("step-*"))
     return sorted(int(name[1]) for name in names if name)
+
+  def is_temporary(self, step: int) -> bool:
+    return (self.checkpoint(step) / TEMPORARY).exists()
 
   def load(self, step: int, settings: Hyperparameters, shapes: Shapes) -> TrainingState:
     """Reads a checkpoint. `shapes` are those that the factors must have."""
@@ -196,8 +212,8 @@ class RunFolder:
     with (self.path / LOG).open("ab") as file:
       file.write(msgspec.json.encode(entry) + b"\n")
 
-  def save(self, state: TrainingState) -> None:
-    """Writes a checkpoint atomically, and only once the log up to it is on the disk too."""
+  def save(self, state: TrainingState, temporary: bool = False) -> None:
+    """Writes a checkpoint atomically, once the log up to it is on the disk too. A `temporary` one lasts until the next."""
     moments = {f"{key}.mean": x for key, x in state.means.items()} | {f"{key}.square": x for key, x in state.squares.items()}
     moments["updates"] = np.array(state.updates, np.float32)
     with new_folder(self.checkpoint(state.step)) as scratch:
@@ -205,6 +221,10 @@ class RunFolder:
       write_floats(scratch / OPTIMIZER, moments, {"format": FORMAT, "version": str(VERSION)})
       for path in (self.path / LOG, *scratch.iterdir()):
         _sync(path)
+      if temporary:
+        (scratch / TEMPORARY).touch()
+    for step in filter(self.is_temporary, self.checkpoints()[:-1]):
+      shutil.rmtree(self.checkpoint(step), ignore_errors=True)
     for step in self.checkpoints()[:-RESUMABLE_CHECKPOINTS]:
       (self.checkpoint(step) / OPTIMIZER).unlink(missing_ok=True)
 
@@ -229,6 +249,7 @@ class TrainingOptions:
   steps: int = 1000
   rank: int = 16
   alpha: int | None = None  # twice the rank
+  mlp: bool = False  # whether the adapter covers the MLP as well as the attention
   learning_rate: float = 1e-4
   seed: int = 0
   crop_s: float | None = None  # These three are chosen from the memory found.
@@ -242,10 +263,22 @@ class TrainingOptions:
   planner: str = ""
 
 
+OPTION_RANGES = {
+  "steps": (1, 999_999),
+  "rank": (1, 512),
+  "alpha": (1, 4096),
+  "crop_s": (1, 600),
+  "batch": (1, 256),
+  "accumulation": (1, 256),
+  "preview_s": (0, 60),
+}
+
+
 def resumed_options(given: dict[str, Any], earlier: RunRecord, folder: Path) -> TrainingOptions:
   """The options that are not given are the earlier run's. Its steps and its learning rate may change on the way."""
   before = {name: getattr(earlier.settings, name) for name in (*FIXED_OPTIONS, "steps", "learning_rate")}
   for name, flag in FIXED_OPTIONS.items():
     if given.get(name, before[name]) != before[name]:
-      raise BadInput(f"The run in {folder} has {flag} {before[name]}, not {given[name]}. {RESUME_ADVICE}")
+      has = f"{flag} {before[name]}, not {given[name]}" if name != "mlp" else f"no {flag}"
+      raise BadInput(f"The run in {folder} has {has}. {RESUME_ADVICE}")
   return replace(TrainingOptions(**before, preview_caption=earlier.preview_caption), **given)

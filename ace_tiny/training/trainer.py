@@ -28,7 +28,7 @@ from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_device
 from ace_tiny.kernels.gradients.backward import backward_of
 from ace_tiny.kernels.plain import Kernels
-from ace_tiny.progress import Progress
+from ace_tiny.progress import Cancelled, Progress
 from ace_tiny.prompt import Prompt
 from ace_tiny.training.dataset import Dataset
 from ace_tiny.training.lora import Lora, factor_shapes
@@ -40,6 +40,7 @@ from ace_tiny.training.run_folder import (
   RESUME_ADVICE,
   CheckpointEntry,
   Hyperparameters,
+  Paused,
   RunFolder,
   RunRecord,
   StepEntry,
@@ -62,16 +63,17 @@ LOG_EVERY_S = 30
 log = logging.getLogger(__name__)
 
 
-def needed_bytes(checkpoint: Checkpoint, ops: Kernels, rank: int, crop_s: float, batch: int) -> int:
+def needed_bytes(checkpoint: Checkpoint, ops: Kernels, rank: int, crop_s: float, batch: int, mlp: bool = False) -> int:
   """An upper estimate. The weights' share has room for the decoder, and for the scratch memory of a preview."""
   config, shapes = checkpoint.dit.config, checkpoint.dit.shapes
   width, heads = config.hidden_size, config.num_attention_heads
   tokens = math.ceil(frames_in(crop_s) / config.patch_size)
-  factors = sum(map(math.prod, factor_shapes(shapes, rank).values()))
+  factors = sum(map(math.prod, factor_shapes(shapes, rank, mlp).values()))
   layer = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("decoder.layers.0."))
 
   projected = (heads + 2 * config.num_key_value_heads) * config.head_dim
-  scratch = 4 * (tokens * (10 * width + 4 * projected + 5 * config.intermediate_size) + CONDITION_ROWS * 2 * projected)
+  inner = (7 if mlp else 5) * config.intermediate_size  # An adapter's sum is a second copy of the gates and the values.
+  scratch = 4 * (tokens * (10 * width + 4 * projected + inner) + CONDITION_ROWS * 2 * projected)
   scratch += backward_of(ops).attention_bytes(heads, tokens, max(tokens, CONDITION_ROWS), config.head_dim)
   graphs = 2 * (1 + SHORT_SHARE)  # sliding and full attention, each for long and for short clips
   activations = 4 * width * ((config.num_hidden_layers + 1) * tokens + CONDITION_ROWS)
@@ -93,9 +95,11 @@ def choose_settings(
     batches = [(size, options.accumulation or examples // size) for size in range(largest, 0, -1) if largest % size == 0]
 
   for crop, (size, accumulation) in itertools.product([options.crop_s] if options.crop_s else CROPS_S, batches):
-    needed = needed_bytes(checkpoint, ops, rank, crop, size)
+    needed = needed_bytes(checkpoint, ops, rank, crop, size, options.mlp)
     if needed <= USABLE_SHARE * free_bytes:
-      return Hyperparameters(rank, alpha, options.steps, options.learning_rate, options.seed, crop, size, accumulation)
+      return Hyperparameters(
+        rank, alpha, options.steps, options.learning_rate, options.seed, crop, size, accumulation, options.mlp
+      )
   raise Failure(
     f"Training with a crop of {crop:g} s and a batch of {size} needs {needed / USABLE_SHARE / 1e9:.1f} GB, and {ops.device} has "
     f"{free_bytes / 1e9:.1f} GB free. Close other programs, or lower --crop, --batch or --rank."
@@ -134,12 +138,11 @@ class Trainer:
       if self._step % checkpoint_every == 0 or self._step == steps:
         self._save()
       preview = self._folder.preview(self._step)
-      if write_preview and self._is_saved() and not preview.exists():
+      if write_preview and self._is_saved() and not (preview.exists() or self._folder.is_temporary(self._step)):
         write_preview(self._loss_function.denoiser, preview)
       if self._step == steps:
         break
-      progress("training", self._step, steps)
-      self._take_step()
+      self._take_step(functools.partial(progress, "training", self._step, steps))
       if self._skips == MAX_SKIPS:
         self._save()
         raise self._stopped(f"{MAX_SKIPS} steps in a row had gradients that were not finite")
@@ -147,13 +150,17 @@ class Trainer:
       raise self._stopped("the loss is no longer finite")
     self._loss_function.adapters.lora().write(self._folder.path)
 
-  def _take_step(self) -> None:
+  def _take_step(self, report: Callable[[], None]) -> None:
     settings = self._settings
     started = time.monotonic()
     examples = [self._examples.draw(self._step * settings.examples + i) for i in range(settings.examples)]
     batches = [examples[i : i + settings.batch] for i in range(0, len(examples), settings.batch)]
     try:
-      loss = self._loss_function.differentiate(batches)
+      report()
+      loss = self._loss_function.differentiate(batches, report)
+    except Cancelled as cause:
+      self._save(temporary=isinstance(cause, Paused))
+      raise
     except KeyboardInterrupt:  # Nothing has changed since the last step, so that can still be saved.
       log.info("Saving step %d, from which the same command resumes. Interrupt again to lose it.", self._step)
       self._save()
@@ -176,7 +183,7 @@ class Trainer:
   def _is_saved(self) -> bool:
     return self._folder.checkpoint(self._step).exists()
 
-  def _save(self) -> None:
+  def _save(self, temporary: bool = False) -> None:
     """Writes a checkpoint, unless the loss is not finite: each one is good. That of step 0 changes nothing in the model."""
     if self._is_saved():
       return
@@ -185,7 +192,7 @@ class Trainer:
       adapters = self._loss_function.adapters
       self._folder.append(CheckpointEntry(self._step, loss))
       means, squares = map(adapters.to_host, (self._optimizer.means, self._optimizer.squares))
-      self._folder.save(TrainingState(self._step, self._optimizer.updates, adapters.lora(), means, squares))
+      self._folder.save(TrainingState(self._step, self._optimizer.updates, adapters.lora(), means, squares), temporary)
       log.info("Saved step %d. The loss on the fixed batch is %.4f.", self._step, loss)
 
   def _stopped(self, cause: str) -> Failure:
@@ -238,7 +245,7 @@ class TrainingRun:
     settings = choose_settings(self.checkpoint, self._ops, self.options, free, examples)
     if self._earlier and settings.examples != examples:
       raise self._cannot_resume(f"has --batch times --accumulation at {examples}")
-    needed = needed_bytes(self.checkpoint, self._ops, settings.rank, settings.crop_s, settings.batch)
+    needed = needed_bytes(self.checkpoint, self._ops, settings.rank, settings.crop_s, settings.batch, settings.mlp)
     log.info(
       f"Batch {settings.batch}, accumulation {settings.accumulation}, crop {settings.crop_s:g} s, in {self._ops.precision}: "
       f"at most {math.ceil(needed / 1e8) / 10} GB of the {free / 1e9:.1f} GB free on {self._ops.device}."
@@ -263,6 +270,7 @@ class TrainingRun:
     if self._earlier and self._resumed_step is not None and self._earlier.dataset != record.dataset:
       raise self._cannot_resume("began on other clips or captions")
 
+    self.progress("loading", 0, 0)
     null_condition = self.checkpoint.dit.read("null_condition_emb")[0].astype(np.float32)
     examples = ExampleSampler(clips, crop_frames, null_condition, self._settings.seed)
     trainer = Trainer(self.checkpoint, self._ops, self.folder, self._settings, examples, self._begin(record))
@@ -273,10 +281,8 @@ class TrainingRun:
   def _preprocess(self, dataset: Dataset, crop_frames: int) -> tuple[list[PreprocessedClip], Prompt, CachedTensor | None, int]:
     """Returns the clips, the previews' prompt and condition, and how many results were not in the cache."""
     options = self.options
-    preprocessor = Preprocessor(
-      Engine(self.checkpoint, self.choice), self.progress, options.planner if options.auto_tag else None
-    )
-    clips = preprocessor.clips(dataset, crop_frames, options.caption)
+    preprocessor = Preprocessor(Engine(self.checkpoint, self.choice), self.progress, options.planner)
+    clips = preprocessor.clips(dataset, crop_frames, options.caption, options.auto_tag)
 
     prompt = clips[0].prompt
     if options.preview_caption is not None and options.preview_caption != prompt.caption:
@@ -288,6 +294,7 @@ class TrainingRun:
     """Generates music with the DiT that is in training, and its current adapters. The decoder is loaded for this call alone."""
     engine = Engine(self.checkpoint, self.choice)
     engine.denoiser = denoiser
+    self.progress("previewing", 0, 0)
     blocks = list(engine.decode(engine.compose(condition.read(), frames_in(self.options.preview_s), self.options.seed)))
     del engine
     memory.collect_garbage()
@@ -303,12 +310,12 @@ class TrainingRun:
     """Writes the record, and returns a fresh state or that of the last checkpoint."""
     settings, shapes = record.settings, self.checkpoint.dit.shapes
     if self._resumed_step is None:
-      lora = Lora.fresh(shapes, settings.rank, settings.alpha, settings.seed)
+      lora = Lora.fresh(shapes, settings.rank, settings.alpha, settings.seed, settings.mlp)
       zeros = {key: np.zeros_like(factor) for key, factor in lora.factors.items()}
       self.folder.begin(record, [])
       return TrainingState(0, 0, lora, zeros, zeros)
     log.info("Resuming from step %d.", self._resumed_step)
-    state = self.folder.load(self._resumed_step, settings, factor_shapes(shapes, settings.rank))
+    state = self.folder.load(self._resumed_step, settings, factor_shapes(shapes, settings.rank, settings.mlp))
     self.folder.begin(record, [entry for entry in self.folder.entries() if entry.step <= self._resumed_step])
     return state
 

@@ -1,6 +1,6 @@
 """Reference cases for any checkpoint, computed by diffusers in FP32.
 
-`python -m evidence.gates.oracle FOLDER` makes the shipped training case again, with PEFT on the miniature.
+`python -m evidence.gates.oracle FOLDER` makes the shipped training cases again, with PEFT on the miniature.
 """
 
 import functools
@@ -114,9 +114,9 @@ def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> No
   log.info("the cases are saved; on a machine without PyTorch, run them with --cases %s", folder)
 
 
-def training_case(checkpoint: Checkpoint) -> Tensors:
+def training_case(checkpoint: Checkpoint, mlp: bool) -> Tensors:
   """A batch, a LoRA, and PEFT's loss and gradients for them. Each tensor has its batch axis."""
-  lora = seeded_lora(checkpoint, LORA_RANK, LORA_ALPHA)
+  lora = seeded_lora(checkpoint, LORA_RANK, LORA_ALPHA, mlp)
   examples = [seeded_example(checkpoint, *sizes) for sizes in TRAINING_BATCH]
   with isolated("evidence.reference.peft_model:PeftModel", checkpoint, lora) as reference:
     loss = reference.differentiate(examples)
@@ -129,4 +129,5 @@ def training_case(checkpoint: Checkpoint) -> Tensors:
 if __name__ == "__main__":
   miniature = locate(ModelChoice(MINIATURE))
   metadata = {"version": str(VERSION), "weights": miniature.fingerprint}
-  save_file(training_case(miniature), Path(sys.argv[1], "train.safetensors"), metadata)
+  for name, mlp in {"train": False, "train_mlp": True}.items():
+    save_file(training_case(miniature, mlp), Path(sys.argv[1], f"{name}.safetensors"), metadata)

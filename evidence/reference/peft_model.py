@@ -7,7 +7,7 @@ import peft
 import torch
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
-from ace_tiny.training.lora import Factors, Lora
+from ace_tiny.training.lora import MLP, Factors, Lora
 from ace_tiny.training.objective import Example
 from evidence.reference.diffusers_model import DiffusersModel, diffusers_key
 
@@ -29,7 +29,8 @@ class PeftModel(DiffusersModel):
     torch.set_num_threads(threads)
     if recompute:
       self.dit.enable_gradient_checkpointing()
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+    targets = ["to_q", "to_k", "to_v", "to_out.0", *(name for name in lora.targets if name in MLP)]
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
     self._model = peft.get_peft_model(self.dit, config).train()
     # PEFT adds the adapter's name to each key.
     self.factors = {

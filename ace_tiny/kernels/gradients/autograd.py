@@ -117,24 +117,34 @@ class RecordingKernels(Kernels):
 
   def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     backward, tape = self.backward, self.tape
-    y_TN = self.inner.matmul(x_TK, matrix, fusion)
     adapter = matrix.adapter if isinstance(matrix, AdaptedMatrix) else None
+    order = backward.swiglu_order(matrix) if fusion.swiglu else None
     if adapter:
       low_TP = backward.matmul(x_TK, adapter.down_PK, transpose_b=True)
-      up_PN = adapter.diagonal_PN().contiguous()
-      y_TN = backward.matmul(low_TP, up_PN if fusion.gate is None else up_PN * fusion.gate, onto=y_TN)
+      up_PN = (order.stored(adapter.diagonal_PN()) if order else adapter.diagonal_PN()).contiguous()
+
+    if adapter and order:  # The adapter acts before the activation, so that cannot be fused.
+      unfused_TN = backward.matmul(low_TP, up_PN, onto=backward.unfused(x_TK, matrix))
+      y_TN = order.activated(unfused_TN).contiguous()
+    else:
+      y_TN = self.inner.matmul(x_TK, matrix, fusion)
+      if adapter:
+        y_TN = backward.matmul(low_TP, up_PN if fusion.gate is None else up_PN * fusion.gate, onto=y_TN)
 
     def rule(dy_TN: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
       if fusion.residual is not None:
         yield fusion.residual, dy_TN
       dy_TN = dy_TN if fusion.gate is None else dy_TN * fusion.gate
+      if order:
+        dy_TN = backward.swiglu(dy_TN, unfused_TN if adapter else backward.unfused(x_TK, matrix), order)
       if adapter:
         d_low_TP = backward.matmul(dy_TN, up_PN, transpose_b=True)
+        d_up_PN = backward.matmul(low_TP, dy_TN, transpose_a=True)
         yield adapter.down_PK, backward.matmul(d_low_TP, x_TK, transpose_a=True)
-        yield adapter.up_RN, adapter.up_gradient(backward.matmul(low_TP, dy_TN, transpose_a=True))
+        yield adapter.up_RN, adapter.up_gradient(order.plain(d_up_PN) if order else d_up_PN)
       if id(x_TK) in tape.tracked:
         w_KN = tape.transposed[id(matrix)] if id(matrix) in tape.transposed else backward.transposed(matrix, fusion.swiglu)
-        dx_TK = backward.swiglu(dy_TN, x_TK, matrix, w_KN) if fusion.swiglu else backward.linear(dy_TN, matrix, w_KN)
+        dx_TK = backward.linear(dy_TN, matrix, w_KN)
         yield x_TK, backward.matmul(d_low_TP, adapter.down_PK, onto=dx_TK) if adapter else dx_TK
 
     return tape.record(y_TN, (x_TK, fusion.residual, adapter.down_PK if adapter else None), rule)

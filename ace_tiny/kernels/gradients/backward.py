@@ -26,7 +26,33 @@ VECTORS = 2  # across a tile of sums
 BITS = (PANEL * CHUNK).bit_length() - 1  # of a place in a square of the GPU's packed weights
 
 
-# T rows, S keys, K inputs, N outputs, H heads, G key heads, D head size
+@dataclass(frozen=True)
+class SwigluOrder:
+  """The order of a stored SwiGLU matrix's outputs: `run` gates, the values that they multiply, and so on. Zeros pad it."""
+
+  width: int  # of the result
+  run: int
+
+  @property
+  def runs(self) -> int:
+    return ceil_div(self.width, self.run)
+
+  def stored(self, plain: Tensor) -> Tensor:
+    """Rows of all the gates and then all the values, in this order."""
+    halves = plain.reshape(len(plain), 2, self.width).pad((0, self.runs * self.run - self.width))
+    return halves.reshape(len(plain), 2, self.runs, self.run).transpose(1, 2).flatten(1)
+
+  def plain(self, stored: Tensor) -> Tensor:
+    """The inverse of `stored`."""
+    return stored.reshape(len(stored), self.runs, 2, self.run).transpose(1, 2).flatten(2)[..., : self.width].flatten(1)
+
+  def activated(self, stored: Tensor) -> Tensor:
+    """silu(gates) * values"""
+    gates, values = (stored.reshape(len(stored), self.runs, 2, self.run)[:, :, i] for i in range(2))
+    return (gates.silu() * values).flatten(1)[:, : self.width]
+
+
+# T rows, S keys, K inputs, N outputs, M stored outputs, H heads, G key heads, D head size
 @dataclass
 class Backward:
   """The backward passes in plain tinygrad."""
@@ -47,20 +73,23 @@ class Backward:
   # Frozen matrices, in floating point and of one tap
 
   def transposed(self, matrix: Matrix, swiglu: bool) -> Tensor:
-    """The weights as `linear` and `swiglu` read them. It is as large as the matrix, so keep it only while it is used."""
+    """The weights as `linear` reads them. It is as large as the matrix, so keep it only while it is used."""
     return matrix.data.permute(2, 1, 0).contiguous()
 
   def linear(self, dy_TN: Tensor, matrix: Matrix, transposed: Tensor) -> Tensor:
     return self.ops.linear(dy_TN, Matrix(transposed, matrix.storage, matrix.inputs, 1, sizes(dy_TN)[1]))
 
-  def swiglu(self, dy_TN: Tensor, x_TK: Tensor, matrix: Matrix, transposed: Tensor) -> Tensor:
-    """The forward pass keeps neither factor of its result, so they are computed again, in the order of the stored matrix."""
-    factors = self.ops.linear(x_TK, matrix)
-    gate_TN, up_TN = self._gate_and_up(factors)
-    return self.linear((gate_TN.silu() * up_TN).gradient(factors, gradient=dy_TN)[0], matrix, transposed)
+  # SwiGLU, taken apart. The fused kernel keeps neither the gates nor the values that they multiply.
 
-  def _gate_and_up(self, factors: Tensor) -> list[Tensor]:
-    return factors.chunk(2, dim=1)
+  def swiglu_order(self, matrix: Matrix) -> SwigluOrder:
+    return SwigluOrder(matrix.outputs // 2, matrix.outputs // 2)
+
+  def unfused(self, x_TK: Tensor, matrix: Matrix) -> Tensor:
+    """The gates and the values, in the matrix's `swiglu_order`."""
+    return self.ops.linear(x_TK, matrix)
+
+  def swiglu(self, dy_TN: Tensor, unfused_TM: Tensor, order: SwigluOrder) -> Tensor:
+    return order.activated(unfused_TM).gradient(unfused_TM, gradient=dy_TN)[0]
 
   # Norms and attention
 
@@ -130,13 +159,17 @@ class CpuBackward(Backward):
     inputs = {"w": matrix.data, "shape": shape}
     return self._call("transpose", (words,), inputs, (new.panels, 1, 1), GROUP=old.group, VALUE_BYTES=value_bytes)
 
-  def swiglu(self, dy_TN: Tensor, x_TK: Tensor, matrix: Matrix, transposed: Tensor) -> Tensor:
-    layout, outputs = self._layout_of(matrix, True)
-    rows, width = sizes(dy_TN)
-    factors = _UnfusedKernels(self.ops.precision, isa=self.ops.isa).linear(x_TK, replace(matrix, outputs=outputs))
-    defines = dict(WIDTH=width, PANELS=layout.panels, HALF=layout.columns // 2)
-    gradient = self._call("swiglu", (rows, outputs), {"dy": dy_TN, "factors": factors}, self.ops.row_jobs(rows), **defines)
-    return self.linear(gradient, matrix, transposed)
+  def swiglu_order(self, matrix: Matrix) -> SwigluOrder:
+    return SwigluOrder(matrix.outputs // 2, self._layout_of(matrix, True)[0].columns // 2)
+
+  def unfused(self, x_TK: Tensor, matrix: Matrix) -> Tensor:
+    outputs = self._layout_of(matrix, True)[1]
+    return _UnfusedKernels(self.ops.precision, isa=self.ops.isa).linear(x_TK, replace(matrix, outputs=outputs))
+
+  def swiglu(self, dy_TN: Tensor, unfused_TM: Tensor, order: SwigluOrder) -> Tensor:
+    inputs = {"dy": dy_TN, "factors": unfused_TM}
+    defines = dict(WIDTH=order.width, PANELS=order.runs, HALF=order.run)
+    return self._call("swiglu", sizes(unfused_TM), inputs, self.ops.row_jobs(len(dy_TN)), **defines)
 
   def rms_norm(self, dy: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     return self.heads(dy, x, range(1), sizes(x)[1], gain, epsilon, None)
@@ -186,8 +219,8 @@ class GpuBackward(Backward):
   def transposed(self, matrix: Matrix, swiglu: bool) -> Tensor:
     return transpose_packed(tensor_core(self.ops.operand), matrix)
 
-  def _gate_and_up(self, factors: Tensor) -> list[Tensor]:
-    return [factors.reshape(len(factors), -1, 2)[..., i] for i in range(2)]
+  def swiglu_order(self, matrix: Matrix) -> SwigluOrder:
+    return SwigluOrder(matrix.outputs // 2, 1)
 
 
 def transpose_packed(core: TensorCore, matrix: Matrix) -> Tensor:

@@ -15,8 +15,11 @@ def test_only_gaps_are_filled_and_each_guess_is_made_once(tmp_path, monkeypatch)
   soundfile.write(path := tmp_path / "song.wav", band.play("ballad", 124, 16, tonic=9)[0], band.RATE)
   replies = [Request(caption="heard", lyrics="la la", vocal_language="en", bpm=60)]
   monkeypatch.setattr(Preprocessor, "_planner", SimpleNamespace(understand=lambda *_: replies.pop()))
+  monkeypatch.setattr(Preprocessor, "_has_planner", True)
   preprocessor = Preprocessor(
-    SimpleNamespace(checkpoint=SimpleNamespace(fingerprint="weights"), audio_codes=SimpleNamespace(tokenize=list)), None, ""
+    SimpleNamespace(checkpoint=SimpleNamespace(fingerprint="weights"), audio_codes=SimpleNamespace(tokenize=lambda *_: [])),
+    None,
+    "",
   )
   latents, clip = SimpleNamespace(read=lambda: np.zeros(1)), Clip(path, "song", {"caption": "given"})
 

@@ -63,6 +63,7 @@ def test_less_memory_lowers_the_batch_and_then_the_crop():
 
 
 def test_the_loss_and_every_gradient_are_those_of_peft(capsys):
-  assert run(["gate", "--only", "train", "--precision", "fp32", "--json"]) == 0
-  [case] = json.loads(capsys.readouterr().out)["cases"]
-  assert len(case["outputs"]) == 1 + 4 * 8 * 2 and max(output["rel_rmse"] for output in case["outputs"]) < 1e-4
+  assert run(["gate", "--only", "train*", "--precision", "fp32", "--json"]) == 0
+  attention, with_mlp = (case["outputs"] for case in json.loads(capsys.readouterr().out)["cases"])
+  assert (len(attention), len(with_mlp)) == (1 + 4 * 8 * 2, 1 + 4 * 11 * 2)
+  assert max(output["rel_rmse"] for output in attention + with_mlp) < 1e-4

@@ -68,13 +68,13 @@ def test_a_run_lowers_the_loss_and_a_second_prepares_nothing(music, unbroken, tm
 
 
 def test_a_killed_run_equals_an_unbroken_one_even_with_another_batch(music, unbroken, tmp_path, monkeypatch):
-  def die_while_saving(folder, state):
+  def die_while_saving(folder, state, temporary):
     if state.step == 4:
       (folder.path / "checkpoints" / ".step-000004.partial").mkdir()
       with (folder.path / "log.jsonl").open("a") as log:
         log.write('{"kind":"st')
       raise Killed
-    save(folder, state)
+    save(folder, state, temporary)
 
   save = RunFolder.save
   with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -88,7 +88,7 @@ def test_a_killed_run_equals_an_unbroken_one_even_with_another_batch(music, unbr
 
 
 def test_gradients_that_are_not_finite_are_skipped_and_20_in_a_row_stop(music, unbroken, tmp_path, monkeypatch, capsys):
-  def infinite_gradient(loss_function, batches):
+  def infinite_gradient(loss_function, *_):
     gradient = loss_function.gradients[1][0]
     gradient.assign(gradient + float("inf")).realize()
     return float("nan")
@@ -160,6 +160,7 @@ def test_peft_loads_the_result(unbroken):
   ("more", "cause"),
   [
     (["--rank", 8], "has --rank 4, not 8"),
+    (["--mlp"], "has no --mlp"),
     (["--steps", 3], "is at step 4 already"),
     (["--accumulation", 3], "--batch times --accumulation at 4"),
     (["--dit", "xl-turbo"], "began on another model"),
@@ -183,13 +184,15 @@ def test_other_clips_a_foreign_folder_and_a_damaged_checkpoint_are_refused(music
   assert train(music, out) == 2 and "Delete that folder to resume" in capsys.readouterr().err
 
 
-def test_a_run_of_version_1_can_be_resumed(tmp_path):
-  folder = RunFolder(shutil.copytree(ROOT / "tests" / "samples" / "training-v1", tmp_path / "run"))
+@pytest.mark.parametrize(("version", "mlp"), [(1, False), (2, True)])
+def test_a_run_of_each_version_can_be_resumed(tmp_path, version, mlp):
+  folder = RunFolder(shutil.copytree(ROOT / "tests" / "samples" / f"training-v{version}", tmp_path / "run"))
   settings = folder.record().settings
-  state = folder.load(2, settings, factor_shapes(DIT.shapes, 1))
+  state = folder.load(2, settings, factor_shapes(DIT.shapes, 1, settings.mlp))
+  assert settings.mlp == mlp == ("down_proj" in state.lora.targets)
   assert (settings.rank, settings.steps, state.updates, [entry.step for entry in folder.entries()]) == (1, 2, 2, [0, 1, 2, 2])
   assert all(square.min() >= 0 and square.any() for square in state.squares.values())
   record = folder.path / "run.json"
-  record.write_text(record.read_text().replace('"version": 1', '"version": 2'))
+  record.write_text(record.read_text().replace(f'"version": {version}', '"version": 3'))
   with pytest.raises(BadInput, match="Upgrade ace-tiny"):
     folder.record()

@@ -63,12 +63,11 @@ def test_swiglu(backward):
     return gate / (1 + np.exp(-gate)) * up
 
   matrix = backward.ops.matrix(w, swiglu=True)
-  assert_gradient(
-    swiglu,
-    x,
-    dy,
-    backward.swiglu(backward.ops.floats(dy), backward.ops.floats(x), matrix, backward.transposed(matrix, True)).numpy(),
-  )
+  order, unfused = backward.swiglu_order(matrix), backward.unfused(backward.ops.floats(x), matrix)
+  assert rel_rmse(order.activated(unfused).numpy(), swiglu(x)) < 1e-6 > rel_rmse(order.plain(unfused).numpy(), x @ w.T)
+  assert np.array_equal(order.stored(order.plain(unfused)).numpy(), unfused.numpy())
+  d_unfused = backward.swiglu(backward.ops.floats(dy), unfused, order)
+  assert_gradient(swiglu, x, dy, backward.linear(d_unfused, matrix, backward.transposed(matrix, True)).numpy())
 
 
 def test_rms_norm(backward):
