@@ -79,12 +79,21 @@ def _correlation(probe: Mono, source: Mono) -> float:
   return float(heard @ wanted / (np.linalg.norm(heard) * np.linalg.norm(wanted) + 1e-9))
 
 
-def takeover_sample(output: Mono, source: Mono) -> int:
-  """The sample from which `output` is best explained as `source` at some gain. The two are aligned, and agree at their end."""
-  heard, wanted = slopes(output), slopes(source)
-  last = slice(-VERIFIED_SAMPLES, None)
-  wanted *= heard[last] @ wanted[last] / (wanted[last] @ wanted[last] + 1e-9)
-  explained = np.square(heard) - np.square(heard - wanted)
+def takeover_sample(output: Mono, coming: Mono, leaving: Mono | None) -> int:
+  """The sample from which `output` is better explained as `coming` than as `leaving`, each at some gain.
+
+  All are aligned, and `output` agrees with `leaving` in its first second and with `coming` in its last. Without `leaving`, a note
+  that the two share can put the answer 0.2 s early.
+  """
+  heard = slopes(output)
+
+  def error(source: Mono, agreeing: slice) -> Doubles:
+    wanted = slopes(source)
+    gain = heard[agreeing] @ wanted[agreeing] / (wanted[agreeing] @ wanted[agreeing] + 1e-9)
+    return np.asarray(np.square(heard - gain * wanted))
+
+  before = np.square(heard) if leaving is None else error(leaving, slice(VERIFIED_SAMPLES))
+  explained = before - error(coming, slice(-VERIFIED_SAMPLES, None))
   return len(heard) - 1 - int(np.argmax(np.cumsum(explained[::-1])))
 
 

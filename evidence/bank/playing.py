@@ -143,22 +143,25 @@ def judge_changes(bank: Bank, output: Mono, commands: Sequence[tuple[str, str, i
   """Each command is the state that it leaves, the one that it asks for, and the sample that was heard as it was given."""
   if not commands:
     return {"changes": not_run("no change was asked for")}
-  heard_s: dict[int, float] = {}
+  new: dict[int, Mono] = {}  # These two lie under the output, from a second before each command.
+  old: dict[int, Mono] = {}
   beats: dict[int, tuple[Clip, int]] = {}  # the clip that was playing, and where its first sample lay in the output
   first, last = (round(t_s * SAMPLE_RATE) for t_s in PROBE_S)
+  margin = np.zeros(last + 2 * SAMPLE_RATE, np.int16)
   for name, (target, _) in bank.score.states.items():
     found = [(clip, sound) for chain in chains(bank.clips(target)) for clip in chain if (sound := _mono(bank, clip)) is not None]
-    music = Searchable(np.concatenate([np.zeros(last, np.int16), *(sound for _, sound in found), np.zeros(last, np.int16)]))
-    starts = last + np.cumsum([0, *(clip.samples for clip, _ in found)])
+    music = Searchable(np.concatenate([margin, *(sound for _, sound in found), margin]))
+    starts = len(margin) + np.cumsum([0, *(clip.samples for clip, _ in found)])
     for leaving, coming, at in commands:
       if coming == name and (match := _identified(music, output[at + first : at + last])):
-        source = music.sound[match.sample - first :][:last]
-        heard_s[at] = takeover_sample(output[at : at + last], source) / SAMPLE_RATE
+        new[at] = music.sound[match.sample - first - SAMPLE_RATE :][: SAMPLE_RATE + last].copy()
       if leaving == name and (match := _identified(music, output[at - 2 * SAMPLE_RATE : at])):
         now = match.sample + 2 * SAMPLE_RATE
+        old[at] = music.sound[now - SAMPLE_RATE : now + last].copy()
         index = min(int(np.searchsorted(starts, now, "right")), len(found)) - 1
         beats[at] = found[index][0], at - now + starts[index]
 
+  heard_s = {at: takeover_sample(output[at - SAMPLE_RATE : at + last], new[at], old.get(at)) / SAMPLE_RATE - 1 for at in new}
   beat_s = {at: 60 / (bank.score.state(leaving)[0].prompt.bpm or 1) for leaving, _, at in commands}
   late = [at for at in beat_s if heard_s.get(at, np.inf) > beat_s[at] + GRACE_S]
   detail = {

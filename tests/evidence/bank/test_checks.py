@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evidence.bank import looping
-from evidence.bank.matching import longest_repeat, to_mono
+from evidence.bank.matching import longest_repeat, takeover_sample, to_mono
 from evidence.bank.playing import judge_changes
 from tests.composer.bank.conftest import bank, filled  # noqa: F401
 from tests.composer.bank.rig import CALM, RATE, WILD, song
@@ -26,6 +26,13 @@ def test_a_change_is_timed_in_the_samples(bank, wait_s, off_s, failed):  # noqa:
   verdicts = judge_changes(bank, output, [("calm", "wild", join - round(wait_s * RATE))])
   assert [name for name, verdict in verdicts.items() if verdict.status == "failed"] == failed
   assert verdicts["changes"].detail["median_s"] == pytest.approx(wait_s if wait_s < 9 else 0, abs=0.005)
+
+
+def test_a_join_is_found_where_both_sides_share_a_louder_note():
+  note, one, other = np.random.default_rng(0).normal(0, [[2000], [300], [300]], (3, 3 * RATE))
+  leaving, coming = (note + one).astype(np.int16), (note + other).astype(np.int16)
+  output = np.concatenate([leaving[:70_000], coming[70_000:]])
+  assert takeover_sample(output, coming, leaving) == pytest.approx(70_000, abs=10)
 
 
 def test_librosa_notices_a_click_and_a_slip():
