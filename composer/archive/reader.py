@@ -83,6 +83,13 @@ class DamagedArchive(Failure):
     super().__init__(f"The archive is damaged: {cause}. Restore it from a copy.")
 
 
+class DeletedMeanwhile(Failure):
+  """An archive's oldest sound was deleted after its log had been read."""
+
+  def __init__(self) -> None:
+    super().__init__("The archive's oldest sound was deleted while it was read, as --keep does. Try again, or use a copy of it.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Take(RunHistory):
   """One run of `play` in an archive: its events and its stored audio."""
@@ -117,6 +124,8 @@ class Take(RunHistory):
       try:
         pcm = read_audio(path)
       except BadInput as error:
+        if not any(take.paths == self.paths and segment in take.segments for take in read_takes(Path(self.paths.folder))):
+          raise DeletedMeanwhile from error
         raise DamagedArchive(f"{path} is missing, or cannot be read") from error
       if self.start_sample:
         at_sample += len(pcm)

@@ -4,12 +4,13 @@ import logging
 from pathlib import Path
 
 import click
+import tenacity
 
 from ace_tiny.cli.options import OUTPUT_FILE, json_option, print_json, require_outputs
 from ace_tiny.errors import BadInput
 from ace_tiny.system.files import is_moved_aside, writing
 from ace_tiny.training.run_folder import RECORD, RunFolder
-from composer.archive.reader import read_takes
+from composer.archive.reader import DeletedMeanwhile, read_takes
 from composer.archive.schema import LOG
 from evidence.reports import archive_report, result_report, training_report
 from evidence.reports.page import RunReport, render
@@ -37,6 +38,7 @@ def report(source: Path, out: Path, as_json: bool) -> None:
     print_json({"passed": True, "out": str(out), "runs": [{"title": run.title, "outcome": run.outcome} for run in runs]})
 
 
+@tenacity.retry(retry=tenacity.retry_if_exception_type(DeletedMeanwhile), stop=tenacity.stop_after_attempt(3), reraise=True)
 def read_runs(source: Path) -> list[RunReport]:
   """A training run, each take of an archive, or each result in a folder."""
   name, folder = source.resolve().name, RunFolder(source)

@@ -93,6 +93,16 @@ def test_what_is_kept_plays_resumes_and_reports_as_before(archive):
     list(after.sound())
 
 
+def test_a_pruning_in_the_middle_of_a_report_is_no_damage(archive, monkeypatch):
+  def read_and_prune(folder):
+    takes = read_takes(folder)
+    prune(archive, 1, LAST_MINUTE, 0)
+    return takes
+
+  monkeypatch.setattr("evidence.cli.report.read_takes", read_and_prune)
+  assert read_runs(archive)[0].chart.ticks[0] == (0, "2:50")
+
+
 def test_a_size_counts_every_file_and_an_age_spares_what_a_restart_needs(archive):
   resumed, _ = resume_point(last_take(archive))
   wanted = size(archive) / 2
