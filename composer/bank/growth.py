@@ -9,21 +9,22 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from ace_tiny.analysis.key import Key
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
 from composer.bank.clip import Clip, shifted
-from composer.bank.store import Bank, roles_of
+from composer.bank.store import Bank, is_plain, roles_of
 from composer.music import policy
 from composer.music.acceptance import SectionAcceptor, SectionRejected
 from composer.music.prompts import SectionPrompts
-from composer.music.requests import PendingRequest
+from composer.music.requests import PendingRequest, request_for
 from composer.music.roles import ARRANGEMENT, AUTO, INTRO, OUTRO, arranged_role
 from composer.music.score import MusicTarget, Score
 from composer.music.timeline import BeatMap, SectionBeats
-from composer.protocol.worker import Compose, Ready, Section
+from composer.protocol.worker import Ready, Section
 
-SEEDS = 2**63
 MAX_CHAINS = 64
 DRIVE_ROLES = (*dict.fromkeys(ARRANGEMENT), INTRO, OUTRO)
 
@@ -81,7 +82,7 @@ class BankGrower:
     held_s = {target: seconds for target in targets if (seconds := self._bank.seconds(target)) < wanted_s}
     return min(held_s, key=lambda target: (self.rejections(target) // 2, held_s[target]), default=None)
 
-  def request(self, target: MusicTarget, serial: int) -> Compose:
+  def request(self, target: MusicTarget, serial: int) -> PendingRequest:
     geometry = self._ready.geometry
     chain = self._chains.pop(target, None) or Chain()
     self._chains = dict([*self._chains.items(), (target, chain)][-MAX_CHAINS:])
@@ -90,20 +91,16 @@ class BankGrower:
     window_frames = geometry.opening_frames if prefix is None else geometry.window_frames[-1]
     role = self._role(target)
     self._prompts.fix(*self._bank.tempo_and_key())  # A run may have banked its opening since.
-    request = Compose(
-      serial=serial,
-      prompt=self._prompts.prompt(target.prompt, role, 0.0, window_frames * geometry.frame_s),
-      # A `prepare` that is resumed with its seed must not use the same noise again.
-      seed=(self._seed + serial + (0 if prefix is None else zlib.crc32(prefix.tobytes()))) % SEEDS,
-      window_frames=window_frames,
-      guard_frames=geometry.guard_frames,
-      timbre=self._ready.timbre,
-      prefix=prefix,
-      opening=prefix is None,
-    )
     plan = policy.WindowPlan(prefix_frames, prefix_frames, window_frames, geometry.guard_frames)
-    self._pending = PendingRequest(plan, request, target, role, at_frame=0, sent_s=0.0)
-    return request
+    # A `prepare` that is resumed with its seed must not use the same noise again.
+    seed = self._seed + serial + (0 if prefix is None else zlib.crc32(prefix.tobytes()))
+    stop_s = window_frames * geometry.frame_s
+    request = request_for(
+      target, plan, self._ready, lambda asked: self._prompts.prompt(asked, role, 0.0, stop_s), serial=serial, seed=seed
+    )
+    request = msgspec.structs.replace(request, prefix=prefix, opening=prefix is None)
+    self._pending = PendingRequest(plan, request, target, role, at_frame=0, sent_s=0.0, for_bank=True)
+    return self._pending
 
   def on_section(self, section: Section) -> Clip | None:
     """Check the answer to the last request, and bank it. It raises SectionRejected for one that is unfit to play."""
@@ -156,7 +153,7 @@ class BankGrower:
     others = [MusicTarget(target.prompt), *bank_targets(self._bank.score)]
     for other in sorted(others, key=lambda other: _distance(target.prompt, other.prompt)):
       if clips := self._bank.clips(other):
-        return clips[chain.rejections % len(clips)], other.prompt != target.prompt
+        return clips[chain.rejections % len(clips)], other.prompt != target.prompt or not is_plain(target)
     return None
 
 

@@ -1,6 +1,7 @@
 """A score's bank: finds the clips of each state or role by what they were composed from, and makes clips of new sections."""
 
 import logging
+import secrets
 import statistics
 
 import msgspec
@@ -29,6 +30,11 @@ def bankable(prompt: Prompt) -> bool:
   return not LyricSchedule(prompt.lyrics).advances
 
 
+def is_plain(target: MusicTarget) -> bool:
+  """Whether a target has no blend and no steered adapter."""
+  return not (target.blend and target.weight) and target.adapter is None and target.adapter_scale is None
+
+
 def roles_of(target: MusicTarget) -> tuple[str, ...]:
   """The roles that a target's music may have."""
   return tuple(dict.fromkeys((target.arrangement or ARRANGEMENT) if target.role == AUTO else [target.role]))
@@ -37,8 +43,8 @@ def roles_of(target: MusicTarget) -> tuple[str, ...]:
 class Bank:
   """The banked music of one score and model.
 
-  A clip's key is the model, the timbre, the prompt, and the role with its words. Names play no part, so a state that is renamed
-  keeps its music, and one that is changed loses only its own. A damaged file or a full disk raises nothing.
+  A clip's key is the model, the timbre, the prompt, the role with its words, and any blend. Names play no part, so a state that
+  is renamed keeps its music, and one that is changed loses only its own. A damaged file or a full disk raises nothing.
   """
 
   def __init__(self, score: Score, model: str, timbre: Floats | None = None, *, prepared: bool = False):
@@ -49,10 +55,11 @@ class Bank:
     self.error: str | None = None  # why the last clip could not be stored
     self._prepared = prepared
     self._source = model, None if timbre is None else digest(timbre.tobytes())
+    self._run = secrets.token_hex()  # In another run, an adapter's name may stand for other weights.
 
   def clips(self, target: MusicTarget) -> list[Clip]:
     """A target's clips: those of the role that it holds, of a drive's roles, or of the default arrangement."""
-    return [clip for role in roles_of(target) for clip in self.folder.clips(self._key(target.prompt, role))]
+    return [clip for role in roles_of(target) for clip in self.folder.clips(self._key(target, role))]
 
   def seconds(self, target: MusicTarget) -> float:
     return sum(clip.seconds for clip in self.clips(target))
@@ -64,7 +71,7 @@ class Bank:
   def keep(self, target: MusicTarget) -> None:
     """Count all of a target's music as prepared."""
     for role in roles_of(target):
-      self.folder.keep(self._key(target.prompt, role))
+      self.folder.keep(self._key(target, role))
 
   @property
   def geometry(self) -> Geometry | None:
@@ -117,7 +124,7 @@ class Bank:
       after=digest(lead[-geometry.lag_frames :].tobytes()),
       before=digest(rows[:frames][-geometry.lag_frames :].tobytes()),
     )
-    return self._write(self._key(pending.target.prompt, pending.role), clip, Sound(pcm, rows, lead)) if bars else None
+    return self._write(self._key(pending.target, pending.role), clip, Sound(pcm, rows, lead)) if bars else None
 
   def _write(self, key: str, clip: Clip, sound: Sound) -> Clip | None:
     try:
@@ -139,7 +146,10 @@ class Bank:
         return clips
     return []
 
-  def _key(self, prompt: Prompt, role: str) -> str:
+  def _key(self, target: MusicTarget, role: str) -> str:
     """Users' banks are found by this, so it must stay the same from release to release."""
+    prompt = target.prompt
     music = prompt.caption, prompt.bpm, prompt.keyscale, prompt.timesignature, prompt.language
-    return digest(msgspec.json.encode([*self._source, *music, role, self.score.roles[role]]))
+    blend = [target.blend, target.weight] if target.blend and target.weight else []
+    adapter = [] if target.adapter is None and target.adapter_scale is None else [self._run, target.adapter, target.adapter_scale]
+    return digest(msgspec.json.encode([*self._source, *music, role, self.score.roles[role], *blend, *adapter]))

@@ -32,7 +32,6 @@ from composer.cli.run_options import (
   worker_options,
 )
 from composer.cli.terminal import narrate, run_session
-from composer.daemon.banking import is_plain
 from composer.daemon.opening_cache import OpeningCache, as_warm_up
 from composer.daemon.run_config import RunConfig, read_reference, read_source
 from composer.daemon.session import Session, SessionSetup
@@ -239,7 +238,7 @@ def _on_schedule(config: RunConfig, piece: PieceOptions, paced: bool) -> RunConf
 
 def _with_warm_up(setup: SessionSetup, config: RunConfig, openings: OpeningCache) -> SessionSetup:
   """Choose what plays while the worker warms up. A run that opens with banked music needs nothing."""
-  clips = setup.bank.clips(config.score.opening) if setup.bank and is_plain(config.score.opening) else []
+  clips = setup.bank.clips(config.score.opening) if setup.bank else []
   warm_up = None
   if setup.destination.paced and (config.goes_on or not clips):
     banked = setup.bank.read(clips[config.seed % len(clips)]) if setup.bank and clips and not setup.warm_up else None

@@ -147,7 +147,7 @@ class Preparation:
         progress(f"composing {target_name(target)}{eta}; seconds in the bank", round(held_s), round(total_s))
 
         serial += 1
-        supervisor.submit(grower.request(target, serial))
+        supervisor.submit(grower.request(target, serial).request)
         try:
           grower.on_section(next(each for each in delivered if isinstance(each, Section)))
         except SectionRejected as reason:

@@ -12,9 +12,9 @@ from composer import events
 from composer.bank.clip import Clip
 from composer.bank.growth import BankGrower, bank_targets
 from composer.bank.player import PRE_ROLL_SAMPLES, BankPlayer, Passage
-from composer.bank.store import FULL_S, Bank, roles_of
+from composer.bank.store import FULL_S, Bank, is_plain
 from composer.music.acceptance import SectionAcceptor, SectionRejected, SpliceOffer
-from composer.music.policy import PolicyInput, WindowPlan
+from composer.music.policy import PolicyInput
 from composer.music.requests import MAX_REJECTIONS, PendingRequest
 from composer.music.score import MusicTarget
 from composer.music.targets import without_drive
@@ -28,11 +28,6 @@ FIRST_S = 15.0  # of each state, which a worker that does not keep up composes o
 REST_S = 15.0  # No idle work follows a change that had to be composed, since one change brings another.
 LOOK_EVERY_S = 1.0  # for what the bank lacks
 RETRY_S = 600.0  # While the bank cannot be written, a worker that is behind composes for it only this often.
-
-
-def is_plain(target: MusicTarget) -> bool:
-  """Whether a target's music belongs in the bank, which knows nothing of blends or of steered adapters."""
-  return not (target.blend and target.weight) and target.adapter is None and target.adapter_scale is None
 
 
 class Banking:
@@ -56,11 +51,11 @@ class Banking:
   # Playing
 
   def holds(self, target: MusicTarget) -> bool:
-    return is_plain(target) and bool(self.bank.clips(target))
+    return bool(self.bank.clips(target))
 
   def is_warm(self, target: MusicTarget) -> bool:
     """Whether it has music from before this run. A run that began on its own opening alone would soon repeat it."""
-    return is_plain(target) and any(clip.id not in self.bank.added for clip in self.bank.clips(target))
+    return any(clip.id not in self.bank.added for clip in self.bank.clips(target))
 
   def covers(self, target: MusicTarget) -> bool:
     """Whether there is music to fill in with. For a drive, that of its other roles will do."""
@@ -68,7 +63,7 @@ class Banking:
 
   def filler(self, wanted: MusicTarget, playing: MusicTarget) -> MusicTarget:
     """Whose music fills a wait. Until a target has any the old goes on, if the new can then come in by way of the bank."""
-    return playing if not self.covers(wanted) and is_plain(wanted) and not self.bank.error else wanted
+    return playing if not self.covers(wanted) and not self.bank.error else wanted
 
   def open(self, target: MusicTarget) -> Passage | None:
     return self._player.enter(target, 0)
@@ -87,18 +82,18 @@ class Banking:
   def on_passage(self, passage: Passage) -> None:
     self._player.on_passage(passage)
 
-  def on_spliced(self, offer: SpliceOffer, ready: Ready, now_s: float) -> None:
-    """Bank a section that the renderer has taken."""
+  def on_spliced(self, offer: SpliceOffer, ready: Ready, now_s: float, *, keeps_up: bool) -> None:
+    """Bank a section that the renderer has taken. A worker that keeps up banks no blend: a fader should revise, and not jump."""
     pending, splice = offer.pending, offer.splice
     clip = None
     if pending.changed or pending.plan.revises:
       self._rests_until_s = now_s + REST_S
-    if self.takes(pending) and self.bank.seconds(pending.target) < FULL_S:
+    if self.takes(pending) and (is_plain(pending.target) or not keeps_up) and self.bank.seconds(pending.target) < FULL_S:
       clip = self.bank.add(offer, ready, changed=pending.changed)
     self._player.on_section(splice.at_sample, splice.at_sample + len(splice.pcm), clip)
 
   def takes(self, pending: PendingRequest) -> bool:
-    return is_plain(pending.target) and not (pending.plan.revises or pending.plan.final)
+    return not (pending.plan.revises or pending.plan.final)
 
   # Growing
 
@@ -113,18 +108,13 @@ class Banking:
 
   def request(self, wanted: MusicTarget, serial: Callable[[], int], now_s: float, *, behind: bool) -> PendingRequest | None:
     """Work for a worker that the timeline does not need now. One that is `behind` the listener takes all it can get."""
-    if not self._grower or self._storing or not is_plain(wanted) or (self.bank.error and now_s < self._stored_s + RETRY_S):
+    if not self._grower or self._storing or (self.bank.error and now_s < self._stored_s + RETRY_S):
       return None
     target = self._needy if self.wants_more(now_s) else None
     if behind:
       target = self._neediest([wanted], 2 * FIRST_S) or self._neediest(self._targets, FIRST_S)
       target = target or self._neediest([wanted], FULL_S) or self._neediest(self._targets, IDLE_S) or wanted
-    if not target:
-      return None
-    request = self._grower.request(target, serial())
-    prefix_frames = 0 if request.prefix is None else len(request.prefix)
-    plan = WindowPlan(prefix_frames, prefix_frames, request.window_frames, request.guard_frames)
-    return PendingRequest(plan, request, target, roles_of(target)[0], at_frame=0, sent_s=now_s, for_bank=True)
+    return replace(self._grower.request(target, serial()), sent_s=now_s) if target else None
 
   def on_section(self, pending: PendingRequest, section: Section, ready: Ready, now_s: float) -> None:
     """Store a section that has no place on the timeline. Finding its beats takes too long for the daemon's own thread."""

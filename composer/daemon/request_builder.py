@@ -4,17 +4,14 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ace_tiny.prompt import Prompt
 from composer.daemon.run_config import RunConfig
 from composer.music.policy import WindowPlan
 from composer.music.prompts import SectionPrompts
-from composer.music.requests import PendingRequest
+from composer.music.requests import PendingRequest, request_for
 from composer.music.roles import AUTO, OUTRO, PLAIN, arranged_role
 from composer.music.targets import TargetQueue, revision_noise, same_sound
 from composer.music.timeline import Timeline
-from composer.protocol.worker import NO_ADAPTER, Compose, Geometry, Ready
-
-SEEDS = 2**63
+from composer.protocol.worker import Geometry, Ready
 
 
 @dataclass
@@ -38,25 +35,13 @@ class RequestBuilder:
     else:
       prefix, source = self.timeline.before(plan.start_frame, plan.prefix_frames), None
 
-    prompt, blend = self._prompts(plan, role, geometry)
-    offered = wanted.adapter in (None, NO_ADAPTER, *ready.adapters)  # An archive may name one that has gone.
-    request = Compose(
-      serial=serial,
-      prompt=prompt,
-      seed=(self.config.seed + serial - 1) % SEEDS,
-      window_frames=plan.window_frames,
-      guard_frames=plan.guard_frames,
-      timbre=ready.timbre,
-      prefix=prefix,
-      source=source,
-      opening=opening,
-      final=plan.final,
-      state=wanted.state,
-      blend=blend,
-      weight=wanted.weight if blend else 0.0,
-      adapter=wanted.adapter if offered else None,
-      adapter_scale=wanted.adapter_scale if offered else None,
+    start_s = (plan.start_frame - plan.prefix_frames) * geometry.frame_s
+    stop_s = start_s + plan.window_frames * geometry.frame_s
+    seed = self.config.seed + serial - 1
+    request = request_for(
+      wanted, plan, ready, lambda asked: self.prompts.prompt(asked, role, start_s, stop_s), serial=serial, seed=seed
     )
+    request = msgspec.structs.replace(request, prefix=prefix, source=source, opening=opening)
     if plan.revises and (revision := geometry.revision):
       noise = revision.noise_small + (revision.noise_large - revision.noise_small) * revision_noise(self.targets.last, wanted)
       draft = self.timeline.after(plan.start_frame, plan.window_frames - plan.prefix_frames)
@@ -73,19 +58,6 @@ class RequestBuilder:
       shift_samples=self.timeline.shift_samples(plan.start_frame),
       changed=prefix is not None and (not same_sound(self.targets.spliced, wanted) or (cuts and not self.targets.heard)),
     )
-
-  def _prompts(self, plan: WindowPlan, role: str, geometry: Geometry) -> tuple[Prompt, Prompt | None]:
-    """The section's prompt, and any that is blended with it. At either end of the weight, one is enough."""
-    wanted = self.targets.wanted
-    start_s = (plan.start_frame - plan.prefix_frames) * geometry.frame_s
-
-    def prompt(caption: str) -> Prompt:
-      asked = msgspec.structs.replace(wanted.prompt, caption=caption)
-      return self.prompts.prompt(asked, role, start_s, start_s + plan.window_frames * geometry.frame_s)
-
-    if wanted.blend and geometry.blends and 0 < wanted.weight < 1:
-      return prompt(wanted.prompt.caption), prompt(wanted.blend)
-    return prompt(wanted.blend if wanted.blend and wanted.weight > 0.5 else wanted.prompt.caption), None
 
   def _role(self, plan: WindowPlan, geometry: Geometry) -> str:
     sections = self.timeline.sections

@@ -378,7 +378,7 @@ class Scheduler:
     self._ending.on_spliced(pending, final=checked.final, end_frame=self._timeline.end_frame)
     self._builder.prompts.fix_from_analysis(checked.grid, checked.key)
     if self._banking and self.ready:
-      self._banking.on_spliced(offer, self.ready, self.log.clock())
+      self._banking.on_spliced(offer, self.ready, self.log.clock(), keeps_up=self._policy_input().keeps_up)
 
   def _accept_passage(self, offer: PassageOffer) -> None:
     assert self._banking

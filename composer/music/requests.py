@@ -1,14 +1,45 @@
 """Tracks the requests to the worker: the one in flight, its retries, the speed that results show, and what became of outros."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from ace_tiny.errors import Failure, Setting
+from ace_tiny.prompt import Prompt
 from composer.music.policy import PolicyInput, SpeedEstimate, WindowPlan
 from composer.music.roles import CLOSING
 from composer.music.score import MusicTarget
-from composer.protocol.worker import Compose, Timing
+from composer.protocol.worker import NO_ADAPTER, Compose, Ready, Timing
 
 MAX_REJECTIONS = 5  # in a row, when there is no listener to keep trying for
+SEEDS = 2**63
+
+
+def request_for(
+  target: MusicTarget, plan: WindowPlan, ready: Ready, section_prompt: Callable[[Prompt], Prompt], *, serial: int, seed: int
+) -> Compose:
+  """The request for a target's music in a window, with no prefix yet. At either end of a blend, one prompt is enough."""
+
+  def prompt(caption: str) -> Prompt:
+    return section_prompt(msgspec.structs.replace(target.prompt, caption=caption))
+
+  blend = prompt(target.blend) if target.blend and ready.geometry.blends and 0 < target.weight < 1 else None
+  offered = target.adapter in (None, NO_ADAPTER, *ready.adapters)  # An archive may name one that has gone.
+  return Compose(
+    serial=serial,
+    prompt=prompt(target.blend if target.blend and target.weight > 0.5 and not blend else target.prompt.caption),
+    seed=seed % SEEDS,
+    window_frames=plan.window_frames,
+    guard_frames=plan.guard_frames,
+    timbre=ready.timbre,
+    final=plan.final,
+    state=target.state,
+    blend=blend,
+    weight=target.weight if blend else 0.0,
+    adapter=target.adapter if offered else None,
+    adapter_scale=target.adapter_scale if offered else None,
+  )
 
 
 @dataclass(frozen=True)

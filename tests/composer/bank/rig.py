@@ -70,7 +70,7 @@ def grow(bank, seconds):
   backend, requests = BandBackend(), []
   grower = BankGrower(bank, prepare_backend(backend, Hello(prompt=CALM.prompt), None), seed=1)
   while target := grower.neediest(bank_targets(bank.score), seconds):
-    requests.append(request := grower.request(target, len(requests) + 1))
+    requests.append(request := grower.request(target, len(requests) + 1).request)
     state, pcm = backend.compose(request, None)
     if not grower.on_section(Section(serial=request.serial, state=state, pcm=pcm, timing=Timing(0.0))):
       break

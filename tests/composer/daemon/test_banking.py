@@ -24,6 +24,7 @@ from composer.music.score import MusicTarget, Score
 from composer.protocol.control import Steer, Stop
 from composer.protocol.worker import Section, Timing
 from composer.renderer.spec import Destination
+from tests.composer.daemon.test_revisions import Revising
 from tests.composer.rig import CALM, RATE, TONE_BACKEND, WILD, Simulation, click, first_heard_s, levels_db, run_config
 
 STATES = {name: (MusicTarget(Prompt(name), "plain", name), None) for name in (CALM, WILD, "new")}
@@ -34,7 +35,7 @@ def grow(score, targets):
   backend = TONE_BACKEND.load()
   grower = BankGrower(Bank(score, "tones"), prepare_backend(backend, run_config().hello(False), lambda _: None), seed=1)
   for serial, target in enumerate(targets):
-    state, pcm = backend.compose(grower.request(target, serial), lambda _: None)
+    state, pcm = backend.compose(grower.request(target, serial).request, lambda _: None)
     grower.on_section(Section(serial=serial, state=state, pcm=pcm, timing=Timing(1.0)))
 
 
@@ -107,12 +108,24 @@ def test_idle_time_goes_to_the_states_that_are_not_playing_and_gives_way_to_a_ch
   assert sim.requests[-1].prompt.caption == "other" and not sim.scheduler.requests.pending.for_bank
 
 
-def test_a_blend_is_not_banked_or_played_from_the_bank(bank):
+def test_a_worker_that_keeps_up_banks_no_blend(bank):
   sim = Simulation(run_config(score=SCORE), rtf=0.05, paced=True, bank=bank).run(2)
   promised_s = steer(sim, caption=WILD, weight=0.9)
   held_s = bank.seconds(SCORE.opening)
   assert sim.run(8).status.blend == WILD and not sim.status.banked and bank.seconds(SCORE.opening) == held_s
   assert first_heard_s(sim.pcm, WILD) == pytest.approx(promised_s, abs=0.5)
+
+
+@pytest.mark.parametrize("change", [{"caption": WILD, "weight": 0.7}, {"adapter": "lofi"}])
+def test_on_a_slow_worker_a_blend_or_an_adapter_comes_by_way_of_the_bank_and_never_loops(bank, change):
+  sim = Simulation(run_config(score=SCORE), Revising(), rtf=1.3, paced=True, bank=bank).run(1)
+  steer(sim, **change)
+  wanted = sim.scheduler.targets.wanted
+  status = sim.run(125).status
+  assert (status.weight, status.adapter) == (wanted.weight, wanted.adapter) and not status.fallback_loops
+  assert sum((request.weight, request.adapter) == (wanted.weight, wanted.adapter) for request in sim.requests) > 1
+  assert bank.clips(wanted) and not {clip.id for clip in bank.clips(wanted)} & {clip.id for clip in bank.clips(SCORE.opening)}
+  assert bool(Bank(SCORE, "tones").clips(wanted)) == ("weight" in change)
 
 
 def test_a_drive_on_a_slow_worker_changes_role_from_the_bank(cache):
