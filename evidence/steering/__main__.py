@@ -28,6 +28,7 @@ PHRASE_S = 16 * 60 / BPM  # Every stretch this long holds the same parts of a ba
 
 # Some styles are too alike for the `new_sound` check even in the pocket's training music, so those are not neighbours.
 STYLES = ("techno", "folk", "rock", "ambient", "synthwave", "folk", "lo-fi", "ambient", "techno", "jazz", "folk", "orchestral")
+ROUNDS = 3  # of the styles. The beat is judged at the 75th percentile of the joins, which is 10 ms uncertain with one round.
 HOLD_S = 15.5  # A hold outlasts a revision, so the join to the section after it is judged too.
 MOODS, MOOD_WORDS = ("warm", "dark", "soft", "deep", "bright", "wide", "happy", "sad", "rain", "window", "room", "sea"), 6
 SWEEP_STEPS, SETTLE_S = 8, 0.6
@@ -46,7 +47,7 @@ def captions(folder: Path) -> Measured:
   places_s, times_s, promises_s = [], [], []
   with playing([unseen(STYLES[0]), *OPTIONS], folder) as (listener, client):
     listener.wait_until(HOLD_S)
-    for style in STYLES[1:]:
+    for style in (STYLES * ROUNDS)[1:]:
       time.sleep(rng.random())
       places_s.append(listener.heard_s)
       times_s.append(time.monotonic())
@@ -115,7 +116,7 @@ TRIALS: dict[str, Callable[[Path], Measured]] = {
 @click.argument("name", type=click.Choice(list(TRIALS)))
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="Leave the run's archive in this new folder.")
 def main(name: str, keep: Path | None) -> tuple[str, Report]:
-  """Run one trial of steering, in 2 to 4 minutes. Exits with 1 if it fails."""
+  """Run one trial of steering, in 2 to 10 minutes. Exits with 1 if it fails."""
   if keep and keep.exists():
     raise BadInput(f"{keep} exists. Name a new folder.")
   with tempfile.TemporaryDirectory() as scratch:
