@@ -16,6 +16,8 @@ import msgspec.inspect as kinds
 from pythonosc.osc_message_builder import OscMessageBuilder
 
 from ace_tiny.cli.main import COMMANDS, commands
+from ace_tiny.server.library_routes import LibraryRoutes
+from ace_tiny.server.live_piece import PieceRoutes
 from ace_tiny.server.routes import ServerRoutes
 from ace_tiny.web.address import ListenAddress
 from composer.live import osc
@@ -104,7 +106,7 @@ def variables():
 
 
 def routes():
-  jobs = ServerRoutes(Mock(), Mock(), Mock(), Mock(), AsyncMock())
+  jobs = ServerRoutes(Mock(), Mock(), Mock(), Mock(), AsyncMock(), LibraryRoutes(Mock(), Mock()), PieceRoutes(*[Mock()] * 4))
   for name, server in (("serve", jobs), ("play", LiveRoutes(Mock(), Mock(), Mock()))):
     for route in server.app(ListenAddress(0)).router.routes():
       if route.method != "HEAD" and not route.resource.canonical.startswith(PAGE_FILES):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import click
+import platformdirs
 
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import model_options
@@ -20,15 +21,32 @@ ADAPTERS = Path("adapters")
   type=click.Path(exists=True, file_okay=False, path_type=Path),
   help=f"The folder of the adapters that requests may name.  [default: {ADAPTERS}]",
 )
+@click.option(
+  "--library",
+  type=click.Path(file_okay=False, path_type=Path),
+  envvar="ACE_TINY_LIBRARY",
+  show_envvar=True,
+  help="The folder that keeps the Studio's takes.  [default: ace-tiny/library in your data folder]",
+)
+@click.option("--live-port", type=PORT, default=0, help="For the Live page of a take that goes on without end. 0 takes any.")
 @click.option("--planner", default="", help="For requests that name none.  [default: 1.7B, or the one that is there]")
 @click.option("--keep-loaded", is_flag=True, help="Keep the weights in memory while no job waits.")
 @model_options()
 def serve(
-  port: int, host: str, token: str | None, adapters: Path | None, planner: str, keep_loaded: bool, choice: ModelChoice
+  port: int,
+  host: str,
+  token: str | None,
+  adapters: Path | None,
+  library: Path | None,
+  live_port: int,
+  planner: str,
+  keep_loaded: bool,
+  choice: ModelChoice,
 ) -> None:
   """Serve the Studio page, and jobs as acestep.cpp's ace-server does."""
   listen = ListenAddress(port, host, token)
   from ace_tiny.server import messages, routes  # Late, so that --help does not wait for aiohttp.
 
   settings = messages.ServerSettings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded)
-  routes.serve(settings, listen)
+  library = library or platformdirs.user_data_path("ace-tiny", appauthor=False) / "library"
+  routes.serve(settings, listen, library.expanduser().absolute(), live_port)

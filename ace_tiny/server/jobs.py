@@ -129,6 +129,7 @@ class Job:
   progress: JobProgress = field(default=JobProgress("queued"))
   result: JobResult = field(default=JobResult())
   parser_warnings: list[str] = field(default_factory=list)
+  keep: "Callable[[Job, JobResult], JobResult] | None" = None  # stores a good result, in a thread, before the job is done
 
   @property
   def id(self) -> str:
@@ -209,7 +210,7 @@ class JobQueue:
     """The answer to `GET /job`."""
     details: dict[JobStatus, dict[str, Any]] = {
       "running": msgspec.structs.asdict(job.progress),
-      "done": {"files": job.result.files},
+      "done": {"files": job.result.files} | ({} if job.result.takes is None else {"takes": job.result.takes}),
       "failed": {"error": job.error},
       "cancelled": {},
     }
@@ -242,6 +243,9 @@ class JobQueue:
     self._running = job
     job.progress = JobProgress("starting")
     result = await self.process.run(job.folder, lambda progress: setattr(job, "progress", progress))
+    if job.keep and job.status == "running" and not result.error:
+      job.progress = JobProgress("saving")
+      result = await asyncio.to_thread(job.keep, job, result)
     self._running = None
 
     if job.status == "running":

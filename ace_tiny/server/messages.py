@@ -1,4 +1,4 @@
-"""What the server and its model process exchange, and how the server words a setting for its clients.
+"""What the server and its child processes exchange, and how the server words a setting for its clients.
 
 Audio never crosses the pipe: a job's spec, inputs and results are files in its folder.
 """
@@ -71,6 +71,13 @@ class JobResult(msgspec.Struct, frozen=True, tag=True):
   files: tuple[str, ...] = ()  # among the results, in the order in which they are sent
   error: tuple[Part, ...] = ()
   warnings: tuple[str, ...] = ()
+  takes: tuple[str, ...] | None = None  # the ids of its tracks in the library, if it was to keep them
+
+
+class CommandSpec(msgspec.Struct, frozen=True):
+  """The spec of a child process that runs a command. Lyrics may be longer than a command line, so its arguments are in a file."""
+
+  arguments_file: str  # a JSON array
 
 
 def holds_latents(part: str) -> bool:

@@ -114,7 +114,7 @@ def _is_planner_name(name: str) -> bool:
   return PLANNER.full_name(split_name(name)[0]).lower() in {known.lower() for known in published.names(PLANNER.prefix)}
 
 
-async def receive(request: web.Request, folder: Path) -> None:
+async def receive(request: web.Request, folder: Path, parts: tuple[str, ...] = PARTS) -> None:
   """Save each part of the body as a file in `folder`. A body that is no form is the part `request`, whatever type it claims."""
   room = MAX_BODY_BYTES
 
@@ -134,8 +134,8 @@ async def receive(request: web.Request, folder: Path) -> None:
       if request.content_type != "multipart/form-data":
         return await save(REQUEST, request.content.read)
       async for part in await request.multipart():
-        if not isinstance(part, BodyPartReader) or part.name not in PARTS:
-          raise BadInput(f"The form has a part named {getattr(part, 'name', None)!r:.40}. Its parts may be {', '.join(PARTS)}.")
+        if not isinstance(part, BodyPartReader) or part.name not in parts:
+          raise BadInput(f"The form has a part named {getattr(part, 'name', None)!r:.40}. Its parts may be {', '.join(parts)}.")
         if (folder / part.name).exists():
           raise BadInput(f"The form has the part `{part.name}` twice. Send one.")
         await save(part.name, part.read_chunk)

@@ -13,7 +13,7 @@ import re
 import signal
 from collections import deque
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -22,6 +22,9 @@ from aiohttp import web
 from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.server import parsing
 from ace_tiny.server.jobs import Job, JobQueue, ModelProcess
+from ace_tiny.server.library import Library
+from ace_tiny.server.library_routes import JobLinks, LibraryRoutes, LinkedJob, parse_query
+from ace_tiny.server.live_piece import PieceRoutes
 from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
 from ace_tiny.system.files import jobs_folder
 from ace_tiny.system.logs import FlagFormatter
@@ -131,6 +134,8 @@ class ServerRoutes:
   parser_threads: Executor
   jobs: JobQueue
   logs: LogStream
+  library: LibraryRoutes
+  live: PieceRoutes
 
   def app(self, listen: ListenAddress) -> web.Application:
     app = guarded_app(listen, parsing.MAX_BODY_BYTES, as_client_term)
@@ -143,6 +148,8 @@ class ServerRoutes:
         web.get("/health", self._health),
         web.get("/props", self._props),
         web.get("/logs", self.logs.stream, allow_head=False),
+        *self.library.routes(),
+        *self.live.routes(),
       ]
     )
     return app
@@ -154,6 +161,10 @@ class ServerRoutes:
     id = request.query.get("id")
     if id is not None and not re.fullmatch("[0-9a-f]{16}", id):
       raise BadInput(f"The id is {id!r:.40}. Give 16 random digits of 0-9 and a-f, or leave it out.")
+    linked = LinkedJob(self.library.library, parse_query(request, JobLinks))
+    if linked.links.keep and kind != "synth":
+      raise BadInput(f"/{kind} makes no track to keep. Leave out `keep`.")
+    linked_bytes = await asyncio.to_thread(linked.check)
     if id and (sent_before := self.jobs.get(id)):
       return web.json_response(sent_before.with_warnings({"id": id}))
 
@@ -161,8 +172,10 @@ class ServerRoutes:
     if size_bytes is None or "Content-Encoding" in request.headers:
       size_bytes = parsing.MAX_BODY_BYTES
     try:
-      with self.jobs.reserve(kind, size_bytes, id) as job:
+      with self.jobs.reserve(kind, size_bytes + linked_bytes, id) as job:
         await parsing.receive(request, job.folder / INPUTS)
+        await asyncio.to_thread(linked.copy_inputs, job)
+        job.keep = linked.keep_tracks if linked.links.keep else None
         parsed = self.parser_threads.submit(self.parser.write_spec, kind, job.folder)
         job.parser_warnings = await asyncio.wrap_future(parsed)
     except TooLong as error:
@@ -203,7 +216,7 @@ class ServerRoutes:
     return self.jobs.find(request.query["id"])
 
 
-def serve(settings: ServerSettings, listen: ListenAddress) -> None:
+def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path, live_port: int) -> None:
   """Run the server until SIGINT, SIGTERM or SIGHUP."""
   with (
     jobs_folder() as root,
@@ -217,11 +230,15 @@ def serve(settings: ServerSettings, listen: ListenAddress) -> None:
 
     registry = parsing.ModelRegistry(settings)
     jobs = JobQueue(root, ModelProcess(settings), settings.keep_loaded)
-    routes = ServerRoutes(registry, parsing.RequestParser(registry), threads, jobs, logs)
+    library = Library(library_folder)
+    live = PieceRoutes(library, registry, replace(listen, port=live_port), root)
+    stack.callback(live.end)
+    routes = ServerRoutes(registry, parsing.RequestParser(registry), threads, jobs, logs, LibraryRoutes(library, root), live)
     runner, url = loop.run(start(routes.app(listen), listen))
     stack.callback(lambda: loop.run(runner.cleanup()))
 
     registry.open()  # After the port is ours, since it may download gigabytes. The loop stands still, so early callers wait.
+    threads.submit(library.clear_out)
     loop.run(_work_until_stopped(jobs, f"{url}{'?token=TOKEN' if listen.token else ''}"))
 
 

@@ -48,16 +48,17 @@ class Server:
   url: str
   scratch: Path
   log: Path
+  library: Path
 
-  def open(self, route, body=None, headers=()):
+  def open(self, route, body=None, headers=(), method=None):
     data = json.dumps(body).encode() if isinstance(body, dict | list) else body
     try:
-      return OPENER.open(urllib.request.Request(self.url + route, data, dict(headers)), timeout=PATIENCE_S)
+      return OPENER.open(urllib.request.Request(self.url + route, data, dict(headers), method=method), timeout=PATIENCE_S)
     except urllib.error.HTTPError as refusal:
       return refusal
 
-  def ask(self, *arguments):
-    with self.open(*arguments) as response:
+  def ask(self, *arguments, method=None):
+    with self.open(*arguments, method=method) as response:
       return response.status, json.load(response)
 
   def submit(self, *arguments):
@@ -93,6 +94,7 @@ def serving(folder, *options, model="miniature"):
   scratch.mkdir(exist_ok=True)
   command = [sys.executable, "-m", "ace_tiny", "serve", "--model", model, "--precision=fp32", "--port=0", *options]
   environment = {name: value for name, value in os.environ.items() if name != "ACE_TINY_TOKEN"} | {"TMPDIR": str(scratch)}
+  environment["ACE_TINY_LIBRARY"] = str(folder / "library")
   with (
     log.open("wb") as stderr,
     psutil.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stderr=stderr, env=environment) as process,
@@ -100,7 +102,7 @@ def serving(folder, *options, model="miniature"):
     try:
       until(lambda: "http://" in log.read_text() or process.poll() is not None)
       assert process.poll() is None, log.read_text()
-      yield Server(process, re.search(r"http://[\d.:]+/", log.read_text())[0], scratch, log)
+      yield Server(process, re.search(r"http://[\d.:]+/", log.read_text())[0], scratch, log, folder / "library")
     finally:
       if process.poll() is None:
         process.terminate()
