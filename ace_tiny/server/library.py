@@ -133,7 +133,7 @@ class Library:
       if known is None or known[0] != state:
         known = self._read_before[id] = state, _read_take(self.folder / id)
       return known[1]
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, msgspec.DecodeError, ValueError, RecursionError) as error:
       if not (self.folder / id).exists():
         raise NoSuchTake(f"The library has no take {id}. It may have been erased: choose another.") from error
       raise NoSuchTake(f"The take {id} cannot be read ({error!s:.200}). Repair or remove its folder.") from error

@@ -93,7 +93,7 @@ def parse_query(request: web.Request, kind: type[Parsed]) -> Parsed:
 def parse_json(content: bytes, kind: type[Parsed], name: str) -> Parsed:
   try:
     return msgspec.json.decode(content, type=kind)
-  except (ValueError, RecursionError) as error:
+  except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
     raise BadInput(f"{name} is not valid: {error!s:.200}. Send a JSON object, as in docs/reference/server.md.") from error
 
 
@@ -124,10 +124,7 @@ class LibraryRoutes:
 
   def _listing(self, asked: Listing) -> dict[str, Any]:
     takes, faults = self.library.takes()
-    if asked.family:
-      depths = family(takes, self._find(asked.family))
-    else:
-      depths = dict.fromkeys(search(takes, asked.view, asked.q), 0)
+    depths = family(takes, self._find(asked.family)) if asked.family else dict.fromkeys(search(takes, asked.view, asked.q), 0)
 
     children = children_of(takes)
     page = [

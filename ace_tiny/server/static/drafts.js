@@ -2,27 +2,25 @@
 
 import { $, confirmed } from "../shell/shell.js";
 import { BLANK, clearProblem, form, setValues, values } from "./form.js";
-import { showSource } from "./source.js";
-import { find, newId, read, write } from "./store.js";
+import { newId, read, write } from "./store.js";
 
 const STORAGES = ["sessionStorage", "localStorage"]; // A tab reloads its own draft, and a new tab opens the latest.
 
 let safe = BLANK; // values that can be had again from a take
 
-const same = (a, b) => Object.keys(BLANK).every((name) => name === "task" || a[name] === b[name]);
+export const same = (a, b) => Object.keys(BLANK).every((name) => name === "task" || (a[name] ?? BLANK[name]) === (b[name] ?? BLANK[name]));
 const aside = () => read("aside") ?? [];
 
 export function saveDraft() {
   for (const storage of STORAGES) write("draft", { values: values(), safe }, storage);
 }
 
-export async function openDraft() {
+export function openDraft() {
   const draft = STORAGES.map((storage) => read("draft", storage)).find(Boolean) ?? { values: BLANK, safe };
   safe = draft.safe;
   setValues(draft.values);
   form.inert = false; // Anything typed before this would have been overwritten.
   showAside();
-  showSource(await find("sources", draft.values.source));
 }
 
 /** A take was made of `made`. */
@@ -39,28 +37,33 @@ export function typedWords() {
 }
 
 /** `fromTake` is the part of `given` that a take holds. */
-export function replaceDraft(given, source, fromTake = {}) {
+export function replaceDraft(given, fromTake = {}) {
   const [before, wasSafe] = [values(), safe];
-  showSource(source);
   setValues(fromTake);
   safe = values();
   setValues(given);
   clearProblem();
-  if (![wasSafe, BLANK, values()].some((other) => same(before, other))) write("aside", [{ id: newId(), values: before }, ...aside()]);
+  const after = values();
+  const losesNothing = Object.keys(BLANK).every((name) => ["task", "written"].includes(name) || [BLANK[name], after[name]].includes(before[name]));
+  if (!losesNothing && !same(before, wasSafe)) write("aside", [{ id: newId(), values: before }, ...aside()]);
   saveDraft();
   showAside();
 }
 
-export const draftSources = () => [values(), read("draft")?.values, ...aside().map((draft) => draft.values)].map((each) => each?.source);
-
 function showAside() {
+  $("drafts").hidden = !aside().length;
   $("aside").replaceChildren(
     ...aside().map((draft) => {
       const row = $("aside-template").content.firstElementChild.cloneNode(true);
       const [back, discard] = row.querySelectorAll("button");
-      const drop = () => (write("aside", aside().filter(({ id }) => id !== draft.id)), showAside());
-      row.querySelector("p").textContent = `Your draft is set aside: ${draft.values.lyrics || draft.values.caption || "no words yet"}`;
-      back.onclick = async () => (replaceDraft(draft.values, await find("sources", draft.values.source)), drop());
+      const words = [draft.values.caption, draft.values.lyrics].filter(Boolean).join(" · ") || "No words yet";
+      const drop = () => {
+        write("aside", aside().filter(({ id }) => id !== draft.id));
+        showAside();
+        form.elements.caption.focus();
+      };
+      Object.assign(row.querySelector("p"), { textContent: words, title: words });
+      back.onclick = () => (replaceDraft(draft.values), drop());
       confirmed(discard, "Really?", drop);
       return row;
     }),

@@ -1,34 +1,44 @@
-// The form: its values by name, the request that they make, and messages in the words of its labels.
+// The form: its values by name, what it shows for each task, and messages in the words of its labels.
 
 import { $, element } from "../shell/shell.js";
-import { offerRegion, source } from "./source.js";
+import { offerRegion, reference, source } from "./sounds.js";
 import { shortName } from "./takes.js";
 
-const STEM_TASKS = ["extract", "lego", "complete"];
 const TASKS = {
   text2music: ["Make a take", "A new track from a description."],
+  extend: ["Extend the source", "Compose more after a recording, or with a minus sign before it."],
   repaint: ["Repaint the region", "Compose part of a recording afresh, and keep the rest."],
   cover: ["Make a cover", "The same song in another style."],
   stems: ["Make the stem", "Take out or add an instrument. This needs a base or sft model."],
 };
+const CODES_A_SECOND = 5;
 
 export const form = $("order");
 export const inputs = form.elements;
-const names = [...new Set([...inputs].map((input) => input.name).filter(Boolean))];
+const named = [...inputs].filter((input) => input.name);
+const names = [...new Set(named.map((input) => input.name))];
 const property = (name) => (inputs[name].type === "checkbox" ? "checked" : "value");
 let hasPlanner = false;
 
-/** Those of hidden inputs too, and the source's id. */
-export const values = () => ({ ...Object.fromEntries(names.map((name) => [name, inputs[name][property(name)]])), source: source?.id });
+/** Those of hidden inputs too. */
+export const values = () => Object.fromEntries(names.map((name) => [name, inputs[name][property(name)]]));
 export const BLANK = values();
+
+/** Only those that count for the task. */
+export const submitted = () => Object.fromEntries(new FormData(form));
+
+/** The last plan: the `fields` that the planner wrote, and the values that its codes were written for, as `coded`. */
+export const written = (given = { written: inputs.written.value }) => ({ fields: {}, coded: {}, ...JSON.parse(given.written || "{}") });
+export const isAsWritten = (name) => written().fields[name] === inputs[name].value;
 
 export function setValues(given) {
   for (const name of names) {
     const value = given[name] ?? BLANK[name];
-    if (inputs[name].options) choose(inputs[name], value);
+    if (inputs[name].options) choose(inputs[name], String(value));
     else inputs[name][property(name)] = value;
   }
-  showTask();
+  if (!TASKS[inputs.task.value]) inputs.task.value = BLANK.task;
+  showForm();
 }
 
 /** A choice that the server no longer offers stays, so that no other takes its place unseen. */
@@ -38,51 +48,71 @@ function choose(select, value) {
 }
 
 export function offer({ models, adapters }) {
-  hasPlanner = models.lm.length > 0;
-  const lists = [[inputs.synth_model, models.dit, `Default (${shortName(models.dit[0] ?? "")})`], [inputs.adapter, adapters, "Default"]];
-  for (const [select, choices, usual] of lists) {
-    const chosen = select.value;
-    select.replaceChildren(new Option(usual, ""), ...choices.map((name) => new Option(shortName(name), name)));
+  hasPlanner = document.body.classList.toggle("has-planner", models.lm.length > 0);
+  const lists = { synth_model: models.dit, vae: models.vae, lm_model: models.lm, adapter: adapters };
+  for (const [name, choices] of Object.entries(lists)) {
+    const [select, chosen] = [inputs[name], inputs[name].value];
+    const usual = name === "synth_model" ? `Default (${shortName(choices[0] ?? "")})` : "Default";
+    select.replaceChildren(new Option(usual, ""), ...choices.map((choice) => new Option(shortName(choice), choice)));
     choose(select, chosen);
   }
-  showTask();
+  showForm();
 }
 
-export function showTask() {
+const codesSeconds = () => (inputs.audio_codes.value.match(/\d+/g)?.length ?? 0) / CODES_A_SECOND;
+
+/** Bring all that follows from the values up to date. */
+export function showForm() {
   const task = inputs.task.value;
-  const lacking = { planning: !hasPlanner, codes: !inputs.audio_codes.value };
+  const has = {
+    planner: hasPlanner,
+    codes: inputs.audio_codes.value || document.activeElement === inputs.audio_codes,
+    mp3: inputs.output_format.value === "mp3",
+  };
   [$("make").textContent, $("task-hint").textContent] = TASKS[task];
-  for (const group of document.querySelectorAll("[data-tasks]")) {
-    group.hidden = !group.dataset.tasks.split(" ").includes(task) || Boolean(lacking[group.id]);
-    for (const input of group.querySelectorAll("[name]")) input.disabled = group.hidden;
+  for (const group of $("studio").querySelectorAll("[data-tasks], [data-needs]")) {
+    const { tasks, needs } = group.dataset;
+    group.hidden = Boolean((tasks && !tasks.split(" ").includes(task)) || (needs && !has[needs]));
   }
+  for (const input of named) {
+    input.disabled = Boolean(input.closest("[data-tasks][hidden], [data-needs][hidden]"));
+    input.classList.toggle("written", isAsWritten(input.name));
+  }
+
   const planned = inputs.plan.checked && !inputs.plan.disabled;
   inputs.caption.required = task !== "stems";
   inputs.lyrics.placeholder = planned ? "Leave empty to have them written" : "Leave empty for an instrumental";
   inputs.duration.placeholder = planned ? "any" : "30";
+  $("understand").hidden = !inputs.source.value;
+  for (const sound of [source, reference]) sound.follow();
   offerRegion(task === "repaint");
+  showCodes();
+  showFolds();
 }
 
-/** The values that make a take again. Its request leaves out each field that is at the server's default. */
-export function valuesOf(fields) {
-  const stems = STEM_TASKS.includes(fields.task_type);
-  return {
-    output_format: "mp3",
-    ...(fields.task_type === "repaint" && { repainting_start: 0, repainting_end: fields.duration }),
-    ...fields,
-    task: stems ? "stems" : fields.task_type,
-    stem_task: stems ? fields.task_type : null,
-    lyrics: fields.lyrics === "[Instrumental]" ? "" : fields.lyrics,
-    vocal_language: fields.vocal_language === "unknown" ? "" : fields.vocal_language,
-    keep_codes: Boolean(fields.audio_codes),
+function showCodes() {
+  const edited = inputs.keep_codes.checked && Object.entries(written().coded).some(([name, value]) => inputs[name].value !== value);
+  $("codes-note").className = edited ? "muted warn" : "muted";
+  $("codes-note").textContent = edited
+    ? "They were written before your edits. Press Plan to write them anew."
+    : `They hold the melody and the form, for ${codesSeconds()} s.`;
+}
+
+const changedIn = (fold) => [...fold.querySelectorAll("[name]:enabled")].filter(({ name }) => inputs[name][property(name)] !== BLANK[name]);
+
+/** A closed fold says how many of its settings are not the defaults. */
+function showFolds() {
+  for (const fold of form.querySelectorAll(".folds > details")) {
+    const count = changedIn(fold).length;
+    fold.querySelector(".changed").textContent = count ? `${count} set` : "";
+  }
+}
+
+for (const button of form.querySelectorAll(".reset")) {
+  button.onclick = () => {
+    for (const { name } of changedIn(button.closest("details"))) inputs[name][property(name)] = BLANK[name];
+    form.dispatchEvent(new Event("input", { bubbles: true }));
   };
-}
-
-/** The route and the request. The seed is chosen here, so that a job that is sent again makes the same takes. */
-export function order() {
-  const { task, stem_task, plan, keep_codes, audio_codes, ...given } = Object.fromEntries(new FormData(form));
-  const seed = given.seed || Math.floor(Math.random() * 2 ** 32);
-  return [plan ? "lm" : "synth", { ...given, ...(keep_codes && { audio_codes }), seed, task_type: stem_task ?? task }];
 }
 
 const labelOf = (input) => input?.labels?.[0]?.querySelector("span")?.textContent;
@@ -90,7 +120,7 @@ const TASK_NAMES = Object.fromEntries([
   ...[...inputs.task].map((radio) => [radio.value, labelOf(radio)]),
   ...[...inputs.stem_task.options].map((option) => [option.value, option.text]),
 ]);
-const OTHER_NAMES = { audio: "Source", audio_codes: "Keep the take's plan" };
+const OTHER_NAMES = { audio: "Source", ref_audio: "Timbre", audio_codes: "Audio codes" };
 
 /** The server names each field or form part in backticks (see CLIENT_TERMS in messages.py), and the page shows its label there. */
 export function inPageWords(message) {
@@ -105,42 +135,45 @@ function markWrong(input) {
   input.ariaInvalid = true;
 }
 
-function showProblem(input, message) {
+export function showProblem(input, message) {
   markWrong(input);
   input.focus();
   $("problem").textContent = message;
-  $("problem").scrollIntoView({ block: "nearest" });
 }
 
 export function clearProblem() {
-  for (const input of document.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
+  for (const input of $("studio").querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
   $("problem").textContent = "";
 }
 
 /** Whether the form can be sent. If not, the first fault is shown, and unfolded if need be. */
 export function checkValues() {
   clearProblem();
-  const wrong = [...inputs].find((input) => input.willValidate && !input.validity.valid);
+  const wrong = named.find((input) => input.willValidate && !input.validity.valid);
+  const awaited = [source, reference].find((sound) => sound.uploading);
   if (wrong) showProblem(wrong, `“${labelOf(wrong)}” ${rule(wrong)}.`);
-  else if (inputs.task.value !== "text2music" && !source) showProblem($("choose"), "This task works on a recording. Upload one first.");
+  else if (awaited) showProblem(awaited.button, "A recording is still being uploaded. Wait for its waveform.");
+  else if (!inputs.source.disabled && !inputs.source.value) showProblem(source.button, "This task works on a recording. Upload one first.");
   return !$("problem").textContent;
 }
 
-function rule({ validity, min, max, step }) {
+function rule({ validity, min, max, step, maxLength }) {
   if (validity.valueMissing) return "is empty. Describe the music";
-  return `must be a ${step === "any" ? "" : "whole "}number from ${min} to ${Number(max).toLocaleString("en")}`;
+  if (validity.tooLong) return `may have ${maxLength} characters`;
+  return `must be a ${step === "any" ? "" : "whole "}number from ${min} to ${BigInt(max).toLocaleString("en")}`;
 }
 
 /** Unfold and mark the inputs that a refusal names. It may come late, so the focus stays where it is. */
 export function markRefused(message) {
-  for (const input of inputs) {
+  for (const input of named) {
     if (message.includes(`\`${input.name}\``) || message.includes(`is not a ${labelOf(input)?.toLowerCase()}.`)) markWrong(input);
   }
 }
 
-// A plan fixes the length, and the planner would write another.
+// Codes fix the length, and the planner would write others.
 inputs.duration.oninput = inputs.plan.oninput = () => (inputs.keep_codes.checked = false);
-inputs.keep_codes.oninput = () => {
+inputs.keep_codes.oninput = inputs.audio_codes.oninput = () => {
+  if (!inputs.keep_codes.checked) return;
   inputs.plan.checked = false;
-  if (inputs.keep_codes.checked) inputs.duration.value = inputs.audio_codes.value.split(",").length / 5;
+  inputs.duration.value = codesSeconds() || "";
 };

@@ -1,20 +1,20 @@
-// A job from its sending to its takes, as a card with progress and a way to cancel.
+// A job from its sending to its takes or its plan, as a card with progress and a way to cancel.
 //
-// The job's record is stored before anything is sent, and until its takes are stored. The page chooses the job's id on the server,
-// so any later page can ask what became of it, and can send it again without making two.
+// The job's record is stored before anything is sent, and until its result is safe. The page chooses the job's id on the server,
+// so any later page can ask what became of it, and can send it again without making two. The server puts the takes in the library
+// itself, whether or not a page is open.
 
-import { $, request } from "../shell/shell.js";
+import { $, element, request, showError, url } from "../shell/shell.js";
 import { inPageWords, markRefused } from "./form.js";
-import { flatOutline, outline } from "./player.js";
-import { keepSource } from "./source.js";
-import { find, forget, keep } from "./store.js";
-import { hasTake } from "./takes.js";
+import { SAMPLER_CHOICES, addTake, findTake, json, parseRequest } from "./library.js";
+import { forget, keep } from "./store.js";
 
 const [POLL_MS, MAX_PAUSE_MS, ANSWER_MS] = [400, 4000, 15000];
 const MAX_SENDS = 4; // The job may itself be what ends the server.
 const PASSING = [undefined, 401, 408, 409, 502, 503, 504]; // No answer at all, and refusals that are no fault of the job's.
 
-const json = async (route, options) => (await request(route, options)).json();
+const failure = (message) => Object.assign(new Error(message), { status: 500 });
+const unless404 = (otherwise) => (error) => (error.status === 404 ? otherwise(error) : Promise.reject(error));
 
 function words({ stage, done, total, ahead }) {
   if (ahead) return `Waiting behind ${ahead} ${ahead === 1 ? "job" : "jobs"}`;
@@ -23,31 +23,31 @@ function words({ stage, done, total, ahead }) {
 
 export class Job {
   root = $("job-template").content.firstElementChild.cloneNode(true);
-  #button = this.root.querySelector(".cancel");
-  #abort = new AbortController();
+  #part = (selector) => this.root.querySelector(selector);
   #record;
-  #onTake;
-  #source;
+  #hooks;
 
-  /** `record` has an `id`, a `title`, a `route`, the request's `fields`, and the form's `values`. */
-  constructor(record, { onTake, onReuse }) {
-    [this.#record, this.#onTake] = [record, onTake];
-    this.root.querySelector("h3").textContent = record.title;
-    this.root.querySelector(".reuse").onclick = () => onReuse(record.values);
-    this.#button.onclick = () => this.#cancel();
+  /**
+   * `record` is an order (see orders.js) with an `id`, and the form's `values` if it came from there. The hooks are
+   * `onTakes(ids, record)`, `onReuse(values)`, `onPlan(plan, record)`, and `wantsPlan(record)` for whether to call that unasked.
+   */
+  constructor(record, hooks) {
+    [this.#record, this.#hooks] = [record, hooks];
+    this.#part("h3").textContent = record.title;
+    this.#part(".cancel").onclick = () => this.#cancel();
     this.#show({ stage: "sending" });
     $("jobs").append(this.root);
   }
 
-  async start(source) {
-    this.#source = source;
-    await Promise.all([this.#update({}), source && keepSource(source)]);
+  async start() {
+    await this.#update({});
     await this.resume(false);
   }
 
   async resume(mayBeSent = true) {
-    if (this.#record.error) return this.#showFailure();
     for (let failures = 0; this.root.isConnected; mayBeSent = true) {
+      if (this.#record.error) return this.#showFailure();
+      if (this.#record.plan) return this.#offerPlan();
       try {
         await (mayBeSent ? this.#advance() : this.#send());
         failures = 0;
@@ -56,7 +56,7 @@ export class Job {
         this.#show({ stage: error.status && error.status !== 409 ? `${error.message} Trying again` : "reconnecting" });
         failures++;
       }
-      await new Promise((resolve) => setTimeout(resolve, Math.min(POLL_MS * 1.5 ** failures, MAX_PAUSE_MS)));
+      if (!this.#record.plan) await new Promise((resolve) => setTimeout(resolve, Math.min(POLL_MS * 1.5 ** failures, MAX_PAUSE_MS)));
     }
   }
 
@@ -66,64 +66,78 @@ export class Job {
   }
 
   async #advance() {
-    const { cancelling, fields, sends = 0 } = this.#record;
+    const { cancelling, route, fields, sends = 0 } = this.#record;
     const options = { method: cancelling ? "POST" : "GET", signal: AbortSignal.timeout(ANSWER_MS) };
-    const job = await json(`job?id=${this.#id}${cancelling ? "&cancel=1" : ""}`, options).catch((error) => {
-      if (error.status !== 404) throw error;
-      return { status: "unknown", error: error.message };
-    });
+    const job = await json(`job?id=${this.#id}${cancelling ? "&cancel=1" : ""}`, options).catch(
+      unless404((error) => ({ status: "unknown", error: error.message })),
+    );
     if (job.status === "running") return this.#show(job);
-    if (job.status === "done" && this.#record.route === "synth") return this.#collect(job);
+    if (job.status === "done" && route === "synth") return this.#collect(job);
     if (job.status === "cancelled" || this.#record.cancelling) return this.#close();
-    if (job.status === "done") return this.#compose(job);
-    if (job.status === "failed" || !fields) throw Object.assign(new Error(job.error), { status: 500 });
-    if (sends >= MAX_SENDS) throw Object.assign(new Error(`The server has lost this job ${sends} times. See its log.`), { status: 500 });
+    if (job.status === "done") return this.#readPlan(job);
+    if (job.status === "failed" || !fields) throw failure(job.error);
+
+    // The server has forgotten the job, but may have finished it first.
+    const ids = Array.from({ length: fields.synth_batch_size || 1 }, (_, number) => `${this.#id}-${number}`);
+    if (route === "synth" && (await findTake(ids.at(-1)).catch(unless404(() => null)))) return this.#finish(ids);
+    if (sends >= MAX_SENDS) throw failure(`The server has lost this job ${sends} times. See its log.`);
     await this.#send();
   }
 
   async #send() {
-    const { route, fields, sourceId, sends = 0 } = this.#record;
+    const { route, fields, sourceId, referenceId, parentId, name, sends = 0 } = this.#record;
     this.#show({ stage: sends ? "the server has lost this job, so it is being sent again" : "sending" });
-    const [body, source] = [new FormData(), this.#source ?? (await find("sources", sourceId))];
-    if (sourceId && !source) throw Object.assign(new Error("This browser could not keep the source. Upload it again."), { status: 400 });
-    body.append("request", JSON.stringify({ ...fields, peak_clip: null })); // A take keeps the level that it was made at.
-    if (source) body.append("audio", source.blob);
-    // Only an upload is broken off. A short request that is under way could otherwise arrive after its own cancel.
-    const signal = source ? this.#abort.signal : AbortSignal.timeout(4 * ANSWER_MS);
-    await json(`${route}?id=${this.#id}`, { method: "POST", body, signal });
+    const links = { source: sourceId, ...(route === "synth" && { keep: 1, reference: referenceId, parent: parentId, name }) };
+    const query = new URLSearchParams(Object.entries({ id: this.#id, ...links }).filter(([, value]) => value));
+    const body = JSON.stringify({ ...fields, peak_clip: null }); // A take keeps the level that it was made at.
+    await json(`${route}?${query}`, { method: "POST", body, signal: AbortSignal.timeout(4 * ANSWER_MS) });
     await this.#update({ sends: sends + 1 });
   }
 
-  async #compose({ files, warnings }) {
-    const [fields] = JSON.parse(await (await this.#file(files[0])).text());
-    await this.#update({ route: "synth", fields, planned: true, sends: 0, warnings });
+  async #readPlan({ files, warnings = [] }) {
+    const [plan] = parseRequest(await (await this.#file(files[0])).text());
+    await this.#update(this.#record.showsPlan ? { plan, warnings } : { route: "synth", fields: plan, planned: true, sends: 0, warnings });
   }
+
+  /** A plan takes the place of what is in the form. If that has changed since, the plan waits to be asked for. */
+  #offerPlan() {
+    const use = () => (this.#hooks.onPlan(this.#record.plan, this.#record), this.#showWarnings(), this.#close());
+    if (this.#hooks.wantsPlan(this.#record)) return use();
+    this.#showChoice("waiting", "The plan is ready. Your draft will be set aside for it.", "Use the plan", use);
+  }
+
+  /** The planner's. Those of a take are kept with it. */
+  #showWarnings() {
+    if (this.#record.warnings?.length) showError(this.#record.warnings.map(inPageWords).join(" "));
+  }
+
+  #fileRoute = (name) => `job?id=${this.#id}&result=1&file=${name}`;
 
   /** A file that has gone since the job was seen to be done is asked for anew, as after a break in the network. */
   async #file(name) {
-    const response = await request(`job?id=${this.#id}&result=1&file=${name}`).catch((error) => {
-      throw error.status === 404 ? new Error(error.message) : error;
-    });
-    return response.blob();
+    return (await request(this.#fileRoute(name)).catch(unless404((error) => Promise.reject(new Error(error.message))))).blob();
   }
 
-  async #collect({ files, warnings = [] }) {
-    this.#show({ stage: "fetching" });
-    let stored = true;
-    for (const name of files.filter((file) => /\.(wav|mp3)$/.test(file))) {
-      const [number, extension] = name.split(".");
-      const id = `${this.#record.id}-${number}`;
-      if (hasTake(id)) continue;
-      const [blob, text] = [await this.#file(name), await (await this.#file(`${number}.json`)).text()];
-      const shape = await outline(blob).catch(() => flatOutline(JSON.parse(text).duration));
-      const take = { id, madeAt: Date.now(), blob, extension, text, ...shape, sourceId: this.#record.sourceId };
-      take.warnings = [...(this.#record.warnings ?? []), ...warnings].map(inPageWords);
-      if (!(await keep("takes", take))) stored = false;
-      this.#onTake(take, stored && this.#record.values);
-      $("news").textContent = `A take is ready: ${this.#record.title}`;
+  /** A track that the server could not keep, as on a full disk, can be downloaded while it is offered to the library again. */
+  async #collect({ files, takes = [] }) {
+    const unkept = files.filter((file) => /\.(wav|mp3)$/.test(file)).slice(takes.length);
+    if (unkept.length && this.#record.cancelling) return this.#close();
+    if (unkept.length && !this.#part(".files a")) {
+      this.#part(".files").append(...unkept.map((name) => element("a", { href: url(this.#fileRoute(name)), download: name }, `Download ${name}`)));
     }
-    if (stored) await this.#close();
-    else this.root.remove(); // The record stays, so that the next page fetches the takes again.
+    for (const file of unkept) {
+      const [[number, extension], { name, fields, sourceId, referenceId, parentId }] = [file.split("."), this.#record];
+      const links = { parent: parentId || sourceId || null, source: sourceId || null, reference: referenceId || null };
+      const notes = { id: `${this.#id}-${number}`, name, extension, ...links, left_open: SAMPLER_CHOICES.filter((each) => !fields?.[each]) };
+      takes.push((await addTake(await this.#file(file), notes, await (await this.#file(`${number}.json`)).text())).id);
+    }
+    await this.#finish(takes);
+  }
+
+  async #finish(ids) {
+    await this.#hooks.onTakes(ids, this.#record);
+    this.#showWarnings();
+    await this.#close();
   }
 
   #update(changes) {
@@ -137,30 +151,34 @@ export class Job {
   }
 
   #show(step) {
-    const [bar, { cancelling }] = [this.root.querySelector("progress"), this.#record];
+    const [bar, { cancelling }] = [this.#part("progress"), this.#record];
     if (step.total && !cancelling) bar.value = step.done / step.total;
     else bar.removeAttribute("value");
-    this.root.querySelector(".stage").textContent = cancelling ? "Not cancelled yet: waiting for the server to answer" : words(step);
+    this.#part(".stage").textContent = cancelling ? "Not cancelled yet: waiting for the server to answer" : words(step);
   }
 
   async #fail(message) {
-    markRefused(message);
+    if (this.#record.values) markRefused(message);
     await this.#update({ error: inPageWords(message) });
-    $("news").textContent = this.#record.error;
     this.#showFailure();
   }
 
   #showFailure() {
-    this.root.classList.add("failed");
-    this.root.querySelector("progress").hidden = true;
-    this.root.querySelector(".reuse").hidden = !this.#record.values;
-    this.root.querySelector(".stage").textContent = this.#record.error;
-    Object.assign(this.#button, { textContent: "Dismiss", onclick: () => this.#close() });
+    const { error, values } = this.#record;
+    this.#showChoice("failed", error, "Reuse", values && (() => this.#hooks.onReuse(values)));
+  }
+
+  /** The job has ended, and its card stays until it is dismissed. */
+  #showChoice(state, message, label, act) {
+    this.root.classList.add(state);
+    this.#part("progress").hidden = true;
+    this.#part(".stage").textContent = $("news").textContent = message;
+    Object.assign(this.#part(".reuse"), { hidden: !act, textContent: label, onclick: act });
+    Object.assign(this.#part(".cancel"), { textContent: "Dismiss", onclick: () => this.#close() });
   }
 
   #cancel() {
     this.#update({ cancelling: true });
-    this.#abort.abort();
     this.#show({});
   }
 }

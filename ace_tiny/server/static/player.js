@@ -2,33 +2,14 @@
 
 import { $, clock, showError } from "../shell/shell.js";
 
-const PEAKS = 1200;
-const DECODE_RATE = 8000; // enough for a picture, and a sixth of the memory
 const [BAR, PITCH] = [2, 3];
 const GRIP = 10; // pixels: from an edge of the region, and from a click to a drag
 const STEP_S = 2;
+const UNPLAYABLE = "Cannot play this: the server does not answer, or this browser lacks its format. Try to download it.";
 
 const scheme = matchMedia("(prefers-color-scheme: light)");
 
 let sounding = null;
-
-/** `{ seconds, peaks }`. It rejects what the browser cannot decode. */
-export async function outline(blob) {
-  const sound = await new OfflineAudioContext(1, 1, DECODE_RATE).decodeAudioData(await blob.arrayBuffer());
-  const peaks = new Float32Array(PEAKS);
-  for (let channel = 0; channel < sound.numberOfChannels; channel++) {
-    const samples = sound.getChannelData(channel);
-    for (let index = 0; index < samples.length; index++) {
-      const slot = Math.floor((index * PEAKS) / samples.length);
-      peaks[slot] = Math.max(peaks[slot], Math.abs(samples[index]));
-    }
-  }
-  const highest = Math.max(1e-3, ...peaks);
-  return { seconds: sound.duration, peaks: peaks.map((peak) => peak / highest) };
-}
-
-/** For a sound that the browser cannot decode, and that can still be downloaded. */
-export const flatOutline = (seconds) => ({ seconds, peaks: new Float32Array(PEAKS) });
 
 export class Player {
   root = $("player-template").content.firstElementChild.cloneNode(true);
@@ -39,26 +20,28 @@ export class Player {
   #region = null;
   #onRegion = null;
 
-  constructor({ blob, seconds, peaks }) {
-    Object.assign(this, { seconds, peaks, url: URL.createObjectURL(blob) });
+  /** `peaks` are from 0 to 1. `onTime` is told the position as it moves, and null when the sound stops. */
+  constructor({ url, seconds, peaks }, onTime = () => {}) {
+    Object.assign(this, { seconds, peaks });
     const [audio, canvas, button] = [this.#audio, this.#canvas, this.root.querySelector("button")];
-    Object.assign(audio, { preload: "none", src: this.url });
-    button.onclick = () => (audio.paused ? audio.play().catch((error) => error.name === "AbortError" || showError(error)) : audio.pause());
+    Object.assign(audio, { preload: "none", src: url });
+    button.onclick = () => (audio.paused ? this.#play() : audio.pause());
     audio.onpause = audio.onplay = () => {
       button.ariaPressed = !audio.paused;
-      if (audio.paused) return;
+      if (audio.paused) return onTime(null);
       if (sounding !== audio) sounding?.pause();
       sounding = audio;
     };
-    audio.ontimeupdate = this.#redraw;
+    audio.ontimeupdate = () => (this.#draw(), audio.paused || onTime(audio.currentTime));
     scheme.addEventListener("change", this.#redraw);
     canvas.ariaValueMax = Math.round(seconds);
     canvas.onpointerdown = (event) => this.#drag(event);
     canvas.onkeydown = (event) => {
       const step = { ArrowLeft: -STEP_S, ArrowRight: STEP_S, Home: -seconds, End: seconds }[event.key];
-      if (!step) return;
+      if (!step && event.key !== " ") return;
       event.preventDefault();
-      this.#seek(audio.currentTime + step);
+      if (step) this.#seek(audio.currentTime + step);
+      else button.click();
     };
     this.#resizing.observe(canvas);
   }
@@ -70,6 +53,10 @@ export class Player {
     this.#draw();
   }
 
+  get playing() {
+    return !this.#audio.paused;
+  }
+
   pause() {
     this.#audio.pause();
   }
@@ -78,7 +65,13 @@ export class Player {
     this.pause();
     this.#resizing.disconnect();
     scheme.removeEventListener("change", this.#redraw);
-    URL.revokeObjectURL(this.url);
+    this.#audio.removeAttribute("src");
+    this.#audio.load(); // This lets go of its connection, of which a browser has few.
+  }
+
+  #play() {
+    if (this.#audio.error) this.#audio.load(); // The server may be back.
+    this.#audio.play().catch((error) => error.name === "AbortError" || showError(UNPLAYABLE));
   }
 
   #seek(seconds) {
@@ -113,10 +106,11 @@ export class Player {
     const ink = (name, alpha = 1) => Object.assign(pen, { fillStyle: style.getPropertyValue(`--${name}`), globalAlpha: alpha });
     const x = (seconds) => Math.min(Math.max(seconds / this.seconds, 0), 1) * width;
     const [from, to] = this.#region?.map(x) ?? [0, 0];
+    const perPixel = this.peaks.length / width;
     pen.scale(devicePixelRatio, devicePixelRatio);
     ink("cool", 0.14).fillRect(from, 0, to - from, height);
     for (let left = 0; left < width; left += PITCH) {
-      const slots = this.peaks.subarray(Math.floor((left / width) * PEAKS), Math.ceil(((left + PITCH) / width) * PEAKS));
+      const slots = this.peaks.subarray(Math.floor(left * perPixel), Math.ceil((left + PITCH) * perPixel));
       const tall = Math.max(1, Math.max(...slots) * (height - 8));
       if (left < x(now)) ink("accent");
       else if (from <= left && left < to) ink("cool");

@@ -1,11 +1,12 @@
-// What outlasts the page. Takes, unfinished jobs and their sources are in IndexedDB, each with an `id` and a `madeAt`.
+// What outlasts the page. Unfinished jobs are in IndexedDB, each with an `id` and a `madeAt`. The stores "takes" and "sources"
+// are only read, by migration.js.
 // Small settings are in Web Storage, whose writes are done before a reload can begin.
 
 import { showError } from "../shell/shell.js";
 
 const VERSION = 1;
 const PREFIX = "ace-tiny-studio";
-const NO_ROOM = "This browser has no room to keep your work. Download your takes before you close the page.";
+const NO_ROOM = "This browser cannot keep your draft and waiting jobs, so leave this page open. Finished takes are safe in the library.";
 
 function open(name, stores) {
   return new Promise((resolve, reject) => {
@@ -33,7 +34,6 @@ async function use(name, act) {
 
 export const newId = () => [...crypto.getRandomValues(new Uint8Array(8))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 export const keep = (name, record) => use(name, (store) => store.put(record));
-export const find = async (name, id) => id && use(name, (store) => store.get(id));
 export const forget = (name, id) => use(name, (store) => store.delete(id));
 export const recall = async (name) => ((await use(name, (store) => store.getAll())) ?? []).sort((a, b) => a.madeAt - b.madeAt);
 

@@ -1,40 +1,85 @@
+// Joins the Studio's parts: what each button of the form and of a take does, the keys, and the start.
+
 import { $, repeats, request, showError, showLink, showUntrained } from "../shell/shell.js";
-import { draftSources, markSafe, openDraft, replaceDraft, saveDraft, typedWords } from "./drafts.js";
-import { checkValues, clearProblem, form, inputs, offer, order, showTask, values, valuesOf } from "./form.js";
+import { markSafe, openDraft, replaceDraft, same, saveDraft, typedWords } from "./drafts.js";
+import { BLANK, checkValues, clearProblem, form, inPageWords, inputs, offer, setValues, showForm, showProblem, submitted, values } from "./form.js";
 import { Job } from "./jobs.js";
-import { keepSource, middleThird, source } from "./source.js";
-import { find, forget, newId, recall } from "./store.js";
-import { UNDO_MS, showTake, titleOf } from "./takes.js";
+import "./log.js";
+import { moveStoredTakes } from "./migration.js";
+import { extensionOrder, formOrder, planOrder, reuseValues, sourceValues, understandOrder, variationOrder } from "./orders.js";
+import { checkPiece, goLive } from "./piece.js";
+import { openFields, showPlan } from "./plans.js";
+import { middleThird, reference, source } from "./sounds.js";
+import { newId, read, recall, write } from "./store.js";
+import { announce, focusSearch, openList, refresh } from "./take_list.js";
+import { isTyping } from "./takes.js";
 
 const CHECK_MS = 5000;
-const SCROLL_MS = 500; // Until then, the second half of a double tap finds the same button under it.
 
-const addTake = (take) =>
-  showTake(take, {
-    async onReuse(fields) {
-      const [given, sourced] = [valuesOf(fields), fields.task_type !== "text2music"];
-      replaceDraft(given, sourced ? await find("sources", take.sourceId) : source, given);
-      if (sourced && !source) showError("This browser does not have the take's source. Upload it, or press Repaint on its take.");
-      inputs.caption.focus();
-    },
-    async onRepaint(sound, fields) {
-      const [repainting_start, repainting_end] = middleThird(sound);
-      const given = { ...valuesOf(fields), task: "repaint", seed: "", repainting_start, repainting_end };
-      const kept = await keepSource(sound);
-      replaceDraft({ ...given, ...typedWords() }, kept, given);
-      $("source").querySelector("canvas").focus();
-      $("source").scrollIntoView({ block: "nearest" });
-    },
-  });
+const jobHooks = {
+  onTakes: (ids, record) => (markSafe(record.values), announce(ids, record.title)),
+  onReuse: (given) => (replaceDraft(given), inputs.caption.focus()),
+  onPlan: showPlan,
+  wantsPlan: (record) => same(record.values, values()) && record.values.task === inputs.task.value,
+};
 
-const newJob = (record) =>
-  new Job(record, {
-    onTake: (take, made) => (addTake(take), markSafe(made)),
-    onReuse: async (given) => (replaceDraft(given, await find("sources", given.source)), inputs.caption.focus()),
-  });
+const send = (order) => new Job({ id: newId(), madeAt: Date.now(), ...order }, jobHooks).start();
+
+/** Put a take in the form as the source of `task`. Words that were typed for it stay. */
+function workOn(take, task) {
+  const [repainting_start, repainting_end] = middleThird(take);
+  const given = { ...sourceValues(take, task), repainting_start, repainting_end };
+  replaceDraft({ ...given, ...typedWords() }, given);
+  source.show(take);
+  showForm();
+  (task === "repaint" ? $("source").querySelector("canvas") : inputs.caption).focus();
+}
+
+const NO_CAPTION = "This recording has no caption. Describe its music here";
+
+const takeHooks = {
+  inWords: inPageWords,
+  vary: (take) => send(variationOrder(take, Number($("variance").value))),
+  extend(take) {
+    if (take.fields?.caption) return send(extensionOrder(take, Number($("extension").value)));
+    workOn(take, "extend");
+    if (!inputs.caption.value) showProblem(inputs.caption, `${NO_CAPTION}.`);
+  },
+  live(take) {
+    if (take.fields?.caption) return goLive(take);
+    if (inputs.caption.value.trim()) return goLive(take, inputs.caption.value);
+    showProblem(inputs.caption, `${NO_CAPTION}, and press Go live again.`);
+  },
+  reuse(take) {
+    replaceDraft(reuseValues(take), reuseValues(take));
+    inputs.caption.focus();
+  },
+  repaint: (take) => workOn(take, "repaint"),
+  cover: (take) => workOn(take, "cover"),
+  timbre: (take) => (reference.choose(take), $("reference").querySelector(".player button").focus()),
+  describe: (take) => send({ ...understandOrder(submitted(), take), values: values(), task: "text2music" }),
+};
+
+const isRepeat = repeats();
+let lastSent = null;
+
+/** Send the form, unless this only repeats the press before it. */
+function sendForm(event, purpose, order) {
+  const sent = JSON.stringify([purpose, values()]);
+  if ((isRepeat(event) && sent === lastSent) || !checkValues()) return;
+  lastSent = sent;
+  send({ ...order(submitted()), values: values() });
+}
+
+form.onsubmit = (event) => (event.preventDefault(), sendForm(event, "make", formOrder));
+for (const button of $("planning").querySelectorAll("button")) {
+  button.onclick = (event) => sendForm(event, button.value, (given) => planOrder(given, button.value, openFields(button.value)));
+}
+$("understand").onclick = () => source.take && send({ ...understandOrder(submitted(), source.take), values: values() });
+$("clear").onclick = () => (replaceDraft(BLANK), inputs.caption.focus());
 
 // The region's inputs belong to the form, but lie outside it.
-$("studio").oninput = () => (showTask(), clearProblem(), saveDraft());
+$("studio").oninput = ({ target }) => (target.form ?? target) === form && (showForm(), clearProblem(), saveDraft());
 
 // Cards come and go, so the second half of a double click may land on another card's button.
 $("studio").addEventListener("click", (event) => {
@@ -43,54 +88,58 @@ $("studio").addEventListener("click", (event) => {
   event.stopPropagation();
 }, { capture: true });
 
-const isRepeat = repeats();
-let lastSent = null;
-
-form.onkeydown = (event) => {
-  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+document.addEventListener("keydown", (event) => {
+  if ($("studio").hidden) return;
+  const submits = event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.target.closest("a");
+  const act = submits ? () => form.requestSubmit() : !isTyping(event) && { "/": focusSearch, c: () => inputs.caption.focus() }[event.key];
+  if (!act) return;
   event.preventDefault();
-  form.requestSubmit();
-};
-form.onsubmit = (event) => {
-  event.preventDefault();
-  const sent = JSON.stringify(values());
-  if ((isRepeat(event) && sent === lastSent) || !checkValues()) return;
-  lastSent = sent;
-  const [route, fields] = order();
-  const sound = fields.task_type === "text2music" ? null : source;
-  const job = newJob({ id: newId(), title: titleOf(fields), madeAt: Date.now(), route, fields, values: values(), sourceId: sound?.id });
-  setTimeout(() => job.root.scrollIntoView({ block: "nearest" }), SCROLL_MS);
-  job.start(sound);
-};
+  act();
+});
+$("skip").onclick = (event) => (event.preventDefault(), focusSearch());
 
-async function check(known) {
+for (const select of $("one-click").querySelectorAll("select")) {
+  select.value = read(select.id) ?? select.value;
+  select.onchange = () => write(select.id, select.value);
+}
+
+let knownProps = null;
+
+async function loadProps() {
+  const text = await (await request("props", { signal: AbortSignal.timeout(2 * CHECK_MS) })).text();
+  if (text === knownProps) return;
+  const props = JSON.parse((knownProps = text));
+  offer(props);
+  showUntrained(props.untrained);
+}
+
+async function check(wasDown) {
+  let down = false;
   try {
-    const text = await (await request("props", { signal: AbortSignal.timeout(2 * CHECK_MS) })).text();
-    if (text !== known) {
-      const props = JSON.parse((known = text));
-      offer(props);
-      showUntrained(props.untrained);
-    }
+    await Promise.all([loadProps(), checkPiece()]);
     showLink("Ready", "good");
+    if (wasDown) refresh();
+    for (const sound of [source, reference]) sound.follow(true);
   } catch (error) {
+    down = true;
     showLink(error.status === 401 ? "Locked" : "Reconnecting", "bad");
     if (error.status === 401) return showError(error);
   }
-  setTimeout(check, CHECK_MS, known);
+  setTimeout(check, CHECK_MS, down);
 }
 
-/** A new one is spared, since another tab may be about to name it. */
-async function forgetUnusedSources(records) {
-  const used = new Set([...draftSources(), ...records.flatMap((record) => [record.sourceId, record.values?.source])]);
-  for (const { id, madeAt } of await recall("sources")) {
-    if (!used.has(id) && Date.now() - madeAt > UNDO_MS) await forget("sources", id);
-  }
-}
+// The Training tab says so, with the adapter's name.
+document.addEventListener("adapter-exported", ({ detail }) => {
+  setValues({ ...values(), adapter: detail });
+  inputs.adapter.closest("details").open = true;
+  saveDraft();
+  loadProps().catch(showError);
+});
 
-await openDraft();
-showTask();
-check();
-const [takes, jobs] = [await recall("takes"), await recall("jobs")];
-takes.forEach(addTake);
-for (const record of jobs) newJob(record).resume();
-forgetUnusedSources([...takes, ...jobs]);
+openDraft();
+openList(takeHooks);
+check(false);
+const jobs = (await recall("jobs")).map((record) => new Job(record, jobHooks));
+await moveStoredTakes(refresh); // First, since a job may name a source that is still in the browser.
+for (const sound of [source, reference]) sound.follow(true);
+for (const job of jobs) job.resume();

@@ -23,7 +23,8 @@ export function url(route) {
 /** `fetch`, which throws the server's own message if it refuses. */
 export async function request(route, options = {}) {
   const response = await fetch(url(route), options).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server does not answer. Check that it is running.");
+    if (error.name === "AbortError") throw error;
+    throw Object.assign(new Error("The server does not answer. Check that it is running."), { unanswered: true });
   });
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
