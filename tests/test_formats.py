@@ -1,6 +1,6 @@
 """Files that an earlier release wrote must still open. A sample is never rewritten: a new version gets a new one.
 
-The identity, the archive, the INT8 checkpoint, the training run and the studio's takes are opened beside their other tests.
+The identity, the archive, the INT8 checkpoint, the training run and the Studio's library are opened beside their other tests.
 """
 
 import shutil

@@ -62,6 +62,7 @@ class TakeNotes(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
   parent: TakeId | None = None  # the take that it varies, or else its source
   source: TakeId | None = None
   reference: TakeId | None = None
+  extend: float = 0  # as it was asked for. The request holds the region that came of it.
   left_open: tuple[str, ...] = ()  # the fields of its request that the model chose, and that another model should choose anew
   warnings: tuple[str, ...] = ()
 

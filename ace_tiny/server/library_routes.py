@@ -231,6 +231,7 @@ class LinkedJob:
           parent=links.parent or links.source,
           source=links.source,
           reference=links.reference,
+          extend=request.extend,
           left_open=tuple(name for name in MODEL_CHOSEN_FIELDS if not getattr(request, name)),
           warnings=warnings,
         )

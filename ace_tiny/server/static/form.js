@@ -139,6 +139,7 @@ export function showProblem(input, message) {
   markWrong(input);
   input.focus();
   $("problem").textContent = message;
+  $("problem").scrollIntoView({ block: "nearest" });
 }
 
 export function clearProblem() {

@@ -128,7 +128,8 @@ export class Job {
     for (const file of unkept) {
       const [[number, extension], { name, fields, sourceId, referenceId, parentId }] = [file.split("."), this.#record];
       const links = { parent: parentId || sourceId || null, source: sourceId || null, reference: referenceId || null };
-      const notes = { id: `${this.#id}-${number}`, name, extension, ...links, left_open: SAMPLER_CHOICES.filter((each) => !fields?.[each]) };
+      const asked = { extend: fields?.extend, left_open: SAMPLER_CHOICES.filter((each) => !fields?.[each]) };
+      const notes = { id: `${this.#id}-${number}`, name, extension, ...links, ...asked };
       takes.push((await addTake(await this.#file(file), notes, await (await this.#file(`${number}.json`)).text())).id);
     }
     await this.#finish(takes);

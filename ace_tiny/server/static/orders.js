@@ -53,7 +53,7 @@ export function variationOrder(take, retake_variance) {
 
 export function extensionOrder(take, extend) {
   const fields = { ...styleFields(take), extend, seed: newSeed() };
-  const links = { sourceId: take.id, referenceId: take.reference };
+  const links = { sourceId: take.id, referenceId: take.reference_title && take.reference }; // It may have been erased.
   return { route: "synth", fields, title: `Extension of ${take.title}`, name: inheritedName(take), ...links };
 }
 
@@ -77,7 +77,7 @@ export function reuseValues(take) {
   return {
     ...(fields.task_type === "repaint" && { repainting_start: 0, repainting_end: fields.duration }),
     ...asValues(fields, take),
-    task: fields.extend ? "extend" : stems ? "stems" : nofsq ? "cover" : (fields.task_type ?? "text2music"),
+    task: stems ? "stems" : nofsq ? "cover" : (fields.task_type ?? "text2music"),
     stem_task: stems ? fields.task_type : null,
     nofsq,
     keep_codes: Boolean(fields.audio_codes),

@@ -14,14 +14,13 @@ export const shortName = (model) => String(model ?? "").replace(/^acestep-(v15|5
 
 const cut = (text, length = 40) => ([...text].length > length ? `${[...text].slice(0, length - 1).join("")}…` : text);
 
-function kindOf({ fields }) {
+function kindOf({ fields, extend }) {
   if (!fields) return "Uploaded";
-  return fields.retake_variance ? "Variation" : fields.extend ? "Extension" : (KINDS[fields.task_type] ?? "Created");
+  return fields.retake_variance ? "Variation" : extend ? "Extension" : (KINDS[fields.task_type] ?? "Created");
 }
 
 /** The part that was composed, as seconds of the take, if that is not all of it. */
 function newPart({ fields, seconds }) {
-  if (fields?.extend) return fields.extend > 0 ? [seconds - fields.extend, seconds] : [0, -fields.extend];
   if (fields?.task_type !== "repaint") return null;
   const start = fields.repainting_start ?? 0;
   return [start, fields.repainting_end ?? seconds].map((edge) => edge - Math.min(0, start));
@@ -55,6 +54,7 @@ export class TakeCard {
   root = $("take-template").content.firstElementChild.cloneNode(true);
   #part = (selector) => this.root.querySelector(selector);
   #timedLines = null;
+  #shown = null;
   #inWords;
 
   /** `hooks` has a function of the take for each of ACTIONS, `onErased`, and `inWords` to reword a warning. */
@@ -104,7 +104,7 @@ export class TakeCard {
     this.#part(".warnings").textContent = take.warnings.map(this.#inWords).join(" ");
     this.#part(".favourite").ariaPressed = take.favourite;
     this.#part(".vary").hidden = this.#part(".reuse").hidden = !take.fields;
-    Object.assign(this.#part(".kin"), { hidden: !take.parent_title && !take.children, textContent: "Lineage" });
+    this.#part(".kin").hidden = !take.parent_title && !take.children;
     Object.assign(this.#part(".audio"), { href: take.url, download: name });
     this.#part("pre").textContent = take.request ?? "";
 
@@ -112,7 +112,6 @@ export class TakeCard {
     const link = ([file, [label, suffix]]) => element("a", { href: fileUrl(take, file), download: (suffix === ".json" ? name : stem) + suffix }, label);
     this.#part(".files").replaceChildren(...offered.map(link));
   }
-  #shown;
 
   focus(options) {
     [...this.root.querySelectorAll(".player button, .restore")].findLast((button) => button.checkVisibility()).focus(options);

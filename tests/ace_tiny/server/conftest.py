@@ -16,6 +16,13 @@ def server(tmp_path_factory):
     yield started
 
 
+@pytest.fixture
+def studio(server):
+  """The server, with an empty library."""
+  shutil.rmtree(server.library, ignore_errors=True)
+  return server
+
+
 @pytest.fixture(scope="module")
 def browser():
   with open_browser() as opened:

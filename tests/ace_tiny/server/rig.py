@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
@@ -96,8 +97,11 @@ def serving(folder, *options, model="miniature"):
   environment = {name: value for name, value in os.environ.items() if name != "ACE_TINY_TOKEN"} | {"TMPDIR": str(scratch)}
   environment["ACE_TINY_LIBRARY"] = str(folder / "library")
   with (
+    tempfile.TemporaryDirectory() as sockets,  # of a live piece. Their paths must be short.
     log.open("wb") as stderr,
-    psutil.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stderr=stderr, env=environment) as process,
+    psutil.Popen(
+      list(map(str, command)), stdin=subprocess.DEVNULL, stderr=stderr, env=environment | {"XDG_RUNTIME_DIR": sockets}
+    ) as process,
   ):
     try:
       until(lambda: "http://" in log.read_text() or process.poll() is not None)
