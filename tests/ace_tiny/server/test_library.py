@@ -14,6 +14,7 @@ import soundfile
 
 from ace_tiny.errors import Failure
 from ace_tiny.server.library import Library, TakeNotes
+from composer.cli.play import play
 from tests.ace_tiny.server.rig import form, serving, wav
 from tests.composer.rig import is_gone, until
 from tests.material import ROOT
@@ -206,8 +207,11 @@ def test_the_routes_and_the_live_piece_are_guarded_and_the_piece_ends_with_the_s
     status, piece = server.ask("live", {"take": id, "caption": "--out=x"}, bearer)
     assert (status, piece["status"], piece["title"]) == (200, "playing", "Été")
     live = replace(server, url=f"http://127.0.0.1:{piece['port']}/")
-    assert live.ask("now")[0] == 401
-    assert until(lambda: live.ask("now", None, bearer)[1]["caption"]) == "--out=x"
+    assert [live.ask("now")[0], live.ask("now", None, bearer)[0]] == [401, 200]
+    [arguments] = server.scratch.rglob("live.json")
+    told = play.make_context("play", json.loads(arguments.read_bytes())[1:]).params
+    assert (told["caption"], told["out"], told["lyrics"], told["language"]) == ("--out=x", None, "[Verse]\nla la", "fr")
+    assert (told["src_audio"].parent.name, told["ref_audio"].stat().st_size, told["model"]) == (id, 3244, "miniature")
     processes = server.process.children(recursive=True)
     assert TOKEN not in " ".join(processes[0].cmdline())
     server.process.kill()

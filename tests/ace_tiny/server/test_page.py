@@ -1,29 +1,43 @@
 import io
 import json
 import re
+import shutil
+import time
+from datetime import datetime
 
 import numpy as np
 import soundfile
 from playwright.sync_api import expect
 
-from tests.ace_tiny.server.rig import serving, wav
+from tests.ace_tiny.server.rig import form, serving, wav
 from tests.browser import assert_legible, confirm, double_tap, open_page
 from tests.composer.rig import until
 from tests.material import ROOT
 
+SAMPLES = ROOT / "tests" / "samples"
 MARKUP = "<img src=x onerror=alert(1)> dark techno & <b>rain</b>"
 RATE = 48_000
 CANCELLED = {"status": "cancelled"}
 UPLOAD = {"name": "mine.wav", "mimeType": "audio/wav", "buffer": wav(np.sin(np.arange(8000) / 9) / 4, 8000)}
-# The sample has a record for each store. JSON cannot hold a take's sound and its peaks, so they are added here.
-STORE_VERSION_1 = """async ([records, sound]) => {
-  records.takes.blob = new Blob([new Uint8Array(sound)], { type: "audio/wav" });
-  records.takes.peaks = new Float32Array(1200).fill(1);
-  const opening = indexedDB.open("ace-tiny-studio", 1);
-  opening.onupgradeneeded = () => {
-    for (const [name, record] of Object.entries(records)) opening.result.createObjectStore(name, { keyPath: "id" }).put(record);
-  };
-  await new Promise((onsuccess, onerror) => Object.assign(opening, { onsuccess, onerror }));
+# Fills version 1 of the browser's store. JSON cannot hold a sound and its peaks, so they are added here.
+STORE_VERSION_1 = """async ([databases, settings]) => {
+  for (const [key, value] of Object.entries(settings)) localStorage.setItem(`ace-tiny-studio-${key}`, JSON.stringify(value));
+  for (const [database, stores] of Object.entries(databases)) {
+    const opening = indexedDB.open(database, 1);
+    opening.onupgradeneeded = () => {
+      for (const [name, records] of Object.entries(stores)) {
+        const store = opening.result.createObjectStore(name, { keyPath: "id" });
+        for (const { sound, ...record } of records) {
+          store.put(sound ? { ...record, blob: new Blob([new Uint8Array(sound)]), peaks: new Float32Array(1200) } : record);
+        }
+      }
+    };
+    await new Promise((onsuccess, onerror) => Object.assign(opening, { onsuccess, onerror }));
+  }
+}"""
+STORED_IDS = """async () => {
+  const { recall } = await import("./tab/store.js");
+  return [...(await recall("takes")), ...(await recall("sources"))].map(({ id }) => id);
 }"""
 
 
@@ -33,150 +47,289 @@ def download(page, link):
   return started.value
 
 
-def test_a_take_is_made_repainted_and_downloaded(server, browser):
-  with open_page(server.url, browser) as page:
+def button(scope, name):
+  return scope.get_by_role("button", name=name, exact=True)
+
+
+def field(page, name):
+  return page.locator(f"#studio [name={name}]")
+
+
+def unfolded(take):
+  if button(take, "More").get_attribute("aria-expanded") == "false":
+    button(take, "More").click()
+  return take
+
+
+def sound_of(page, take):
+  return download(page, take.get_by_role("link", name="Download", exact=True))
+
+
+def request_of(take):
+  return json.loads(take.locator("pre").text_content())
+
+
+def make(page, caption="a bell"):
+  field(page, "caption").fill(caption)
+  page.get_by_label("Seconds").fill("1")
+  button(page, "Make a take").click()
+
+
+def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser):
+  with open_page(studio.url, browser) as page:
     takes = page.locator(".take")
     expect(page.locator("#link")).to_have_text("Ready")
     expect(page.locator("#untrained")).to_be_visible()
     assert_legible(page, "studio-empty")
     page.get_by_label("Seconds").fill("2")
-    page.get_by_label("Seed").fill("5")
-    page.get_by_label("Caption").fill(MARKUP)
+    page.get_by_label("Seed", exact=True).fill("9007199254740993")  # No double holds it.
+    field(page, "caption").fill(MARKUP)
     page.keyboard.press("Control+Enter")
     expect(takes.locator("h3")).to_have_text([MARKUP])
-    assert not page.locator("main img").count()
-    takes.get_by_role("button", name="Play").click()
+    button(takes, "Play").click()
     expect(takes.get_by_role("slider")).not_to_have_attribute("aria-valuenow", "0")
-    saved = download(page, takes.get_by_role("link", name="Download", exact=True))
+    saved = sound_of(page, takes)
     first = soundfile.read(saved.path())[0]
-    assert (saved.suggested_filename, first.shape) == ("img-src-x-onerror-alert-1-dark-techno-b-rain-b-5.wav", (2 * RATE, 2))
+    assert saved.suggested_filename == "img-src-x-onerror-alert-1-dark-techno-b-rain-b-9007199254740993.wav"
+    assert first.shape == (2 * RATE, 2)
 
-    takes.get_by_role("button", name="Repaint").click()
+    button(unfolded(takes), "Repaint").click()
     expect(page.get_by_label("Repaint from")).to_have_value("0.67")
     box = page.locator("#source canvas").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 0.8, box["y"] + 30)
     page.mouse.down()
     page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 30, steps=3)
     page.mouse.up()
-    page.get_by_label("Caption").fill("Warm synthwave, night drive, analog bass")
-    page.get_by_role("button", name="Repaint the region").click()
-    expect(takes).to_have_count(2)
-    second = soundfile.read(download(page, takes.first.get_by_role("link", name="Download", exact=True)).path())[0]
-    changed_s = np.flatnonzero((first != second).any(axis=1))[[0, -1]] / RATE
+    field(page, "caption").fill("Warm synthwave, night drive, analog bass")
+    page.locator("#reference [type=file]").set_input_files(UPLOAD)
+    expect(page.locator("#reference .sound-name")).to_have_text("mine.wav")
+    page.get_by_text("Sampler", exact=True).click()
+    page.get_by_label("Steps", exact=True).fill("3")
+    button(page, "Repaint the region").click()
+    expect(takes).to_have_count(3)
+    expect(takes.first.locator(".facts")).to_contain_text(re.compile("Repaint of “<img src=x.*timbre of “mine.wav”"))
+    assert not page.locator("main img").count()
+    repainted = sound_of(page, takes.first).path()
+    changed_s = np.flatnonzero((first != soundfile.read(repainted)[0]).any(axis=1))[[0, -1]] / RATE
     assert np.abs(changed_s - [0.8, 1.6]).max() < 0.03  # the region, and its crossfades of 25 ms
-    takes.first.get_by_text("Request", exact=True).click()
-    request = json.loads(download(page, takes.first.get_by_text("Download as JSON")).path().read_bytes())
-    assert (request["task_type"], request["repainting_start"], request["repainting_end"]) == ("repaint", 0.8, 1.6)
+    request = json.loads(download(page, unfolded(takes.first).get_by_text("Request as JSON")).path().read_bytes())
+    assert [request[name] for name in ("repainting_start", "repainting_end", "inference_steps")] == [0.8, 1.6, 3]
 
     page.get_by_label("Repaint to").fill("0.5")
     page.keyboard.press("Enter")
-    expect(page.locator(".job.failed")).to_contain_text("is empty")
-    expect(page.locator(".job.failed")).to_contain_text("“Repaint to (s)”")
+    expect(page.locator(".job.failed")).to_contain_text(re.compile("is empty.*“Repaint to \\(s\\)”"))
     assert_legible(page, "studio-repaint")
-    page.get_by_role("button", name="Dismiss").click()
-    page.locator("#upload").set_input_files({"name": "notes.wav", "mimeType": "audio/wav", "buffer": b"no audio"})
+    button(page, "Dismiss").click()
+    page.locator("#source [type=file]").set_input_files({"name": "notes.wav", "mimeType": "audio/wav", "buffer": b"no audio"})
     expect(page.locator("#toast")).to_contain_text("Cannot read notes.wav")
-    page.locator("#upload").set_input_files({"name": "mine.wav", "mimeType": "audio/wav", "buffer": saved.path().read_bytes()})
-    expect(page.locator("#source-name")).to_have_text("mine.wav")
 
-    with server.frozen():
-      with page.expect_response("**/job?*") as poll:
-        page.get_by_role("button", name="Repaint the region").click()
-      page.reload()
-      expect(takes).to_have_count(2)
-      with page.expect_response("**/job?*cancel=1"):
-        page.get_by_role("button", name="Cancel").click()
-    assert server.ask(poll.value.url.removeprefix(server.url))[1] == CANCELLED
-    confirm(takes.last.get_by_role("button", name="Delete"))
-    expect(takes).to_have_count(1)
+    button(page, "Start afresh").click()
+    button(takes.first, "Reuse").click()
+    expect(page.locator("#source .sound-name")).to_have_text(MARKUP)
+    assert [field(page, name).input_value() for name in ("inference_steps", "shift")] == ["3", ""]  # The model chose the shift.
+    button(page, "Repaint the region").click()
+    expect(takes).to_have_count(4)
+    assert sound_of(page, takes.first).path().read_bytes() == repainted.read_bytes()
 
-    takes.get_by_role("button", name="Reuse").click()
-    expect(page.locator("#source-name")).to_have_text(MARKUP)
-    assert [page.get_by_label(f"Repaint {edge}").input_value() for edge in ("from", "to")] == ["0.8", "1.6"]
-    page.get_by_text("Create", exact=True).click()
-    page.get_by_label("Let the planner").check()
-    page.get_by_text("Tempo, key").click()
-    page.get_by_label("Lyrics").fill("la la")
+    button(takes.last, "Variation").click()
+    expect(takes).to_have_count(5)
+    assert [request_of(takes.first)[name] for name in ("seed", "retake_variance")] == [9007199254740993, 0.3]
+    varied = soundfile.read(sound_of(page, takes.first).path())[0]
+    assert varied.shape == first.shape and not np.array_equal(varied, first)
+    page.get_by_text("What Variation and Extend do").click()
+    page.get_by_label("An extension adds").select_option("10")
+    button(takes.first, "Extend").click()
+    expect(takes).to_have_count(6)
+    longer = soundfile.read(sound_of(page, takes.first).path())[0]
+    assert len(longer) == 12 * RATE and np.array_equal(longer[: RATE // 2], varied[: RATE // 2])
+
+    button(takes.first, "Lineage").click()
+    expect(takes.locator(".facts b")).to_have_text(["Created", "Repaint", "Repaint", "Variation", "Extension"])
+    page.get_by_text("Server log").click()
+    expect(page.get_by_role("log")).to_contain_text("is queued (/synth)")
+    assert_legible(page, "studio-lineage")
+
+
+def test_a_plan_is_edited_before_it_is_rendered(studio, browser):
+  with open_page(studio.url, browser) as page:
+    takes, note = page.locator(".take"), page.locator("#codes-note")
+    field(page, "caption").fill("a bell")
+    field(page, "lyrics").fill("[Instrumental]")
+    page.get_by_label("Seconds").fill("2")
+    page.get_by_label("Seed", exact=True).fill("1")
+    with page.expect_request("**/lm?*") as sent:
+      button(page, "Inspire").click()
+    expect(page.get_by_label("Tempo", exact=True)).not_to_have_value("")
+    assert sent.value.post_data_json["lm_mode"] == "inspire" and note.is_hidden()
+    expect(page.locator("#aside p")).to_have_text("a bell · [Instrumental]")
+
     page.get_by_label("Key", exact=True).fill("A minor")
-    page.get_by_label("Format").select_option("mp3")
-    page.get_by_role("button", name="Make a take").click()
-    expect(takes).to_have_count(2)
-    planned = json.loads(takes.first.locator("pre").text_content())
-    assert (planned["keyscale"], planned["audio_codes"].count(","), "bpm" in planned) == ("A minor", 9, True)
+    with studio.frozen(), page.expect_request("**/lm?*") as sent:
+      button(page, "Inspire").click()
+      field(page, "caption").fill("a gong")
+    assert ("bpm" in sent.value.post_data_json, sent.value.post_data_json["keyscale"]) == (False, "A minor")
+    expect(button(page, "Use the plan")).to_be_visible()  # It does not overwrite what was typed meanwhile.
+    assert field(page, "caption").input_value() == "a gong"
+    button(page, "Dismiss").click()
 
-    page.get_by_label("Format").select_option("wav16")
+    button(page, "Plan").click()
+    expect(note).to_contain_text("for 2 s")
+    page.get_by_label("Tempo", exact=True).fill("77")
+    expect(note).to_contain_text("written before your edits")
+    page.get_by_text("Edit the codes").click()
+    page.get_by_label("Audio codes", exact=True).fill("1,2,3,4,5")
+    assert_legible(page, "studio-plan")
     page.reload()
-    takes.first.get_by_role("button", name="Reuse").click()
-    expect(page.get_by_label("Keep the take's plan")).to_be_checked()
-    page.get_by_role("button", name="Make a take").click()
-    expect(takes).to_have_count(3)
-    again, before = (download(page, takes.nth(n).get_by_role("link", name="Download", exact=True)) for n in (0, 1))
-    assert again.suggested_filename.endswith(".mp3") and again.path().read_bytes() == before.path().read_bytes()
+    button(page, "Make a take").click()
+    expect(takes).to_have_count(1)
+    assert [request_of(takes)[name] for name in ("caption", "bpm", "duration", "audio_codes")] == ["a gong", 77, 1, "1,2,3,4,5"]
+
+    button(page, "Start afresh").click()
+    field(page, "caption").fill("a bell")
+    field(page, "lyrics").fill("la la")
+    page.get_by_label("Seconds").fill("1")
+    page.get_by_text("Planner settings").click()
+    page.get_by_label("Plan each take").check()
+    page.get_by_label("Keep my caption").check()
+    button(page, "Make a take").click()
+    expect(takes).to_have_count(2)
+    planned = request_of(takes.first)
+    assert (planned["caption"], planned["audio_codes"].count(","), "bpm" in planned) == ("a bell", 4, True)
+
+    # Untrained weights ramble to the limit when they write lyrics, so these two jobs are only sent.
+    with studio.frozen():
+      with page.expect_response("**/lm?*") as formatting:
+        button(page, "Format").click()
+      with page.expect_response("**/understand?*source=*") as describing:
+        button(unfolded(takes.first), "Describe").click()
+      assert (formatting.value.request.post_data_json["lm_mode"], formatting.value.ok, describing.value.ok) == (
+        "format",
+        True,
+        True,
+      )
+      for left in (1, 0):
+        button(page, "Cancel").last.click()
+        expect(page.locator("#jobs .job")).to_have_count(left)
 
 
-def test_what_version_1_kept_in_the_browser_still_opens(server, browser):
-  records, sound = json.loads((ROOT / "tests" / "samples" / "studio-v1.json").read_bytes()), io.BytesIO()
-  soundfile.write(sound, np.linspace(-1, 1, 8000), 8000, format="WAV")
-  with open_page(f"{server.url}/health", browser) as page:  # The same origin, with no script that makes the database first.
-    page.evaluate(STORE_VERSION_1, [records, list(sound.getvalue())])
-    page.goto(server.url)
-    take = page.locator(".take")
-    expect(take.locator("h3")).to_have_text(["chanson d'été"])
-    saved = download(page, take.get_by_role("link", name="Download", exact=True))
-    assert (saved.suggested_filename, saved.path().read_bytes()) == ("chanson-d-été-7.wav", sound.getvalue())
-    assert take.locator("pre").text_content() == records["takes"]["text"]
+def test_what_version_1_kept_in_the_browser_moves_to_the_library_whole(studio, browser):
+  def sound(number):
+    soundfile.write(file := io.BytesIO(), np.linspace(-1, 1, 2000) / number, 8000, format="WAV")
+    return list(file.getvalue())
+
+  sample = json.loads((SAMPLES / "studio-v1.json").read_bytes())
+  oldest = sample["takes"] | {"sound": sound(1)}
+  ids = [oldest["id"], "1" * 16 + "-0", "2" * 16 + "-0", "3" * 16 + "-0", "4" * 16]
+  later = [
+    {"sound": sound(2), "sourceId": ids[0], "warnings": ["The lyrics were cut."], "text": '{"caption":\r\n "repainted"}'},
+    {"sound": sound(3), "sourceId": ids[4]},
+    {"sound": list(b"damaged")},
+  ]
+  takes = [oldest, *(oldest | take | {"id": ids[n], "madeAt": oldest["madeAt"] + n} for n, take in enumerate(later, 1))]
+  sources = [
+    {"id": ids[0], "name": "chanson d'été", "madeAt": 1, "sound": sound(1)},  # a copy of the take that was repainted
+    {"id": ids[4], "name": "<i>mine</i>.WAV", "madeAt": 2, "sound": sound(4)},
+  ]
+  databases = {"ace-tiny-studio": {"takes": takes, "jobs": [sample["jobs"]]}, "ace-tiny-studio-sources": {"sources": sources}}
+  draft = {"values": {"task": "cover", "caption": "half a thought", "source": ids[4]}, "safe": {}}
+  with open_page(f"{studio.url}/health", browser) as page:  # The same origin, with no script that makes the database first.
+    page.evaluate(STORE_VERSION_1, [databases, {"draft": draft, f"deleted-{ids[2]}": time.time() * 1000}])
+    page.route("**/audio.wav", lambda route: route.fulfill(body="other bytes"))
+    page.goto(studio.url)
+    expect(page.locator("#moving p")).to_have_count(6)
+    assert len(page.evaluate(STORED_IDS)) == 6  # Nothing is dropped unless it comes back the same.
+    page.unroute("**/audio.wav")
+    page.reload()
+    expect(page.locator("#moving p")).to_have_count(1)
+    assert page.evaluate(STORED_IDS) == [ids[3]]
+    assert download(page, page.locator("#moving a").first).path().read_bytes() == b"damaged"
+
+    expect(page.locator(".take h3")).to_have_text(["repainted", "chanson d'été", "<i>mine</i>.WAV"])
+    assert len(list(studio.library.glob("[!.]*"))) == 4
+    for record in (*takes[:3], sources[1]):
+      moved = studio.ask(f"library/{record['id']}")[1]
+      assert studio.open(f"library/{record['id']}/audio.wav").read() == bytes(record["sound"])
+      assert round(datetime.fromisoformat(moved["made_at"]).timestamp() * 1000) == record["madeAt"]
+      assert (moved["request"], moved["source"]) == (record.get("text"), record.get("sourceId"))
+      assert (moved["warnings"], bool(moved["deleted_at"])) == (record.get("warnings", []), record["id"] == ids[2])
+    assert sound_of(page, page.locator(".take").nth(1)).suggested_filename == "chanson-d-été-7.wav"
+    expect(page.locator("#source .sound-name")).to_have_text("<i>mine</i>.WAV")
+    assert field(page, "caption").input_value() == "half a thought"
     expect(page.locator(".job.failed h3")).to_have_text(["slow jazz trio"])  # It was taken up, and this server never had it.
 
 
-def make(page, caption="a bell"):
-  page.get_by_label("Caption").fill(caption)
-  page.get_by_label("Seconds").fill("1")
-  page.get_by_role("button", name="Make a take").click()
+def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
+  shutil.copytree(SAMPLES / "library-v1", studio.library)
+  for number in range(20):
+    notes = {"id": f"{number:016}", "name": f"old {number}", "made_at": f"2020-01-01T00:00:{number:02}Z", "extension": "wav"}
+    studio.ask("library", *form(take=notes, audio=UPLOAD["buffer"]))
+  with open_page(studio.url, browser) as page:
+    titles, keys = page.locator(".take h3"), page.keyboard
+    expect(titles).to_have_count(20)
+    button(page, "Show more").click()
+    expect(titles).to_have_count(22)
+    keys.press("/")
+    keys.type("DEMO")
+    expect(titles).to_have_text(["démo.wav"])
+    keys.press("ArrowDown")
+    keys.press("F2")
+    keys.type(f"{MARKUP}\n")
+    expect(titles).to_have_text([MARKUP])
+    keys.press("f")
+    expect(button(page, "Favourite")).to_have_attribute("aria-pressed", "true")
+    keys.press("Delete")
+    expect(button(page, "Restore")).to_be_focused()
+    assert_legible(page, "studio-deleted")
+    keys.press("Enter")
+    expect(button(page, "Play")).to_be_focused()
 
-
-def test_typed_words_outlast_a_reload_repaint_and_reuse_and_a_deletion_is_undone(server, browser):
-  with open_page(server.url, browser) as page:
-    take, lyrics = page.locator(".take"), page.get_by_label("Lyrics")
-    make(page)
-    expect(take).to_have_count(1)
-    lyrics.fill("[Verse]\nCafé lights")
-    page.get_by_label("Seed").fill("41")
     page.reload()
-    assert (lyrics.input_value(), page.get_by_label("Seed").input_value()) == ("[Verse]\nCafé lights", "41")
-    take.get_by_role("button", name="Repaint").click()
-    expect(page.locator("#source-name")).to_have_text("a bell")
+    page.get_by_text("Favourites").click()
+    expect(titles).to_have_text(["Été", MARKUP])
+    button(unfolded(page.locator(".take").last), "Delete").click()
+    expect(button(page, "Restore")).to_be_visible()
+    with page.context.expect_page() as opened:
+      button(page, "Go live").click()
+    expect(opened.value.locator("#controls")).to_be_visible()
+    assert opened.value.url == page.locator("#piece a").get_attribute("href") != studio.url
+    opened.value.close()
+    expect(page.locator("#piece p")).to_have_text("Live: Été")
+    button(page.locator("#piece"), "Stop").click()
+    expect(page.locator("#piece")).to_be_hidden()
+
+    page.get_by_text("Trash", exact=True).click()
+    expect(titles).to_have_text([MARKUP])
+    double_tap(page.locator(".erase"))
+    page.reload()
+    page.get_by_text("Trash", exact=True).click()
+    expect(titles).to_have_text([MARKUP])
+    confirm(page.locator(".erase"))
+    expect(page.locator("#no-takes")).to_be_visible()
+    assert len(list(studio.library.glob("[!.]*"))) == 21
+
+
+def test_typed_words_outlast_a_reload_repaint_and_reuse(studio, browser):
+  shutil.copytree(SAMPLES / "library-v1", studio.library)
+  with open_page(studio.url, browser) as page:
+    take, lyrics, seed = page.locator(".take").first, field(page, "lyrics"), field(page, "seed")
+    lyrics.fill("[Verse]\nCafé lights")
+    seed.fill("41")
+    page.reload()
+    assert (lyrics.input_value(), seed.input_value()) == ("[Verse]\nCafé lights", "41")
+    button(unfolded(take), "Repaint").click()
+    expect(page.locator("#source .sound-name")).to_have_text("Été")
     assert lyrics.input_value() == "[Verse]\nCafé lights"
     lyrics.fill("along the road")
-    take.get_by_role("button", name="Reuse").click()
-    expect(lyrics).to_have_value("")
+    button(take, "Reuse").click()
+    expect(lyrics).to_have_value("[Verse]\nla la")
     page.reload()
-    page.locator("#aside li", has_text="along the road").get_by_role("button", name="Bring it back").click()
+    button(page.locator("#aside li", has_text="along the road"), "Bring it back").click()
     expect(lyrics).to_have_value("along the road")
-    expect(page.locator("#source-name")).to_be_visible()
-
-    take.locator(".remove").dblclick()
-    assert take.count() == 1
-    page.reload()
-    double_tap(take.locator(".remove"))
-    assert take.count() == 1
-    page.reload()
-    confirm(take.locator(".remove"))
-    assert take.count() == 0
-    assert_legible(page, "studio-deleted")
-    page.reload()
-    page.get_by_role("button", name="Undo").click()
-    page.reload()
-    expect(take).to_have_count(1)
-
-    page.clock.install()
-    confirm(take.locator(".remove"))
-    page.clock.fast_forward("10:01")
-    page.wait_for_function("() => !Object.keys(localStorage).some((key) => key.includes('deleted'))")
-    assert page.evaluate("import('./tab/store.js').then((store) => store.recall('takes'))") == []
+    expect(page.locator("#source .sound-name")).to_have_text("Été")
 
 
-def test_a_bad_value_is_unfolded_and_named_by_its_label(server, browser):
-  with open_page(server.url, browser) as page:
+def test_a_bad_value_is_unfolded_and_named_by_its_label(studio, browser):
+  with open_page(studio.url, browser) as page:
     fold, tempo = page.get_by_text("Tempo, key"), page.get_by_label("Tempo")
     fold.click()
     tempo.fill("20")
@@ -190,52 +343,61 @@ def test_a_bad_value_is_unfolded_and_named_by_its_label(server, browser):
     make(page)
     expect(page.locator(".job.failed .stage")).to_contain_text("is not a key")
     assert page.get_by_label("Key", exact=True).is_visible()
-    page.get_by_role("button", name="Dismiss").click()
+    button(page, "Dismiss").click()
     page.get_by_label("Key", exact=True).fill("")
     fold.click()
     page.get_by_text("Stems", exact=True).click()
-    page.locator("#upload").set_input_files(UPLOAD)
-    expect(page.locator("#source-name")).to_have_text("mine.wav")
+    page.locator("#source [type=file]").set_input_files(UPLOAD)
+    expect(page.locator("#source .sound-name")).to_have_text("mine.wav")
     page.get_by_label("Action").select_option("Add")
-    page.get_by_role("button", name="Make the stem").click()
+    button(page, "Make the stem").click()
     expect(page.locator(".job.failed .stage")).to_have_text(re.compile("The task “Add” needs .* Use “Model” base."))
-    assert page.get_by_label("Model").is_visible()
+    assert field(page, "synth_model").is_visible()
 
 
-def test_a_double_click_makes_one_job_whose_take_outlasts_a_break_in_the_network(server, browser):
-  with open_page(server.url, browser) as page:
-    page.get_by_label("Caption").fill("a bell")
+def test_a_double_click_makes_one_job_whose_take_outlasts_a_broken_network_and_library(studio, browser):
+  with open_page(studio.url, browser) as page:
+    jobs = page.locator("#jobs .job")
+    field(page, "caption").fill("a bell")
     page.get_by_label("Seconds").fill("1")
-    page.route("**/job?*file=*", lambda route: route.abort())
-    with page.expect_event("requestfailed"):
-      double_tap(page.get_by_role("button", name="Make a take"))
-      assert page.locator(".job").count() == 1
-    page.unroute("**/job?*file=*")
+    with studio.frozen():
+      page.route("**/job?*", lambda route: route.abort())
+      with page.expect_event("requestfailed"):
+        double_tap(button(page, "Make a take"))
+        assert jobs.count() == 1
+      page.unroute("**/job?*")
+      shutil.rmtree(studio.library)
+      studio.library.touch()
+    try:
+      expect(jobs.get_by_role("link", name="Download 0.wav")).to_be_visible()
+    finally:
+      studio.library.unlink()
     expect(page.locator(".take, .job.failed")).to_have_class(["take"])
+    expect(jobs).to_have_count(0)
 
-    with server.frozen():
+    with studio.frozen():
       with page.expect_response("**/job?*") as poll:
-        page.get_by_role("button", name="Make a take").dblclick()
-      assert page.locator(".job").count() == 1
+        button(page, "Make a take").dblclick()
+      assert jobs.count() == 1
       page.route("**/job?*cancel=1", lambda route: route.abort())
       with page.expect_event("requestfailed"):
-        page.get_by_role("button", name="Cancel").click()
+        button(page, "Cancel").click()
       assert "Not cancelled yet" in page.locator("#jobs").inner_text()
       page.reload()
       page.unroute("**/job?*cancel=1")
-      until(lambda: page.locator(".take").count() and server.ask(poll.value.url.removeprefix(server.url))[1] == CANCELLED)
-      expect(page.locator(".job")).to_have_count(0)
+      until(lambda: page.locator(".take").count() and studio.ask(poll.value.url.removeprefix(studio.url))[1] == CANCELLED)
+      expect(jobs).to_have_count(0)
 
 
-def test_a_job_outlasts_a_reload_during_its_upload_and_a_restart_of_the_server(browser, tmp_path):
+def test_a_job_outlasts_a_reload_during_its_sending_and_a_restart_of_the_server(browser, tmp_path):
   with serving(tmp_path) as first, open_page(first.url, browser) as page:
-    page.get_by_label("Caption").fill("a bell")
+    field(page, "caption").fill("a bell")
     page.get_by_text("Cover", exact=True).click()
-    page.locator("#upload").set_input_files(UPLOAD)
-    expect(page.locator("#source-name")).to_have_text("mine.wav")
+    page.locator("#source [type=file]").set_input_files(UPLOAD)
+    expect(page.locator("#source .sound-name")).to_have_text("mine.wav")
     page.route("**/synth*", lambda route: None, times=1)
     with page.expect_request("**/synth*"):
-      page.get_by_role("button", name="Make a cover").click()
+      button(page, "Make a cover").click()
     with page.expect_response("**/synth*"):
       page.reload()
     [model] = until(first.process.children)
@@ -244,6 +406,6 @@ def test_a_job_outlasts_a_reload_during_its_upload_and_a_restart_of_the_server(b
     model.kill()
     first.process.wait()
     with serving(tmp_path, "--port", first.url.split(":")[2].strip("/")) as second:
-      until(lambda: page.locator(".job").count() == 1 and "is queued" in second.log.read_text())
+      until(lambda: page.locator("#jobs .job").count() == 1 and "is queued" in second.log.read_text())
       assert [path.read_bytes() for path in second.scratch.rglob("audio")] == [UPLOAD["buffer"]]
       assert not page.locator(".job.failed").count()
