@@ -92,9 +92,9 @@ class Doctor:
 
   def _compiler(self) -> CheckOutcome:
     try:
-      answer = subprocess.run([clang(), "--version"], capture_output=True, text=True, timeout=60, check=True)
+      answer = subprocess.run([*clang(), "--version"], capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError) as error:
-      raise Failure(f"{clang()} does not run: {error}. Reinstall ziglang, or name a working clang in ACE_TINY_CC.") from error
+      raise Failure(f"{clang()[0]} does not run: {error}. Reinstall ziglang, or name a working clang in ACE_TINY_CC.") from error
     return "ok", answer.stdout.partition("\n")[0]
 
   def _device(self) -> CheckOutcome:

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -26,8 +25,10 @@ import psutil
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import BUILT_IN, TRAINED, ModelChoice
 from ace_tiny.errors import Failure, as_flag
+from ace_tiny.system.child_process import ProcessGroup
 from ace_tiny.system.files import require_writable, weights_folder, writing
 from ace_tiny.system.logs import log_to_stderr
+from ace_tiny.system.signals import interrupt_on_stop
 from ace_tiny.system.usb_cards import find_cards, is_usb
 from evidence import results
 from evidence.reference import require_pytorch
@@ -89,14 +90,7 @@ def run_step(step: Step, limit_s: float) -> results.Report:
   """Run it offline, and stop it and all that it started once `limit_s` are over."""
   began_s = time.monotonic()
   with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:
-    process = subprocess.Popen(
-      [sys.executable, "-P", *step.arguments],
-      stdin=subprocess.DEVNULL,
-      stdout=out,
-      stderr=log,
-      env=os.environ | {"HF_HUB_OFFLINE": "1"},
-      start_new_session=True,
-    )
+    process = ProcessGroup(list(step.arguments), env={"HF_HUB_OFFLINE": "1"}, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
     try:
       status = "failed" if process.wait(limit_s) else "passed"
     except subprocess.TimeoutExpired:
@@ -113,12 +107,12 @@ def run_step(step: Step, limit_s: float) -> results.Report:
   return outcome
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _stop(process: ProcessGroup) -> None:
   """Ctrl-C first, so that it lets go of the device and its kernels are not blamed."""
   if process.poll() is not None:
     return
   family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-  process.send_signal(signal.SIGINT)
+  process.interrupt()
   for survivor in psutil.wait_procs(family, GRACE_S)[1]:
     with contextlib.suppress(psutil.NoSuchProcess):
       survivor.kill()
@@ -211,6 +205,5 @@ def main(model: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
-  for stop in (signal.SIGTERM, signal.SIGHUP):  # Each step has a session of its own, which these would not reach.
-    signal.signal(stop, signal.default_int_handler)
+  interrupt_on_stop()  # Each step has a session of its own, which a signal would not reach.
   main(prog_name="tools/gpu-check")

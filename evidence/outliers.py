@@ -17,6 +17,7 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, TURBO, UNTRAINED_MARKER, VAE_FOLDER
 from ace_tiny.checkpoint.safetensors_writer import TensorSpecs, new_folder, write_tensors
 from ace_tiny.kernels.quantization import BFLOAT16, Array
+from ace_tiny.system.files import link
 
 CHANNELS = 8
 FACTOR = 100
@@ -45,7 +46,7 @@ def plant_outliers(checkpoint: Checkpoint, root: Path, factor: float = FACTOR) -
     (scratch / TURBO).mkdir()
     links = {VAE_FOLDER: checkpoint.vae.folder, TEXT_FOLDER: checkpoint.text.folder}
     for name, target in (links | {f"{TURBO}/{file}": dit.folder / file for file in ("config.json", SILENCE_FILE)}).items():
-      (scratch / name).symlink_to(target.resolve())
+      link(scratch / name, target.resolve())
     if dit.is_seeded:
       (scratch / TURBO / UNTRAINED_MARKER).touch()
     plan: TensorSpecs = {name: ("BF16", shape) for name, shape in dit.shapes.items()}

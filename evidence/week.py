@@ -38,6 +38,7 @@ from ace_tiny.cli.options import Finite
 from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.heap import limit_heap_growth
+from ace_tiny.system.machine import open_handles
 from ace_tiny.units import CHANNELS, SAMPLE_RATE
 from composer import events
 from composer.archive import schema
@@ -295,7 +296,7 @@ class Station:
 
   def _reading(self, take: int) -> Reading:
     process = psutil.Process()
-    held = process.memory_info().rss, sys.getallocatedblocks(), process.num_fds() + threading.active_count()
+    held = process.memory_info().rss, sys.getallocatedblocks(), open_handles(process) + threading.active_count()
     disk_bytes = files = 0
     for folder in (self.archive, self.archive / schema.AUDIO, self.archive / schema.LATENTS):
       with os.scandir(folder) as entries:

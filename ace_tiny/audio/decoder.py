@@ -1,10 +1,11 @@
-"""Decodes an open audio file with FFmpeg, which is given a descriptor and no name, and can open nothing else.
+"""Decodes an open audio file with FFmpeg, which is given its bytes and no name, and can open nothing else.
 
 A file that was joined from several is decoded part by part. Read as one stream, a joined MP3 has a gap at each join, and a
 chained Ogg ends where its rate, channels or codec change.
 """
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -16,6 +17,7 @@ from typing import Any
 import av
 import numpy as np
 
+from ace_tiny.system.files import read_at
 from ace_tiny.units import Floats
 
 Span = tuple[int, int]  # of bytes
@@ -155,15 +157,53 @@ class AudioDecoder:
           raise
 
 
+class _Pipe:
+  """FFmpeg reads through Python, because on Windows it has another C library, and so other descriptors."""
+
+  def __init__(self, descriptor: int):
+    self._descriptor = descriptor
+
+  def read(self, size: int) -> bytes:
+    return os.read(self._descriptor, size)
+
+
+class _FileRange:
+  """As `_Pipe`, for a file's bytes from `start` to `end`. An `end` of 0 is the file's."""
+
+  def __init__(self, descriptor: int, start: int, end: int):
+    self._descriptor, self._start = descriptor, start
+    self._size, self._position = (end or os.fstat(descriptor).st_size) - start, 0
+
+  def read(self, size: int) -> bytes:
+    size = min(size, self._size - self._position)
+    data = read_at(self._descriptor, size, self._start + self._position) if size > 0 else b""
+    self._position += len(data)
+    return data
+
+  def seek(self, offset: int, whence: int) -> int:
+    """FFmpeg takes a negative result for a refusal."""
+    position = offset + (0, self._position, self._size)[whence]
+    if position < 0:
+      return -errno.EINVAL
+    self._position = position
+    return position
+
+  def tell(self) -> int:
+    return self._position
+
+
 class _StreamPart:
   """The main audio stream in a range of the file's bytes, or in a pipe."""
 
   def __init__(self, descriptor: int, options: Options, format: str | None = None):
+    source = (
+      _FileRange(descriptor, int(options["start"]), int(options.get("end", 0))) if "start" in options else _Pipe(descriptor)
+    )
     self._container = av.open(
-      "subfile:fd:" if "start" in options else "fd:",
+      source,
       "r",
       format,
-      container_options={"fd": str(descriptor), "protocol_whitelist": "subfile,fd", "format_whitelist": FORMATS, **options},
+      container_options={"protocol_whitelist": "none", "format_whitelist": FORMATS, **options},
       options={"max_pixels": "1"},  # Probing would decode a cover, however large.
       metadata_errors="ignore",
     )

@@ -17,7 +17,7 @@ from ace_tiny.audio.encoder import BLOCK_SAMPLES, AudioEncoder, rounded
 from ace_tiny.audio.formats import AudioFormat, format_name_of
 from ace_tiny.audio.transforms import in_blocks, resampled
 from ace_tiny.errors import BadInput, Failure, TooLong
-from ace_tiny.system.files import move_aside, replacing, require_writable, writing
+from ace_tiny.system.files import move_aside, read_at, replacing, require_writable, write_at, writing
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 
 MAX_SECONDS = 600.0  # The model's longest song, and 230 MB of PCM.
@@ -227,7 +227,7 @@ class RecordingWriter(contextlib.AbstractContextManager["RecordingWriter"]):
       encoder.update_wav_header()
     elif self._format.name == "flac":
       _update_flac_header(descriptor, encoder.samples)
-    self._header = os.pread(descriptor, HEADER_BYTES, 0)
+    self._header = read_at(descriptor, HEADER_BYTES, 0)
     self._size, self._samples = os.fstat(descriptor).st_size, encoder.samples
 
   def _stop(self, cause: OSError) -> None:
@@ -241,15 +241,16 @@ class RecordingWriter(contextlib.AbstractContextManager["RecordingWriter"]):
       return
     with contextlib.suppress(OSError), self._file as file:
       file.truncate(self._size)
-      os.pwrite(file.fileno(), self._header, 0)
+      write_at(file.fileno(), self._header, 0)
       if not self._samples:
+        file.close()
         self._path.unlink()
 
 
 def _update_flac_header(descriptor: int, samples: int) -> None:
   """libFLAC states the length only as it closes, and some readers need it. It holds a block back until the next one begins."""
-  header = os.pread(descriptor, FLAC_SAMPLE_COUNT.stop, 0)
+  header = read_at(descriptor, FLAC_SAMPLE_COUNT.stop, 0)
   block = int.from_bytes(header[FLAC_BLOCK_SIZE])
   written = (samples - 1) // block * block
   field = int.from_bytes(header[FLAC_SAMPLE_COUNT]) >> 36 << 36 | (written if written < 1 << 36 else 0)
-  os.pwrite(descriptor, field.to_bytes(5), FLAC_SAMPLE_COUNT.start)
+  write_at(descriptor, field.to_bytes(5), FLAC_SAMPLE_COUNT.start)

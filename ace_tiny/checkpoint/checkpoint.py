@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
@@ -19,6 +18,7 @@ from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.cpu import fft
 from ace_tiny.kernels.precision import PRECISIONS
+from ace_tiny.system.files import read_at
 from ace_tiny.units import FRAME_RATE
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Checkpoint:
         with path.open("rb") as file:
           size = path.stat().st_size
           for offset in range(0, size, max(PROBE_BYTES, size // PROBES)):
-            digest.update(os.pread(file.fileno(), PROBE_BYTES, offset))
+            digest.update(read_at(file.fileno(), PROBE_BYTES, offset))
     return digest.hexdigest()[:32]
 
 

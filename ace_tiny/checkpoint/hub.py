@@ -24,7 +24,7 @@ from ace_tiny.checkpoint.published import DIT, NAME, PLANNER, SILENCE_FILE, SUFF
 from ace_tiny.checkpoint.safetensors_reader import ShardIndex
 from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
 from ace_tiny.errors import BadInput, Failure, Setting, hint
-from ace_tiny.system.files import replacing, weights_folder
+from ace_tiny.system.files import link, rename, replacing, weights_folder
 
 log = logging.getLogger(__name__)
 
@@ -116,8 +116,8 @@ class HubNetwork:
     cached = hub.try_to_load_from_cache(self.repo, remote, revision=revision) if revision and not damaged else None
     if isinstance(cached, str):
       path.parent.mkdir(parents=True, exist_ok=True)
-      with replacing(path) as link:
-        link.symlink_to(cached)
+      with replacing(path) as scratch:
+        link(scratch, Path(cached))
       mark_intact(path)
       return
 
@@ -188,7 +188,7 @@ def _download(url: str, path: Path, metadata: hub.HfFileMetadata) -> None:
     if digest != metadata.etag:
       partial.unlink()
       raise Failure(f"{path.name} was damaged on its way from the hub, and has been deleted. Run the command again.")
-  partial.replace(path)
+  rename(partial, path)
   mark_intact(path)
 
 

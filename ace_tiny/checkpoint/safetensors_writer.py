@@ -18,6 +18,7 @@ from ace_tiny.checkpoint.published import SILENCE_FILE, TEXT_FOLDER, UNTRAINED_M
 from ace_tiny.checkpoint.safetensors_reader import INT8_FORMAT
 from ace_tiny.checkpoint.tensors import SCALE, TYPE_NAMES, TYPES
 from ace_tiny.kernels.quantization import Array, integer_levels
+from ace_tiny.system.files import rename
 
 TensorSpecs = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape, in the order of the file
 
@@ -30,7 +31,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
   scratch.mkdir()
   try:
     yield scratch
-    scratch.rename(folder)
+    rename(scratch, folder)
   finally:
     shutil.rmtree(scratch, ignore_errors=True)
 

@@ -60,7 +60,8 @@ def commands() -> None:
 def run(arguments: list[str] | None = None) -> int:
   """Run one command and return its exit code. A command reports a failed run with `ctx.exit(1)`, or by raising."""
   try:
-    return commands.main(arguments, "ace-tiny", standalone_mode=False) or 0
+    # On Windows, click would expand the $, %, ? and * of a caption.
+    return commands.main(arguments, "ace-tiny", standalone_mode=False, windows_expand_args=False) or 0
   except click.exceptions.NoArgsIsHelpError as error:
     error.show()
     return error.exit_code

@@ -3,14 +3,11 @@
 Kernels that pass then time their variants, if they have any.
 """
 
-import contextlib
 import functools
 import hashlib
 import logging
-import signal
-import threading
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import filelock
@@ -18,20 +15,19 @@ import msgspec
 import numpy as np
 from tinygrad import Device, Tensor
 
-from ace_tiny.kernels import internals
+from ace_tiny.kernels import crash_guard, internals
 from ace_tiny.kernels.convolution import Conv1d, Upsample
 from ace_tiny.kernels.plain import Heads, Kernels, Snake
 from ace_tiny.kernels.precision import PRECISIONS
 from ace_tiny.system import machine
-from ace_tiny.system.cache import cached, write_entry
-from ace_tiny.system.child_process import not_killed_with_parent
+from ace_tiny.system.cache import cached
 from ace_tiny.system.files import cache_folder
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
 log = logging.getLogger(__name__)
 
 PASSED = "passed"
-KILLED = "they killed or hung the process that tried them"
+BROKEN = b"broken"  # in place of the variants, if timing them failed
 
 
 def verdict(tuned: Kernels) -> str:
@@ -41,14 +37,15 @@ def verdict(tuned: Kernels) -> str:
   """
   rank = "-first" if tuned.fallback() else ""  # Their fallback has a verdict of its own.
   path = cache_folder("verdicts") / f"{tuned.device}-{tuned.precision}{rank}-{version()}"
+  record = path.with_suffix(".trial")
 
   def check() -> bytes:
     log.info("Checking the tuned kernels on this %s, once.", tuned.device)
-    with _blamed_if_killed(path):
+    with crash_guard.recording(record):
       return _compare(tuned).encode()
 
   with filelock.FileLock(path.with_suffix(".lock")):
-    result = cached(path, check).decode()
+    result = crash_guard.objection(record) or cached(path, check).decode()
     if result == PASSED:
       tuned.use_variants(_fastest_variants(tuned, path.with_suffix(".variants")))
   return result
@@ -56,23 +53,24 @@ def verdict(tuned: Kernels) -> str:
 
 def _fastest_variants(tuned: Kernels, path: Path) -> dict[str, str]:
   """If one of them kills the process, or breaks or hangs the device, later runs keep to the default, which has passed."""
+  record = path.with_suffix(".variants-trial")
 
   def timed() -> bytes:
     try:
-      with _blamed_if_killed(path):
+      with crash_guard.recording(record):
         variants = tuned.time_variants()
     except Exception as error:  # After a kernel's fault a driver refuses all further work, so this process may yet fail.
       if isinstance(error, DeviceLost) and not isinstance(error, DeviceHung):
         raise
       log.warning("The kernels keep their default tiles, because timing the others failed (%.200r).", error)
-      return KILLED.encode()
+      return BROKEN
     internals.release_spare_buffers()
     if variants:
       log.info("The fastest variants on this %s, which are kept in %s: %s", tuned.device, path, variants)
     return msgspec.json.encode(variants)
 
-  entry = cached(path, timed)
-  return {} if entry == KILLED.encode() else msgspec.json.decode(entry, type=dict[str, str])
+  entry = BROKEN if crash_guard.objection(record) else cached(path, timed)
+  return {} if entry == BROKEN else msgspec.json.decode(entry, type=dict[str, str])
 
 
 @functools.cache
@@ -83,21 +81,6 @@ def version() -> str:
   for path in sources:
     digest.update(path.read_bytes())
   return digest.hexdigest()[:12]
-
-
-@contextlib.contextmanager
-def _blamed_if_killed(path: Path) -> Iterator[None]:
-  """Leave KILLED behind only if Python never gets control again. Ctrl-C and a polite stop are not the kernels' fault."""
-
-  def stop(number: int, frame: object) -> None:
-    raise SystemExit(128 + number)
-
-  with not_killed_with_parent(), contextlib.ExitStack() as undo:
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-      undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
-    undo.callback(path.unlink, missing_ok=True)
-    write_entry(path, KILLED.encode())
-    yield
 
 
 def _compare(tuned: Kernels) -> str:

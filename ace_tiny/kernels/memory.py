@@ -1,14 +1,13 @@
 """Measures device and host memory, and refuses work that would not fit."""
 
 import gc
-import resource
-import sys
 
 import psutil
 from tinygrad import Device
 
 from ace_tiny.errors import Failure, Part, Setting
 from ace_tiny.kernels import internals
+from ace_tiny.system import machine
 
 SHARING_HOST_MEMORY = ("CPU", "METAL", "QCOM")
 
@@ -23,7 +22,7 @@ def host_bytes() -> int:
 
 
 def peak_host_bytes() -> int:
-  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+  return machine.peak_host_bytes()
 
 
 def release_spare() -> None:

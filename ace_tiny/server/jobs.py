@@ -9,7 +9,6 @@ import logging
 import os
 import secrets
 import shutil
-import signal
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -21,7 +20,8 @@ from aiohttp import web
 
 from ace_tiny.errors import Failure
 from ace_tiny.server.messages import CANCEL_FILE, INPUTS, RESULTS, JobKind, JobProgress, JobResult, ServerSettings, as_client_term
-from ace_tiny.system.child_process import GRACE_S, ChildProcess, ProcessSupervisor
+from ace_tiny.system.child_process import GRACE_S, KILLED, ChildProcess, ProcessSupervisor
+from ace_tiny.system.streams import stream_reader
 
 CANCEL_GRACE_S = 5.0  # to reach its next step, and so keep its weights
 STALL_S = 1800.0  # with no step and no log line: longer than any load or compilation
@@ -65,7 +65,7 @@ class ModelProcess:
           on_progress(report)
         while (code := child.exit_code) is None:
           await asyncio.sleep(0.01)
-      cause = "was killed, most likely for lack of memory" if code == -signal.SIGKILL else f"ended with code {code}"
+      cause = "was killed, most likely for lack of memory" if code == KILLED else f"ended with code {code}"
     except TimeoutError:
       cause = f"stood still for {STALL_S:g} s"
       log.warning("Ending the model process, which %s.", "did not stop for a cancel" if self._cancelling else cause)
@@ -112,10 +112,8 @@ class ModelProcess:
 
 
 async def _stream_reader(pipe: IO[bytes] | None) -> asyncio.StreamReader:
-  """The pipe closes itself once the child is gone."""
-  reader = asyncio.StreamReader(MAX_LINE_BYTES)
-  await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
-  return reader
+  assert pipe
+  return await stream_reader(pipe, MAX_LINE_BYTES)
 
 
 @dataclass(eq=False)

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import re
-import signal
 from collections import deque
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -26,8 +25,9 @@ from ace_tiny.server.library import Library
 from ace_tiny.server.library_routes import JobLinks, LibraryRoutes, LinkedJob, parse_query
 from ace_tiny.server.live_piece import PieceRoutes
 from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
-from ace_tiny.system.files import jobs_folder
 from ace_tiny.system.logs import FlagFormatter
+from ace_tiny.system.private_files import jobs_folder
+from ace_tiny.system.signals import on_stop_in_loop
 from ace_tiny.web.address import ListenAddress
 from ace_tiny.web.app import add_page, error_response, guarded_app, start
 
@@ -244,9 +244,7 @@ def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path,
 
 async def _work_until_stopped(jobs: JobQueue, url: str) -> None:
   work = asyncio.create_task(jobs.work())
-  hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
-  for number in (signal.SIGINT, signal.SIGTERM, *hangup):
-    asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+  on_stop_in_loop(work.cancel)
   log.info("Taking jobs, with the Studio at %s", url)
   with contextlib.suppress(asyncio.CancelledError):
     await work

@@ -1,1 +1,1 @@
-"""All that depends on the operating system: child processes, clocks, logging, files and caches."""
+"""All that depends on the operating system: child processes, signals, pipes, clocks, logging, files, locks and caches."""

@@ -1,7 +1,8 @@
 """Starts, ends and replaces child processes, and makes sure that none outlives its parent.
 
-A child is a Python module that gets a spec, a msgspec Struct, as its one argument. Its stdin is a pipe that the kernel closes
-when the parent dies, however it dies. The first half of this file runs in the parent, and the second in the child.
+A child is a Python module that gets a spec, a msgspec Struct, as its one argument. Its stdin is a pipe that the system closes
+when the parent dies, however it dies. A child and all that it starts are a process group, or on Windows a job. The first half of
+this file runs in the parent, and the second in the child.
 """
 
 import contextlib
@@ -13,36 +14,85 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import PREFIX, log_to_stderr
+from ace_tiny.system.signals import forward_console_events, raise_sigterm
+from ace_tiny.system.streams import STDERR, stdin_descriptor, writing_to_pipe
 
-STDIN = 0  # stdin
-STDERR = 2
-GRACE_S = 4.0  # from SIGTERM to SIGKILL. SIGKILL while the kernels are being autotuned would count against them.
+if sys.platform == "win32":
+  from ace_tiny.system import windows
+
+GRACE_S = 4.0  # from asking a child to stop to killing it
 KILL_WAIT_S = 5.0  # A process stuck in a driver outlasts even SIGKILL.
-PR_SET_PDEATHSIG, PR_GET_PDEATHSIG = 1, 2
+KILLED = 137 if sys.platform == "win32" else -9  # the exit code of a child that was killed
+STOP_LINE = b"\0stop"  # Windows has no SIGTERM to send, so the child raises it on reading this.
+PR_SET_PDEATHSIG = 1
 
 Spec = TypeVar("Spec", bound=msgspec.Struct)
 
 
-class ChildProcess(subprocess.Popen[bytes]):
-  """A running child. What it prints goes to the parent's stderr, unless it `keeps_stdout` or both its outputs are `piped`."""
+class ProcessGroup(subprocess.Popen[bytes]):
+  """Python with these arguments, out of reach of the terminal's Ctrl-C. `options` are those of Popen.
+
+  Windows kills the group when this process dies, unless it `outlives_parent`. Elsewhere the child has to see to that.
+  """
+
+  def __init__(self, arguments: list[str], *, env: Mapping[str, str] = {}, outlives_parent: bool = False, **options: Any):
+    arguments, env = ["-P", *arguments], {**os.environ, **env}  # -P keeps the user's folder off the import path.
+    if sys.platform == "win32":
+      # A venv's python.exe only launches the real one, as another process. This bypasses it, as `multiprocessing` does.
+      python: str = getattr(sys, "_base_executable", sys.executable)
+      launcher = {"__PYVENV_LAUNCHER__": sys.executable} if python != sys.executable else {}
+      super().__init__([python, *arguments], env=env | launcher, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **options)
+      self._job = windows.Job(self.pid, ends_with_this_process=not outlives_parent)
+    else:
+      super().__init__([sys.executable, *arguments], env=env, start_new_session=True, **options)
+
+  def interrupt(self) -> None:
+    """Send Ctrl-C. On Windows that is Ctrl-Break, which reaches only a process that shares this one's console."""
+    if sys.platform == "win32":
+      with contextlib.suppress(OSError):
+        self.send_signal(signal.CTRL_BREAK_EVENT)
+    else:
+      self.send_signal(signal.SIGINT)
+
+  def kill(self) -> None:
+    """Kill the child at once, and any compiler that it started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+      if sys.platform == "win32":
+        self._job.kill(KILLED)
+      else:
+        os.killpg(self.pid, signal.SIGKILL)
+
+
+class ChildProcess(ProcessGroup):
+  """A running module. What it prints goes to the parent's stderr, unless it `keeps_stdout` or both its outputs are `piped`."""
 
   def __init__(
-    self, module: str, spec: msgspec.Struct, *, keeps_stdout: bool = False, piped: bool = False, env: Mapping[str, str] = {}
+    self,
+    module: str,
+    spec: msgspec.Struct,
+    *,
+    keeps_stdout: bool = False,
+    piped: bool = False,
+    env: Mapping[str, str] = {},
+    outlives_parent: bool = False,
   ):
-    # -P keeps the user's folder off the import path. In its own session, the terminal's Ctrl-C does not reach it.
-    command = [sys.executable, "-P", "-m", module, json.dumps(msgspec.to_builtins(spec))]
     pipe = subprocess.PIPE if piped else None
-    stdout = pipe if piped or keeps_stdout else STDERR
     super().__init__(
-      command, bufsize=0, stdin=subprocess.PIPE, stdout=stdout, stderr=pipe, start_new_session=True, env={**os.environ, **env}
+      ["-m", module, json.dumps(msgspec.to_builtins(spec))],
+      env=env,
+      outlives_parent=outlives_parent,
+      bufsize=0,
+      stdin=subprocess.PIPE,
+      stdout=pipe if piped or keeps_stdout else STDERR,
+      stderr=pipe,
     )
 
   @property
@@ -52,13 +102,15 @@ class ChildProcess(subprocess.Popen[bytes]):
   def send_line(self, line: bytes) -> None:
     """Write to the child's stdin. If the child is dead, `exit_code` tells."""
     assert self.stdin
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(BrokenPipeError), writing_to_pipe():
       self.stdin.write(line + b"\n")
 
-  def kill(self) -> None:
-    """Kill the child at once, and any compiler that it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-      os.killpg(self.pid, signal.SIGKILL)
+  def terminate(self) -> None:
+    """Raise SIGTERM in the child."""
+    if sys.platform != "win32":
+      super().terminate()
+    elif self.exit_code is None:
+      self.send_line(STOP_LINE)
 
   def end(self, grace_s: float) -> None:
     """Ask the child to exit, and kill it if it takes longer than `grace_s`."""
@@ -120,49 +172,36 @@ def read_spec(kind: type[Spec], log_prefix: str = PREFIX) -> Spec:
   return msgspec.convert(json.loads(sys.argv[1]), kind)
 
 
-def end_with_parent(on_line: Callable[[bytes], object] = lambda line: None) -> None:
-  """Start a thread that reads stdin, and ends this process and its own children once the parent is gone."""
+def watch_parent(on_gone: Callable[[], object], on_line: Callable[[bytes], object] = lambda line: None) -> None:
+  """Start a thread that reads the parent's lines on stdin, and calls `on_gone` once the parent is gone."""
+  forward_console_events()
+  descriptor = stdin_descriptor()
 
   def watch() -> None:
-    for line in open(STDIN, "rb", buffering=0, closefd=False):  # noqa: SIM115 (sys.stdin's lock would abort the interpreter's exit)
-      on_line(line.removesuffix(b"\n"))
+    for line in open(descriptor, "rb", buffering=0, closefd=False):  # noqa: SIM115 (sys.stdin's lock would abort the exit)
+      if (line := line.removesuffix(b"\n")) == STOP_LINE:
+        raise_sigterm()
+      else:
+        on_line(line)
+    on_gone()
+
+  threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_parent(on_line: Callable[[bytes], object] = lambda line: None) -> None:
+  """As `watch_parent`, and end this process and its own children once the parent is gone."""
+
+  def end() -> None:
+    if sys.platform == "win32":  # The end of its job takes the others.
+      os._exit(KILLED)
     os.killpg(0, signal.SIGTERM)
     time.sleep(GRACE_S)
     os.killpg(0, signal.SIGKILL)
 
-  threading.Thread(target=watch, daemon=True).start()
+  watch_parent(end, on_line)
 
 
 def kill_with_parent() -> None:
   """Have Linux kill this process when its parent dies. That reaches even a frozen process, whose threads cannot run."""
   if sys.platform == "linux":
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def not_killed_with_parent() -> Iterator[None]:
-  """Suspend `kill_with_parent`, for work that must clean up. `end_with_parent` still ends the process."""
-  number = ctypes.c_int()
-  with contextlib.ExitStack() as undo:
-    if sys.platform == "linux":
-      prctl = ctypes.CDLL(None).prctl
-      prctl(PR_GET_PDEATHSIG, ctypes.byref(number))
-      undo.callback(prctl, PR_SET_PDEATHSIG, number.value)
-      prctl(PR_SET_PDEATHSIG, 0)
-    yield
-
-
-def exit_on_sigterm() -> None:
-  """Turn SIGTERM into SystemExit, so that clean-up runs.
-
-  Python drops an exception that is raised inside a destructor, and tinygrad has many. Then the signal is sent again.
-  """
-
-  def on_dropped(event: "sys.UnraisableHookArgs") -> None:
-    if event.exc_type is SystemExit:
-      threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTERM)).start()
-    else:
-      sys.__unraisablehook__(event)
-
-  sys.unraisablehook = on_dropped
-  signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -13,13 +13,13 @@ class _AwakeClock:
 
   def __init__(self) -> None:
     self._lock = threading.Lock()
-    self._read_s = time.monotonic()
+    self._read_s = time.perf_counter()  # On Windows before Python 3.13, `monotonic` moves in steps of 16 ms.
     self._awake_s = 0.0
     threading.Thread(target=self._keep_reading, daemon=True).start()
 
   def read(self) -> float:
     with self._lock:
-      now_s = time.monotonic()
+      now_s = time.perf_counter()
       self._awake_s += min(now_s - self._read_s, MAX_GAP_S)
       self._read_s = now_s
       return self._awake_s

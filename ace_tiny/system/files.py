@@ -1,7 +1,6 @@
-"""The cache's folders, private temporary folders, and atomic writes that never cost the user an earlier file."""
+"""The cache's folders, and atomic writes that never cost the user an earlier file."""
 
 import contextlib
-import fcntl
 import filecmp
 import functools
 import itertools
@@ -9,27 +8,25 @@ import logging
 import os
 import re
 import shutil
-import stat
-import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
+import tenacity
 
 from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.private_files import private_folder
 
-JOBS_PREFIX = "ace-tiny-jobs-"
-LOCK = "lock"
-# A shell in the background, which removes the folder "$0" once its input closes. The kernel closes that when the server dies.
-REMOVE_AT_END = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &'
+IN_USE_WAIT_S = 2.0  # A virus scanner or another reader keeps a file open for a moment.
 
 log = logging.getLogger(__name__)
 
 
 def weights_folder(name: str) -> Path:
   """A folder of the user's cache, made on first use. It may be read-only, as in an image that was filled beforehand."""
-  folder = Path(os.environ.get("ACE_TINY_CACHE") or platformdirs.user_cache_path("ace-tiny")).expanduser() / name
+  folder = Path(os.environ.get("ACE_TINY_CACHE") or platformdirs.user_cache_path("ace-tiny", False)).expanduser() / name
   try:
     folder.mkdir(parents=True, exist_ok=True)
   except OSError as error:
@@ -51,19 +48,6 @@ def cache_folder(name: str) -> Path:
 def _temporary_cache(private: Path) -> Path:
   log.warning("The cache cannot be written, so %s stands in for it. Set ACE_TINY_CACHE to a writable folder.", private / "cache")
   return private / "cache"
-
-
-def private_folder(parent: Path, setting: str) -> Path:
-  """This user's own folder in one that others may share, which the environment variable `setting` names."""
-  folder = parent / f"ace-tiny-{os.getuid()}"
-  try:
-    folder.mkdir(0o700, exist_ok=True)
-    found = folder.lstat()
-  except OSError as error:
-    raise Failure(f"Cannot make the folder {folder}: {error.strerror}. Set {setting} to a writable folder.") from error
-  if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-    raise Failure(f"Others can open {folder}, which must be yours alone. Remove it, or set {setting} to a private folder.")
-  return folder
 
 
 def require_writable(path: Path) -> None:
@@ -92,7 +76,74 @@ def _try_creating(folder: Path, name: str) -> None:
 
   Permissions alone miss an overlong name, and mean nothing to root.
   """
-  tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=name).close()
+  probe = folder / f".{os.urandom(4).hex()}{name}"  # On Windows `tempfile` takes a refusal for a clash, and tries for hours.
+  probe.touch(exist_ok=False)
+  probe.unlink()
+
+
+def rename(source: Path, target: Path) -> None:
+  """Rename a file over any other, or a folder. Windows refuses while either is open, so there it waits a moment."""
+  if sys.platform == "win32":
+    retrying = tenacity.Retrying(
+      retry=tenacity.retry_if_exception_type(PermissionError),
+      wait=tenacity.wait_exponential(0.005, max=0.2),
+      stop=tenacity.stop_after_delay(IN_USE_WAIT_S),
+      reraise=True,
+    )
+    retrying(source.replace, target)
+  else:
+    source.replace(target)
+
+
+def sync_to_disk(path: Path) -> None:
+  """Flush a file and its name to the disk. Windows flushes only what is open for writing, and no folder."""
+  for part, mode in [(path, os.O_RDWR)] if sys.platform == "win32" else [(path, os.O_RDONLY), (path.parent, os.O_RDONLY)]:
+    descriptor = os.open(part, mode)
+    try:
+      os.fsync(descriptor)
+    finally:
+      os.close(descriptor)
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+  """As `os.pread`, which Windows lacks. There, no other thread may use the descriptor meanwhile."""
+  if sys.platform == "win32":
+    with _seeking(descriptor, offset):
+      return os.read(descriptor, size)
+  return os.pread(descriptor, size, offset)
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> int:
+  """As `os.pwrite`, with the limit of `read_at`."""
+  if sys.platform == "win32":
+    with _seeking(descriptor, offset):
+      return os.write(descriptor, data)
+  return os.pwrite(descriptor, data, offset)
+
+
+@contextlib.contextmanager
+def _seeking(descriptor: int, offset: int) -> Iterator[None]:
+  position = os.lseek(descriptor, 0, os.SEEK_CUR)
+  os.lseek(descriptor, offset, os.SEEK_SET)
+  try:
+    yield
+  finally:
+    os.lseek(descriptor, position, os.SEEK_SET)
+
+
+def link(path: Path, target: Path) -> None:
+  """Make `path` stand for a file or a folder. A symbolic link needs a privilege on Windows, so there it is another kind."""
+  if sys.platform != "win32":
+    path.symlink_to(target)
+  elif target.is_dir():
+    import _winapi
+
+    _winapi.CreateJunction(str(target.resolve()), str(path))
+  else:
+    try:
+      path.hardlink_to(target.resolve())
+    except OSError:  # It is on another disk.
+      shutil.copyfile(target, path)
 
 
 @contextlib.contextmanager
@@ -101,7 +152,7 @@ def replacing(path: Path) -> Iterator[Path]:
   scratch = path.with_name(f".{os.getpid()}.{path.name}")
   try:
     yield scratch
-    scratch.replace(path)
+    rename(scratch, path)
   finally:
     scratch.unlink(missing_ok=True)
 
@@ -114,9 +165,23 @@ def writing(path: Path) -> Iterator[Path]:
       yield scratch
       filecmp.clear_cache()  # It goes by size and time, which two quick writes can share.
       if not (path.is_file() and os.access(path, os.R_OK) and filecmp.cmp(scratch, path, shallow=False)):
-        move_aside(path)
+        _make_way(path, scratch)
   except OSError as error:
     raise Failure(f"Cannot write {path}: {error.strerror}. Make room, or name another place.") from error
+
+
+def _make_way(path: Path, scratch: Path) -> None:
+  """On Windows a file that a player has open cannot be moved. The new one is then kept under another name."""
+  try:
+    move_aside(path)
+  except PermissionError as error:
+    rename(scratch, kept := _free_name(path, "new"))
+    raise Failure(f"Cannot replace {path}: {error.strerror}. The new file is {kept}. Close what has the old one open.") from error
+
+
+def _free_name(path: Path, label: str) -> Path:
+  names = (path.with_stem(f"{path.stem}.{label}-{number}") for number in itertools.count(1))
+  return next(name for name in names if not os.path.lexists(name) and not os.path.lexists(sidecar_path(name)))
 
 
 def sidecar_path(path: Path) -> Path:
@@ -133,40 +198,7 @@ def move_aside(path: Path) -> None:
   """Rename `song.flac` to the first free one of `song.old-1.flac`, `song.old-2.flac` and so on. Its sidecar goes with it."""
   if not (path.is_file() and path.stat().st_size):  # An empty file is what `mktemp` leaves for a program to fill.
     return
-  names = (path.with_stem(f"{path.stem}.old-{number}") for number in itertools.count(1))
-  aside = next(name for name in names if not os.path.lexists(name) and not os.path.lexists(sidecar_path(name)))
-  path.rename(aside)
+  rename(path, aside := _free_name(path, "old"))
   log.info("Moved the earlier %s to %s.", path, aside)
   if os.path.lexists(sidecar_path(path)):
-    sidecar_path(path).rename(sidecar_path(aside))
-
-
-@contextlib.contextmanager
-def jobs_folder() -> Iterator[Path]:
-  """A private folder for the server's uploads and results, which is removed however the process ends."""
-  _remove_abandoned()
-  with (
-    tempfile.TemporaryDirectory(prefix=JOBS_PREFIX, ignore_cleanup_errors=True) as name,
-    (unnamed := Path(name, f"new-{LOCK}")).open("w") as lock,
-    subprocess.Popen(
-      ["/bin/sh", "-c", REMOVE_AT_END, name],
-      stdin=subprocess.PIPE,
-      stdout=subprocess.DEVNULL,
-      stderr=subprocess.DEVNULL,
-      start_new_session=True,
-    ) as launcher,
-  ):
-    launcher.wait()
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    unnamed.rename(Path(name, LOCK))  # Only now, or a server that starts beside this one could find it unlocked.
-    yield Path(name)
-
-
-def _remove_abandoned() -> None:
-  """A power cut, or a kill of every process at once, leaves a folder whose lock nobody holds."""
-  for folder in Path(tempfile.gettempdir()).glob(f"{JOBS_PREFIX}*"):
-    with contextlib.suppress(OSError):
-      if folder.lstat().st_uid == os.getuid():
-        with (folder / LOCK).open("r+") as lock:
-          fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-          shutil.rmtree(folder)
+    rename(sidecar_path(path), sidecar_path(aside))

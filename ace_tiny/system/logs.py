@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from ace_tiny.errors import Wording, as_flag, log_message
+from ace_tiny.system.streams import set_up_console
 
 PACKAGES = ("ace_tiny", "composer", "evidence")
 PREFIX = "ace-tiny: "
@@ -22,6 +23,7 @@ class FlagFormatter(logging.Formatter):
 
 def log_to_stderr(prefix: str = PREFIX) -> None:
   """Show this project's messages from INFO up, and other libraries' from WARNING up."""
+  set_up_console()
   handler = logging.StreamHandler()
   handler.setFormatter(FlagFormatter(f"{prefix}%(message)s"))
   logging.basicConfig(handlers=[handler])

@@ -11,12 +11,19 @@ from typing import Any
 
 import psutil
 
+if sys.platform == "win32":
+  from ace_tiny.system import windows
+else:
+  import resource
+
 REPORTED_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16", "i8mm")
 
 
 @functools.cache
 def _processor() -> tuple[str, str]:
   """The processor's name, and all its feature flags."""
+  if sys.platform == "win32":
+    return windows.processor()
   if sys.platform == "darwin":
     return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip(), ""
   lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
@@ -34,6 +41,20 @@ def describe() -> dict[str, Any]:
     "memory_bytes": psutil.virtual_memory().total,
     "system": f"{platform.system()} {platform.machine()}",
   }
+
+
+def peak_host_bytes() -> int:
+  """The most memory that this process has had resident."""
+  if sys.platform == "win32":
+    return psutil.Process().memory_info().peak_wset
+  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def open_handles(process: psutil.Process) -> int:
+  """How many files and sockets a process has open. On Windows that includes its events and threads."""
+  if sys.platform == "win32":
+    return process.num_handles()
+  return process.num_fds()
 
 
 def processor_key() -> str:

@@ -4,7 +4,6 @@ The folder holds the run's record, log, checkpoints and previews. At the end it 
 """
 
 import contextlib
-import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from ace_tiny.checkpoint.safetensors_writer import new_folder
 from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.progress import Cancelled
-from ace_tiny.system.files import replacing
+from ace_tiny.system.files import replacing, sync_to_disk
 from ace_tiny.training.lora import Factors, Lora, write_floats
 
 FORMAT, VERSION = "ace-tiny training", 2  # Version 1 has no `mlp`.
@@ -204,7 +203,7 @@ class RunFolder:
     for name, data in {RECORD: msgspec.json.format(msgspec.json.encode(record)) + b"\n", LOG: log}.items():
       with replacing(self.path / name) as scratch:
         scratch.write_bytes(data)
-        _sync(scratch)
+        sync_to_disk(scratch)
     for place in (self.checkpoint(0), self.preview(0)):
       place.parent.mkdir(exist_ok=True)
 
@@ -220,18 +219,13 @@ class RunFolder:
       state.lora.write(scratch)
       write_floats(scratch / OPTIMIZER, moments, {"format": FORMAT, "version": str(VERSION)})
       for path in (self.path / LOG, *scratch.iterdir()):
-        _sync(path)
+        sync_to_disk(path)
       if temporary:
         (scratch / TEMPORARY).touch()
     for step in filter(self.is_temporary, self.checkpoints()[:-1]):
       shutil.rmtree(self.checkpoint(step), ignore_errors=True)
     for step in self.checkpoints()[:-RESUMABLE_CHECKPOINTS]:
       (self.checkpoint(step) / OPTIMIZER).unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-  with path.open("rb") as file:
-    os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -3,8 +3,6 @@
 Two processes append to the log, and either may be killed in mid-line. Retention replaces its start.
 """
 
-import contextlib
-import fcntl
 import functools
 import operator
 import os
@@ -18,6 +16,8 @@ import msgspec
 
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.files import read_at, rename
+from ace_tiny.system.locks import Lock
 from composer.events import Event, Spliced
 
 VERSION = 2  # which numbers its takes and segments, since the first may have been deleted
@@ -90,41 +90,37 @@ class Segment(Event, frozen=True, kw_only=True):
 
 def append(path: Path, event: Event) -> None:
   """Add an event to a log in one write, so that lines never interleave. A line that was cut off is ended first."""
-  with _appending(path) as file:
-    cut_off = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+  with Lock(path), path.open("a+b", buffering=0) as file:
+    cut_off = file.tell() and read_at(file.fileno(), 1, file.tell() - 1) != b"\n"
     line = (b"\n" if cut_off else b"") + msgspec.json.encode(event) + b"\n"
     if file.write(line) != len(line):
       raise OSError("a write fell short")
 
 
 def replace_start(path: Path, log: BinaryIO, start: Iterable[Event]) -> None:
-  """Put events in place of all that has been read from an open log. Whoever appends meanwhile waits only for the last lines."""
+  """Put events in place of all that has been read from an open log, and close it.
+
+  Whoever appends meanwhile waits only for the last lines.
+  """
   scratch = path.with_name(f".{LOG}")
+
+  def copy_rest() -> None:
+    with scratch.open("ab") as new:
+      shutil.copyfileobj(log, new)
+      new.flush()
+      os.fsync(new.fileno())
+
   try:
-    with scratch.open("wb") as new:
-      shutil.copymode(path, scratch)
-      new.write(msgspec.json.Encoder().encode_lines(start))
-      for lock in (fcntl.LOCK_UN, fcntl.LOCK_EX):
-        fcntl.flock(log, lock)
-        shutil.copyfileobj(log, new)
-        new.flush()
-        os.fsync(new.fileno())
-    scratch.replace(path)
+    scratch.write_bytes(b"")
+    shutil.copymode(path, scratch)
+    scratch.write_bytes(msgspec.json.Encoder().encode_lines(start))
+    copy_rest()
+    with Lock(path):
+      copy_rest()
+      log.close()  # Windows replaces no open file.
+      rename(scratch, path)
   finally:
-    fcntl.flock(log, fcntl.LOCK_UN)
     scratch.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _appending(path: Path) -> Iterator[BinaryIO]:
-  """The log, which `replace_start` cannot swap for another until it is closed."""
-  while True:
-    with path.open("a+b", buffering=0) as file:
-      fcntl.flock(file, fcntl.LOCK_EX)
-      if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-        file.seek(0, os.SEEK_END)
-        yield file
-        return
 
 
 def read(path: Path) -> Iterator[Event]:

@@ -3,8 +3,6 @@
 Encoding and disk writes run on a `WriterThread`, so that neither the audio thread nor the daemon waits for them.
 """
 
-import contextlib
-import fcntl
 import functools
 import hashlib
 import logging
@@ -12,7 +10,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -22,7 +20,8 @@ import safetensors.numpy
 from ace_tiny.audio.files import AudioWriter
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.errors import BadInput, Failure
-from ace_tiny.system.files import replacing
+from ace_tiny.system.files import replacing, sync_to_disk
+from ace_tiny.system.locks import Lock
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer import events
 from composer.archive import schema
@@ -100,14 +99,13 @@ class _TakeWriter(WriterThread):
 
   def __init__(self, paths: schema.TakePaths, contents: str, *, max_jobs: int, paced: bool):
     self.paths = paths
-    self._lock = os.open(paths.folder, os.O_RDONLY)
-    fcntl.flock(self._lock, fcntl.LOCK_SH)
+    self._lock = Lock(Path(paths.folder), shared=True)
     warn = functools.partial(log.warning, "The archive %s stores no more %s, and the music goes on. %s", paths.folder, contents)
     super().__init__(max_jobs=max_jobs, paced=paced, on_stop=warn)
 
   def close(self) -> None:
     super().close()
-    os.close(self._lock)
+    self._lock.close()
 
 
 class AudioRecorder(_TakeWriter):
@@ -235,7 +233,7 @@ class ArchiveWriter(EventWriter):
           (folder / name).mkdir(exist_ok=True)
         self._pruner = retention and Pruner(paths, retention, wall_clock, paced=paced)
         schema.append(paths.log, schema.Opened(version=schema.VERSION, take=paths.take, composer=composer, music=music, **model))
-        fcntl.flock(lock, fcntl.LOCK_SH)  # so that the writer's own lock takes over with no gap
+        lock.share()  # so that the writer's own lock takes over with no gap
         super().__init__(paths, paced=paced)
     except OSError as error:
       cause = error.strerror or error
@@ -268,16 +266,6 @@ def require_available(folder: Path | None, *, resumed: bool = False) -> None:
       _earlier_takes(folder, resumed)
 
 
-def sync_to_disk(path: Path) -> None:
-  """Flush a file and its folder entry to the disk, before the log refers to them."""
-  for part in (path, path.parent):
-    descriptor = os.open(part, os.O_RDONLY)
-    try:
-      os.fsync(descriptor)
-    finally:
-      os.close(descriptor)
-
-
 def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
   takes = read_takes(folder) if (folder / schema.LOG).exists() else []
   if not resumed and any(take.samples for take in takes):
@@ -285,16 +273,11 @@ def _earlier_takes(folder: Path, resumed: bool) -> list[Take]:
   return takes
 
 
-@contextlib.contextmanager
-def _exclusive_lock(folder: Path) -> Iterator[int]:
-  descriptor = os.open(folder, os.O_RDONLY)
+def _exclusive_lock(folder: Path) -> Lock:
   try:
-    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    yield descriptor
+    return Lock(folder, wait=False)
   except BlockingIOError as error:
     raise BadInput(f"Another `play` is still writing to {folder}. Let it end, or name another folder.") from error
-  finally:
-    os.close(descriptor)
 
 
 def _store_latents(path: Path, rows: Floats) -> None:

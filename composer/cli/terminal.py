@@ -2,12 +2,12 @@
 
 import logging
 import os
-import signal
 import sys
 import time
 from dataclasses import dataclass, field
 from typing import Self
 
+from ace_tiny.system.signals import on_stop
 from composer import events
 from composer.daemon.session import Session
 from composer.protocol.control import Status
@@ -22,9 +22,7 @@ log = logging.getLogger(__name__)
 
 def run_session(session: Session) -> Status:
   """Run to the end under a status line. A signal ends the music with a fade."""
-  for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-    if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-      signal.signal(number, lambda *_: session.interrupt())
+  on_stop(session.interrupt)
   with StatusLine() as line:
     return session.run(line.show)
 

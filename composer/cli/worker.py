@@ -1,7 +1,6 @@
 """`worker`: runs a worker that outlives any one `play`, on this machine or another."""
 
 import contextlib
-import signal
 from pathlib import Path
 
 import click
@@ -9,6 +8,7 @@ import click
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.signals import interrupt_on_stop
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.cli.options import adapters_option, composer_option, curve_key_option, yield_to_option
 from composer.protocol.sockets import Server, parse_address, read_key
@@ -31,7 +31,7 @@ def worker(
   """Keep the model warm, for `play --worker ADDR`."""
   address = parse_address(bind, encrypted=curve_key is not None)
   backend = BackendSpec(BACKENDS[composer], choice, adapters=adapters)
-  signal.signal(signal.SIGTERM, signal.default_int_handler)
+  interrupt_on_stop()
   with Server(address, ToWorker, read_key(curve_key, make=True) if curve_key else None) as server:
     backend.fetch()
     with contextlib.suppress(KeyboardInterrupt):

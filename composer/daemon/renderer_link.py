@@ -41,10 +41,10 @@ class RendererLink:
       total_samples=total_samples,
       warm_up=self._as_file(warm_up) if warm_up and destination.paced else None,
     )
-    self._process = ChildProcess("composer.renderer", spec, keeps_stdout=True)
-    stack.callback(self._process.end, grace_s=5.0)
-    self.peer = Peer(spec.address, FromRenderer)
+    self.peer = Peer(spec.address, FromRenderer)  # first, so that the child finds any port file that this writes
     stack.callback(self.peer.close, 0)
+    self._process = ChildProcess("composer.renderer", spec, keeps_stdout=True, outlives_parent=True)
+    stack.callback(self._process.end, grace_s=5.0)
     self._heard_s = awake_s()
     self.send(Controls())  # It answers whoever spoke last.
 

@@ -120,8 +120,13 @@ class WorkerSupervisor:
       if self._hangs >= MAX_HANGS_WITH_GRAPHS:
         backend = msgspec.structs.replace(backend, choice=msgspec.structs.replace(backend.choice, graphs=False))
       env = {"DEV": self._card} if self._card else {}
+      self._connect()  # first, so that the child finds any port file that this writes
       child = self._process.start(WorkerSpec(self._endpoint.address, backend, self._deadlines), env)
       self._log.add(events.WorkerStarted(child.pid, backend.choice.graphs))
+    else:
+      self._connect()
+
+  def _connect(self) -> None:
     self.link = Peer(self._endpoint.address, FromWorker, self._endpoint.key, self._identity)
     self.link.send(self._hello)
 

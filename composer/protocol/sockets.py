@@ -1,7 +1,7 @@
 """ZeroMQ sockets that send and receive messages, with their addresses and CURVE keys.
 
 A socket may be in a folder that only the user can open, on loopback, or anywhere behind a CURVE key. Every wait has a deadline,
-and every queue a bound.
+and every queue a bound. Where ZeroMQ has no ipc://, a port file stands in for the socket file.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import errno
 import logging
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,8 +20,9 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from ace_tiny.errors import BadInput
-from ace_tiny.system.files import private_folder
+from ace_tiny.system.private_files import create_private, private_folder
 from ace_tiny.web.address import is_loopback
+from composer.protocol import port_files
 from composer.protocol.wire import Malformed, Message, Refused, decode, encode
 
 MAX_FRAME_BYTES = 128 << 20  # ZeroMQ drops a peer that sends more, before reading it.
@@ -31,6 +33,7 @@ LINGER_MS = 500
 log = logging.getLogger(__name__)
 
 IPC, TCP = "ipc://", "tcp://"
+HAS_SOCKET_FILES = sys.platform != "win32"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class CurveKey:
 
   public: bytes
   secret: bytes = field(repr=False)
+
+  @classmethod
+  def of(cls, secret: bytes) -> Self:
+    return cls(zmq.curve_public(secret), secret)
 
   def callback(self, domain: str, key: bytes) -> bool:
     """Whether to admit a client. pyzmq's authenticator calls it by this name."""
@@ -49,11 +56,11 @@ def read_key(path: Path, *, make: bool = False) -> CurveKey:
   """Reads a key file. With `make`, it first creates one that is missing."""
   try:
     if make and not path.exists():
-      with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+      with create_private(path) as file:
         file.write(zmq.curve_keypair()[1] + b"\n")
     with path.open("rb") as file:
       secret = file.read(64).strip()
-    return CurveKey(zmq.curve_public(secret), secret)
+    return CurveKey.of(secret)
   except OSError as error:
     raise BadInput(f"Cannot use the key {path}: {error.strerror}. Copy the file that `worker --curve-key` made.") from error
   except (ValueError, zmq.ZMQError) as error:
@@ -82,10 +89,10 @@ def parse_address(address: str, *, encrypted: bool = False) -> str:
     return f"{TCP}{host}:{int(port)}"
 
   name = address.removeprefix(IPC)
-  if not name or (name == address and ":" in name):
+  if not name or (name == address and ":" in name.removeprefix(Path(name).drive)):
     raise BadInput(f"{address!r} is not an address. Write a path, ipc://PATH or tcp://127.0.0.1:PORT.")
   path = Path(name).absolute()
-  if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
+  if HAS_SOCKET_FILES and len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
     raise BadInput(f"The socket path {path} is longer than {zmq.IPC_PATH_MAX_LEN} bytes. Name a shorter one.")
   return f"{IPC}{path}"
 
@@ -94,11 +101,18 @@ def socket_file(address: str) -> Path | None:
   return Path(address.removeprefix(IPC)) if address.startswith(IPC) else None
 
 
+def is_socket(path: Path) -> bool:
+  return path.is_socket() if HAS_SOCKET_FILES else port_files.read(path) is not None
+
+
 def is_served(address: str) -> bool:
   """Whether a server listens there. ZeroMQ cannot tell: it waits for an absent one, and takes over a present one's file."""
-  host, _, port = address.removeprefix(TCP).rpartition(":")
   path = socket_file(address)
-  with socket.socket(socket.AF_UNIX if path else socket.AF_INET6 if "[" in host else socket.AF_INET) as probe:
+  if path and not HAS_SOCKET_FILES:
+    entry = port_files.read(path)
+    return entry is not None and entry.has_server and is_served(entry.address)
+  host, _, port = address.removeprefix(TCP).rpartition(":")
+  with socket.socket(socket.AddressFamily["AF_UNIX" if path else "AF_INET6" if "[" in host else "AF_INET"]) as probe:
     probe.settimeout(1)
     # A server that is suspended accepts nobody, so in the end its backlog is full.
     return probe.connect_ex(str(path) if path else (host.strip("[]"), int(port))) in (0, errno.EAGAIN)
@@ -142,11 +156,13 @@ class Server(_Endpoint):
 
   def __init__(self, address: str, expected: Any, key: CurveKey | None = None, max_bytes: int = MAX_FRAME_BYTES):
     self._file, self._authenticator = socket_file(address), None
-    if self._file and self._file.exists() and not self._file.is_socket():
+    if self._file and self._file.exists() and not is_socket(self._file):
       raise BadInput(f"{self._file} exists and is not a socket. Name another address.")
     if self._file and is_served(address):
       raise AddressInUse(f"Another process is listening at {address}. Stop it, or name another address.")
 
+    entry = port_files.for_server(self._file) if self._file and not HAS_SOCKET_FILES else None
+    key = CurveKey.of(entry.secret.encode()) if entry else key
     super().__init__(zmq.ROUTER, address, expected, key, max_bytes)
     self.socket.router_handover = True
     if key:
@@ -155,12 +171,14 @@ class Server(_Endpoint):
       self._authenticator.configure_curve_callback(credentials_provider=key)
       self.socket.curve_server = True
     try:
-      self.socket.bind(address)
-    except zmq.ZMQError as error:
+      self.socket.bind(entry.address if entry else address)
+      if self._file and entry:
+        port_files.claim(self._file, entry)
+      elif self._file:
+        self._file.chmod(0o600)
+    except (zmq.ZMQError, OSError) as error:
       self.close()
-      raise BadInput(f"Cannot listen at {address}: {zmq.strerror(error.errno or 0)}. Name another address.") from error
-    if self._file:
-      self._file.chmod(0o600)
+      raise BadInput(f"Cannot listen at {address}: {_cause(error)}. Name another address.") from error
 
   def receive(self) -> Iterator[tuple[bytes, Any]]:
     """Yields the messages that have arrived, each with its sender, without waiting."""
@@ -178,24 +196,31 @@ class Server(_Endpoint):
     if self._authenticator:
       self._authenticator.stop()
     super().close(linger_ms)
-    if self._file and self._file.is_socket():
-      self._file.unlink(missing_ok=True)
+    if self._file and is_socket(self._file):
+      with contextlib.suppress(FileNotFoundError, PermissionError):  # On Windows a peer may be reading it.
+        self._file.unlink()
 
 
 class Peer(_Endpoint):
   """The connecting end of a link, a DEALER socket. `name` makes it the same peer to the server after it reconnects."""
 
   def __init__(self, address: str, expected: Any, key: CurveKey | None = None, name: bytes | None = None):
+    self._port_file = None if HAS_SOCKET_FILES else socket_file(address)
+    try:
+      entry = port_files.for_peer(self._port_file) if self._port_file else None
+    except OSError as error:
+      raise BadInput(f"Cannot connect to {address}: {_cause(error)}. Check the address.") from error
+    key = CurveKey.of(entry.secret.encode()) if entry else key
     super().__init__(zmq.DEALER, address, expected, key, MAX_FRAME_BYTES)
     if key:
       self.socket.curve_serverkey = key.public
     if name:
       self.socket.routing_id = name
     try:
-      self.socket.connect(address)
+      self.socket.connect(entry.address if entry else address)
     except zmq.ZMQError as error:
       self.close()
-      raise BadInput(f"Cannot connect to {address}: {zmq.strerror(error.errno or 0)}. Check the address.") from error
+      raise BadInput(f"Cannot connect to {address}: {_cause(error)}. Check the address.") from error
 
   def receive(self) -> Iterator[Any]:
     """Yields the messages that have arrived, without waiting."""
@@ -214,33 +239,44 @@ class Peer(_Endpoint):
       return False
     return True
 
+  def close(self, linger_ms: int = LINGER_MS) -> None:
+    super().close(linger_ms)
+    if self._port_file:
+      port_files.remove_unclaimed(self._port_file)
+
+
+def _cause(error: zmq.ZMQError | OSError) -> str:
+  return str(error.strerror) if isinstance(error, OSError) else zmq.strerror(error.errno or 0)
+
 
 class Wakeup:
-  """A pipe with which one thread wakes another that waits on sockets."""
+  """A pair of sockets with which one thread wakes another that waits on sockets. Windows could not wait on a pipe."""
 
   def __init__(self) -> None:
-    self._read_descriptor, self._write_descriptor = os.pipe()
-    os.set_blocking(self._write_descriptor, False)
+    self._reader, self._writer = socket.socketpair()
+    self._writer.setblocking(False)
+    if self._writer.family == socket.AF_INET:
+      self._writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
   def set(self) -> None:
     """Ends the current `wait`, or else the next one."""
     with contextlib.suppress(BlockingIOError):
-      os.write(self._write_descriptor, b".")
+      self._writer.send(b".")
 
   def wait(self, sources: list[Any], timeout_s: float) -> list[Any]:
     """Waits as the function `wait` does, but ends early once it is `set`."""
-    readable = wait([*sources, self._read_descriptor], timeout_s)
-    if self._read_descriptor in readable:
-      os.read(self._read_descriptor, 4096)
+    readable = wait([*sources, self._reader.fileno()], timeout_s)
+    if self._reader.fileno() in readable:
+      self._reader.recv(4096)
     return readable
 
   def close(self) -> None:
-    os.close(self._read_descriptor)
-    os.close(self._write_descriptor)
+    self._reader.close()
+    self._writer.close()
 
 
 def wait(sources: list[Any], timeout_s: float) -> list[Any]:
-  """Waits for any of these sockets and file descriptors to be readable or closed, and returns those that are."""
+  """Waits for any of these ZeroMQ sockets and socket descriptors to be readable or closed, and returns those that are."""
   poller = zmq.Poller()
   for source in sources:
     poller.register(source, zmq.POLLIN)

@@ -13,6 +13,7 @@ import numpy as np
 from ace_tiny.audio.files import AudioWriter, RecordingWriter, round_to_24_bits
 from ace_tiny.audio.levels import Limiter
 from ace_tiny.errors import Failure
+from ace_tiny.system.streams import STDOUT, write_to_pipe
 from ace_tiny.units import CHANNELS, Floats
 from composer.archive.writer import AudioRecorder, WriterThread
 from composer.protocol.renderer import Position
@@ -20,7 +21,6 @@ from composer.renderer.speaker import Pacer, Speaker
 from composer.renderer.spec import PIPE, Destination
 
 STEMS = ("music.flac", "gestures.flac")  # aligned with the mix. They add up to it wherever no limiter acts.
-STDOUT = 1
 MAX_PACED_WRITES = 6000  # of 20 ms each: two minutes or 46 MB, as for the archive
 MAX_UNPACED_WRITES = 2  # of a second or more each, which is enough to keep the encoder busy
 
@@ -86,8 +86,7 @@ class Outputs:
       self._sinks.append(stack.enter_context(contextlib.closing(self._archive)).write)
 
     if destination.out == PIPE:
-      pipe = stack.enter_context(open(STDOUT, "wb", closefd=False))  # noqa: SIM115
-      self._sinks += [lambda pcm: pipe.write(pcm.data), lambda _: pipe.flush()]
+      self._sinks.append(lambda pcm: write_to_pipe(STDOUT, pcm.data))
     elif destination.out:
       self._sinks.append(open_encoder(Path(destination.out)).write)
 

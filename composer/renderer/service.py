@@ -11,10 +11,10 @@ import numpy as np
 from ace_tiny.audio.files import read_blocks
 from ace_tiny.audio.levels import Limiter
 from ace_tiny.errors import BadInput, Failure
-from ace_tiny.system.child_process import STDIN
+from ace_tiny.system.child_process import watch_parent
 from ace_tiny.units import SAMPLE_RATE, Floats
 from composer.protocol.renderer import Position, Release, Sound, ToRenderer
-from composer.protocol.sockets import Peer, Server, Wakeup, socket_file
+from composer.protocol.sockets import Peer, Server, Wakeup, is_socket, socket_file
 from composer.protocol.wire import Refused
 from composer.renderer.mixer import Mixer, mixdown
 from composer.renderer.outputs import Outputs
@@ -49,12 +49,13 @@ class RendererService:
     self._mixer = Mixer(spec.total_samples, warm_up, paced=spec.destination.paced)
     self._outputs: Outputs | None = None
     self._wakeup = Wakeup()
-    self._ended = self._terminated = False
+    self._ended = self._terminated = self._orphaned = False
     self._error: str | None = None
 
   def run(self) -> None:
     """Serve the daemon until the audio has ended."""
     signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+    watch_parent(on_gone=lambda: setattr(self, "_orphaned", True))
     with Server(self._spec.address, ToRenderer) as server:
       threading.Thread(target=self._audio_thread, daemon=True).start()
       self._serve(server)
@@ -64,7 +65,7 @@ class RendererService:
     orphaned = ended = False
     while not (ended and (daemon or orphaned)):
       ended = self._ended  # read first, so that the last position is complete
-      ready = self._wakeup.wait([server.socket] if orphaned else [server.socket, STDIN], REPORT_EVERY_S)
+      self._wakeup.wait([server.socket], REPORT_EVERY_S)
 
       with self._changed:
         for daemon, message in server.receive():  # noqa: B007 (it answers whoever spoke last)
@@ -72,7 +73,7 @@ class RendererService:
         if self._terminated:
           self._terminated = False
           self._mixer.take(Release(0.5))
-        if STDIN in ready:
+        if self._orphaned and not orphaned:
           orphaned = True
           self._mixer.play_out()
         position = self._position(ended)
@@ -131,6 +132,6 @@ class RendererService:
 def _remove_run_folder(folder: Path) -> None:
   """Clear away the run's sockets, as the daemon would have done."""
   with contextlib.suppress(OSError):
-    for path in filter(Path.is_socket, folder.iterdir()):
+    for path in filter(is_socket, folder.iterdir()):
       path.unlink(missing_ok=True)
     folder.rmdir()

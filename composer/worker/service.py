@@ -7,8 +7,6 @@ import logging
 import math
 import os
 import queue
-import resource
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -22,6 +20,7 @@ from ace_tiny.checkpoint import tokenizer
 from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.logs import WarningCollector, collect_warnings
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 from ace_tiny.units import CHANNELS, Floats
 from composer.backends.base import Backend, BackendSpec, Stage, prepare_backend
@@ -167,7 +166,8 @@ class WorkerService:
           self._compute(WorkerJob(None, warm_up))
           log.info("The worker is ready at %s.", self._server.address)
         answered = None
-        while self._arrival.wait():
+        while True:
+          self._arrival.wait(0.25)  # On Windows a signal does not end a wait.
           self._arrival.clear()
           if (job := self._current) and job is not answered:
             self._answer(job)
@@ -216,7 +216,7 @@ class WorkerService:
       self._reply(job, Preview(serial=job.serial, pcm=pcm, timing=self._timer.so_far()))
     state, pcm = backend.compose(job.request, progress)
     timing = self._timer.stop(whole=True)
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak_bytes = peak_host_bytes()
     return Section(
       serial=job.serial, state=state, pcm=pcm, timing=timing, peak_host_bytes=peak_bytes, device_bytes=backend.device_bytes()
     )

@@ -3,24 +3,17 @@
 The worker only looks at the lock and never keeps it, so the other process does not wait for the music.
 """
 
-import fcntl
-import os
+from pathlib import Path
 
 from ace_tiny.errors import BadInput
+from ace_tiny.system import locks
 
 
 def is_locked(path: str) -> bool:
-  """Whether another process holds an exclusive `flock` on the file, which need not exist yet."""
+  """Whether another process holds an exclusive lock on the file, which need not exist yet."""
   try:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-      fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    finally:
-      os.close(descriptor)
-  except BlockingIOError:
-    return True
+    return locks.is_locked(Path(path))
   except FileNotFoundError:
-    pass
+    return False
   except OSError as error:
     raise BadInput(f"Cannot look at the lock on {path}: {error.strerror}. Give --yield-to a file that you can read.") from error
-  return False

@@ -48,7 +48,7 @@ class JobTimer(ContinuationRunner):
 
   def _launch(self, address: int, arguments: Sequence[int], job_slot: int, jobs: int) -> None:
     entered = time.perf_counter()
-    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_long] * len(arguments))(address)
+    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(address)
     self._kernels.append([])
     for job in range(jobs):
       start = time.perf_counter()

@@ -20,6 +20,7 @@ from ace_tiny.audio.files import audio_bytes
 from ace_tiny.audio.formats import AudioFormat
 from ace_tiny.errors import Failure
 from ace_tiny.sampling.sampler import MAX_STEPS
+from ace_tiny.system.machine import open_handles
 from ace_tiny.units import CHANNELS, SAMPLE_RATE
 from ace_tiny.web.address import TOKEN_VARIABLE
 
@@ -101,7 +102,7 @@ async def _waves(url: str, server: psutil.Process, folder: Path, count: int) -> 
       await ask("GET", "health")
       [model] = server.children()
       disk_bytes = sum(path.stat().st_size for path in folder.rglob("*"))
-      handles = server.num_fds() + model.num_fds()
+      handles = open_handles(server) + open_handles(model)
       sample = ServerSample(server.memory_info().rss, model.memory_info().rss, handles, disk_bytes, model.pid)
       answers = [await ask("POST", f"job?id={id}&cancel=1") for id in reversed(ids)]
       waves.append((sample, answers.count({"status": "cancelled"})))

@@ -1,7 +1,6 @@
 """Runs the daemon under test in a process of its own, so that its memory can be measured. Its audio goes to stdout."""
 
 import contextlib
-import signal
 from pathlib import Path
 
 import msgspec
@@ -10,6 +9,7 @@ from ace_tiny.errors import Failure
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.child_process import read_spec
 from ace_tiny.system.clock import awake_s
+from ace_tiny.system.signals import on_stop
 from ace_tiny.units import SAMPLE_RATE
 from composer.archive import schema
 from composer.archive.writer import EventWriter
@@ -61,7 +61,7 @@ def main() -> None:
     elif awake_s() - moved_s > plan.patience_s:
       session.interrupt()
 
-  signal.signal(signal.SIGTERM, lambda *_: session.interrupt())
+  on_stop(session.interrupt)
   with contextlib.closing(writer) if writer else contextlib.nullcontext(), contextlib.suppress(Failure):  # The log has it.
     session.run(end_if_stalled)
 

@@ -2,12 +2,14 @@
 
 import ctypes
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 import numpy as np
+import psutil
 
 from ace_tiny.errors import Failure
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
@@ -90,11 +92,14 @@ class FaultyBackend:
     if fault == "unplug" or fault == "absent":
       raise DeviceLost("The link to the card dropped.")
     if fault == "crash":
-      signal.raise_signal(signal.SIGKILL)
+      psutil.Process().kill()
     while fault in ("hang", "freeze"):
       signal.signal(signal.SIGTERM, signal.SIG_IGN)
       library = ctypes.PyDLL if fault == "freeze" else ctypes.CDLL  # PyDLL keeps the GIL, as a stuck driver may.
-      library(None).pause()
+      if sys.platform == "win32":
+        library("kernel32").Sleep(-1)
+      else:
+        library(None).pause()
     return fault
 
 

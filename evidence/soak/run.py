@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 import logging
 import subprocess
-import sys
 import tempfile
 import time
 from array import array
@@ -20,6 +20,8 @@ import psutil
 import soxr
 
 from ace_tiny.errors import BadInput, Failure
+from ace_tiny.system.child_process import ProcessGroup
+from ace_tiny.system.machine import open_handles
 from ace_tiny.units import CHANNELS, SAMPLE_RATE, Floats
 from composer import Client
 from composer.archive import schema
@@ -109,7 +111,7 @@ class ProcessMonitor:
       for process in (self._daemon, *descendants):
         role = "daemon" if process is self._daemon else next((ROLES[arg] for arg in process.cmdline() if arg in ROLES), None)
         if role and (memory := process.memory_info().rss):
-          self._lives[role, process].append(ProcessSample(played_s, memory, process.num_fds(), process.num_threads()))
+          self._lives[role, process].append(ProcessSample(played_s, memory, open_handles(process), process.num_threads()))
 
   def longest_lives(self) -> dict[str, list[ProcessSample]]:
     """The samples of the longest-lived process in each role. A trend means something only within one process."""
@@ -180,8 +182,8 @@ def run(plan: SoakPlan, archive: schema.TakePaths | None = None, damage: Damage 
     spec = DaemonSpec(msgspec.json.encode(plan), f"{folder}/log", fired, f"{IPC}{folder}/control", archive)
     Path(spec.log).touch()
     steering = ScriptedSteering(spec.control, plan.seconds) if plan.steer else None
-    command = [sys.executable, "-P", "-m", "evidence.soak.daemon", msgspec.json.encode(spec).decode()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, pipesize=PIPE_BYTES, start_new_session=True) as daemon:
+    arguments = ["-m", "evidence.soak.daemon", json.dumps(msgspec.to_builtins(spec))]
+    with ProcessGroup(arguments, stdout=subprocess.PIPE, pipesize=PIPE_BYTES) as daemon:
       try:
         processes = ProcessMonitor(daemon.pid)
         for second, played in enumerate(_seconds(daemon, processes, plan.seconds)):
@@ -191,7 +193,7 @@ def run(plan: SoakPlan, archive: schema.TakePaths | None = None, damage: Damage 
           audio.add(pcm)
           extractor.add(pcm)
       finally:
-        daemon.terminate()
+        daemon.interrupt()
     history = RunHistory(events=list(schema.read(Path(spec.log))))
     fired_faults = Counter(mark.suffix[1:] for mark in Path(fired).iterdir())
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import threading
 import time
 import zlib
@@ -78,7 +79,8 @@ def _leak(*, process: bool) -> None:
   os.open(os.devnull, os.O_RDONLY)
   threading.Thread(target=lambda held: threading.Event().wait(), args=[b"x" * LEAKED_BYTES], daemon=True).start()
   if process:
-    subprocess.Popen(["sleep", "3600"], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
+    sleeper = [sys.executable, "-c", "import time; time.sleep(3600)"]
+    subprocess.Popen(sleeper, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def fetch(spec: BackendSpec) -> str:

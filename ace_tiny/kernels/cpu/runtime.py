@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import hashlib
 import os
-import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -16,9 +14,13 @@ from typing import Literal
 import ziglang
 
 from ace_tiny.kernels import internals
-from ace_tiny.system.files import cache_folder, replacing
+
+if sys.platform == "win32":
+  from ace_tiny.system import windows
 
 STACK_BYTES = 16 << 20  # The kernels stage their rows on the stack.
+# Windows grows a stack one guard page at a time, so a large frame must touch each page. It also has no red zone.
+WINDOWS_FLAGS = ("-DWINDOWS_ABI", "-mno-red-zone", "-Xclang", "-fstack-clash-protection")
 MACROS = (
   *("__AVX512BW__", "__AVX512BF16__", "__AVX512VNNI__", "__AMX_BF16__", "__AMX_INT8__", "__AVX2__", "__AVXVNNI__"),
   *("__aarch64__", "__ARM_FEATURE_BF16", "__ARM_FEATURE_DOTPROD", "__ARM_FEATURE_MATMUL_INT8"),
@@ -27,20 +29,14 @@ SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18  # Lin
 C_TYPES = {"w": "void", "cache": "void", "length": "int", "spans": "int", "shape": "int"}  # Other buffers hold floats.
 
 
-def clang() -> str:
-  """The path of the C compiler: the clang inside the ziglang wheel, so that `pip install` is enough.
+def clang() -> list[str]:
+  """The command of the C compiler: the clang inside the ziglang wheel, so that `pip install` is enough.
 
-  tinygrad wants one path, hence the script. The user's CC is not used: it is often gcc, or a clang too old for these kernels.
+  The user's CC is not used: it is often gcc, or a clang too old for these kernels.
   """
-  if chosen := os.environ.get("ACE_TINY_CC"):
-    return chosen
-  script = f'#!/bin/sh\nexec {shlex.quote(str(Path(ziglang.__file__).with_name("zig")))} clang "$@"\n'
-  path = cache_folder("compiler") / f"clang-{hashlib.sha256(os.fsencode(script)).hexdigest()[:12]}"
-  if not (os.access(path, os.X_OK) and path.read_bytes() == os.fsencode(script)):
-    with replacing(path) as scratch:
-      scratch.write_bytes(os.fsencode(script))
-      scratch.chmod(0o755)
-  return str(path)
+  chosen = os.environ.get("ACE_TINY_CC")
+  command = [chosen] if chosen else [str(Path(ziglang.__file__).with_name("zig")), "clang"]
+  return [*command, *(WINDOWS_FLAGS if sys.platform == "win32" else ())]
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,9 @@ def native_isa() -> Isa:
 
 def _request_amx() -> bool:
   """Linux kills a process that uses AMX's registers without asking. An old kernel or a sandbox may refuse."""
-  return sys.platform == "linux" and not ctypes.CDLL(None).syscall(SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+  if sys.platform == "linux":
+    return not ctypes.CDLL(None).syscall(SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+  return False
 
 
 @functools.cache
@@ -114,11 +112,33 @@ class _PoolState(ctypes.Structure):
   """The structure that pool.c declares."""
 
   _fields_ = (
-    *((name, ctypes.c_long) for name in ("next", "done", "end", "first", "job_slot")),
-    ("arguments", ctypes.c_long * internals.MAX_ARGUMENTS),
+    *((name, ctypes.c_int64) for name in ("next", "done", "end", "first", "job_slot")),
+    ("arguments", ctypes.c_int64 * internals.MAX_ARGUMENTS),
     ("kernel", ctypes.c_void_p),
     ("yield_", ctypes.c_void_p),
   )
+
+
+class _FiberState(ctypes.Structure):
+  """The structure that fiber.c declares."""
+
+  _fields_ = (*((name, ctypes.c_void_p) for name in ("work", "pool", "switch_to", "caller")), ("jobs", ctypes.c_int64))
+
+
+if sys.platform == "win32":
+
+  class _OnLargeStack:
+    """Runs the calling thread's share of the jobs on a fiber. A thread's own stack is 2 MB on Windows, and kernels need more."""
+
+    def __init__(self, work: int, pool: _PoolState):
+      self._program = internals.load_c(source("fiber.c", NAME="fiber"))
+      self._state = _FiberState(work, ctypes.addressof(pool), ctypes.cast(windows.kernel32.SwitchToFiber, ctypes.c_void_p))
+      caller = ctypes.c_void_p.from_buffer(self._state, _FiberState.caller.offset)
+      self._fiber = windows.Fiber(self._program.addr, ctypes.addressof(self._state), caller, STACK_BYTES)
+
+    def __call__(self, jobs: int) -> None:
+      self._state.jobs = jobs
+      self._fiber.run()
 
 
 class ThreadPool:
@@ -126,8 +146,14 @@ class ThreadPool:
 
   def __init__(self, threads: int):
     self._program = internals.load_c(source("pool.c", NAME="work"))
-    self._work = ctypes.CFUNCTYPE(None, ctypes.POINTER(_PoolState), ctypes.c_long)(self._program.addr)
-    self._state = _PoolState(yield_=ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p))
+    self._work = ctypes.CFUNCTYPE(None, ctypes.POINTER(_PoolState), ctypes.c_int64)(self._program.addr)
+    self._state = _PoolState()
+    if sys.platform == "win32":
+      self._state.yield_ = ctypes.cast(windows.kernel32.SwitchToThread, ctypes.c_void_p)
+      self._take_part = _OnLargeStack(self._program.addr, self._state)
+    else:
+      self._state.yield_ = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p)
+      self._take_part = functools.partial(self._work, self._state)
     self._wakeup = threading.Condition()
     default_stack_bytes = threading.stack_size(STACK_BYTES)
     for _ in range(threads - 1):
@@ -146,4 +172,4 @@ class ThreadPool:
     self._state.arguments[: len(arguments)] = arguments
     with self._wakeup:
       self._wakeup.notify(jobs - 1)
-    self._work(self._state, jobs)
+    self._take_part(jobs)

@@ -17,6 +17,8 @@ _allocate_shared = CPUAllocator._alloc
 
 
 def _private_pages(size: int) -> mmap.mmap:
+  if sys.platform == "win32":
+    return mmap.mmap(-1, size)
   pages = mmap.mmap(-1, size, mmap.MAP_ANON | mmap.MAP_PRIVATE)
   if sys.platform == "linux":
     with contextlib.suppress(OSError):  # Not every kernel is built with them.

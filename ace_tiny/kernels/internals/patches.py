@@ -2,8 +2,9 @@
 
 import hashlib
 import inspect
-import os
 import pickle
+import subprocess
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,6 +14,7 @@ from tinygrad.engine import jit, realize
 from tinygrad.engine.jit import graph_class
 from tinygrad.renderer import Renderer
 from tinygrad.runtime.ops_cpu import CPUAllocator
+from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.runtime.support.compiler_cuda import PTXCompiler
 from tinygrad.runtime.support.memory import TLSFAllocator
 from tinygrad.uop.ops import Ops
@@ -25,9 +27,9 @@ Value = TypeVar("Value")
 _stamped_ptx = PTXCompiler.compile
 
 
-def configure(compiler: str, kernel_cache: Path) -> None:
+def configure(compiler: Sequence[str], kernel_cache: Path) -> None:
   """Apply the patches. Call it before any device is opened."""
-  os.environ["CC"] = compiler
+  _compile_c_with(compiler)
   helpers.getenv.cache_clear()  # type: ignore[attr-defined]
   _cache_kernels_in(kernel_cache)
   helpers.PARALLEL.value = 0  # Compile workers would outlive a killed worker, and each holds 90 MB.
@@ -38,6 +40,17 @@ def configure(compiler: str, kernel_cache: Path) -> None:
   jit.graph_class = _Batching
   for name in ("lv1", "lv2"):  # Their caches would keep the memory planner of every captured graph for ever.
     setattr(TLSFAllocator, name, inspect.unwrap(getattr(TLSFAllocator, name)))
+
+
+def _compile_c_with(compiler: Sequence[str]) -> None:
+  """tinygrad takes only the path of a program, and ours is a command. The flags are tinygrad's own."""
+
+  def compile_c(self: ClangCompiler, src: str) -> bytes:
+    flags = "-c", "-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident"
+    command = [*compiler, *flags, f"--target={self.arch}-none-unknown-elf", *self.args, "-", "-o", "-"]
+    return subprocess.check_output(command, input=src.encode())
+
+  ClangCompiler.compile = compile_c  # type: ignore[method-assign]
 
 
 def _cache_kernels_in(folder: Path) -> None:

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from ace_tiny.errors import BadInput
+from ace_tiny.system.streams import stdin_descriptor
 from composer.drive.schema import Reading
 from composer.drive.sources.jsonl import JsonlDecoder
 from composer.drive.sources.text import lines_of
 
-STDIN = 0
 GPSD_HOST, GPSD_PORT = "127.0.0.1", 2947
 WATCH = b'?WATCH={"enable":true,"json":true};\n'
 GPSD_SILENCE_S, RETRY_S = 30.0, 2.0
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def open_live(source: str) -> Iterator[Reading]:
   """Opens the source that --drive names, and refuses a bad one at once. The iterator blocks until each reading comes."""
   if source == "-":
-    return _decode_lines(open(STDIN, encoding="utf-8-sig", errors="replace", closefd=False))
+    return _decode_lines(open(stdin_descriptor(), encoding="utf-8-sig", errors="replace", closefd=False))
   with contextlib.suppress(ValueError):
     url = urllib.parse.urlsplit("gpsd://" if source.lower() == "gpsd" else source)
     if url.scheme == "gpsd" and not url.path.strip("/"):

@@ -15,7 +15,7 @@ import msgspec
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.kernels.precision import Precision
-from ace_tiny.system.files import cache_folder
+from ace_tiny.system.files import cache_folder, link
 from ace_tiny.units import FRAME_RATE, frames_in
 from evidence.benchmarks.continuation import workload
 from evidence.benchmarks.harness import (
@@ -75,7 +75,7 @@ class ContinuationBenchmark(contextlib.ExitStack):
     with contextlib.ExitStack() as stack:
       if "start" in names:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ace-tiny-")))
-        (cache / "owners").symlink_to(cache_folder("owners").absolute())  # The GPU's lock stays the real one.
+        link(cache / "owners", cache_folder("owners").absolute())  # The GPU's lock stays the real one.
         with contextlib.ExitStack() as cold:
           row, _ = self._time_start(cold, "cold_start", choice, cache)
         yield row

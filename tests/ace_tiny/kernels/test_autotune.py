@@ -1,22 +1,18 @@
 """Tuned kernels are used only if they are right, faster, and have not killed a process."""
 
 import contextlib
-import ctypes
-import signal
+import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 from ace_tiny.errors import Failure
-from ace_tiny.kernels import autotune, devices
+from ace_tiny.kernels import autotune, crash_guard, devices
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.devices import open_device, open_kernels
-from ace_tiny.system.cache import read_entry, write_entry
-from ace_tiny.system.child_process import kill_with_parent
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
 
@@ -51,7 +47,8 @@ def test_variants_are_timed_once_and_one_that_kills_costs_only_the_choice(monkey
   assert not open_kernels("fp32", "tuned").variants
 
   [entry] = tmp_path.glob("verdicts/*.variants")
-  write_entry(entry, autotune.KILLED.encode())
+  entry.unlink()
+  entry.with_suffix(".variants-trial").write_text("began\nFatal Python error: Segmentation fault")
   ops = open_kernels("fp32")
   assert (ops.name, ops.variants) == ("tuned", {})
 
@@ -79,34 +76,36 @@ def test_a_lost_card_is_a_verdict_only_if_it_hung_without_graphs(monkeypatch, er
   assert open_kernels("fp32").name == chosen
 
 
-@pytest.mark.parametrize(("stop", "blamed"), [(signal.SIGKILL, True), (signal.SIGTERM, False)])
-def test_only_a_violent_end_is_blamed_on_the_kernels(tmp_path, stop, blamed):
-  verdict = tmp_path / "verdict.txt"
+def end_a_trial(record, ending):
   script = f"""
-import os, pathlib, sys, time
-from ace_tiny.kernels import autotune
-with autotune._blamed_if_killed(pathlib.Path(sys.argv[1])):
-  os.kill(os.getpid(), {int(stop)})
+import faulthandler, os, pathlib, runpy, signal, sys, time
+with runpy.run_path(sys.argv[1])["recording"](pathlib.Path(sys.argv[2])):
+  {ending}
   time.sleep(60)
 """
-  assert subprocess.run([sys.executable, "-c", script, verdict], check=False).returncode != 0
-  assert read_entry(verdict) == (autotune.KILLED.encode() if blamed else None)
+  command = [sys.executable, "-c", script, crash_guard.__file__, record]  # by its path, which spares importing tinygrad
+  assert subprocess.run(command, cwd=record.parent, check=False).returncode != 0
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux kills a process with its parent.")
-def test_the_death_of_the_parent_kills_no_trial(tmp_path):
-  def parent_death_signal():
-    ctypes.CDLL(None).prctl(2, ctypes.byref(number := ctypes.c_int()))
-    return number.value
+def test_a_crash_is_blamed_on_the_kernels_for_good_and_a_polite_stop_never(tmp_path):
+  end_a_trial(record := tmp_path / "trial", "signal.raise_signal(signal.SIGTERM)")
+  assert not record.exists()
+  end_a_trial(record, "faulthandler._sigsegv()")
+  os.utime(record, (0, 0))
+  assert "crashed" in crash_guard.objection(record)
 
-  def worker():  # The setting is a thread's own.
-    kill_with_parent()
-    with autotune._blamed_if_killed(tmp_path / "verdict"):
-      during = parent_death_signal()
-    return during, parent_death_signal()
 
-  with ThreadPoolExecutor() as thread:
-    assert thread.submit(worker).result() == (0, signal.SIGKILL)
+def test_a_power_cut_costs_nothing_and_a_second_in_a_row_only_a_pause(monkeypatch, tmp_path, caplog):
+  monkeypatch.setattr(autotune, "_compare", lambda _: autotune.PASSED)
+  record = tmp_path / "verdicts" / f"CPU-fp32-{autotune.version()}.trial"
+  record.parent.mkdir()
+  monkeypatch.setattr(CpuKernels, "fallback", lambda _: None)
+  end_a_trial(record, "os._exit(1)")
+  assert crash_guard.objection(record) is None
+  end_a_trial(record, "os._exit(1)")
+  assert open_kernels("fp32").name == "plain" and "due again in 10 min" in caplog.text
+  os.utime(record, (time.time() - 601,) * 2)
+  assert open_kernels("fp32").name == "tuned" and not record.exists()
 
 
 def test_an_owned_gpu_is_refused_by_name_until_its_owner_dies(tmp_path):

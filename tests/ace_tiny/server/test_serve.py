@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ace_tiny.cli.main import run
-from ace_tiny.system.files import jobs_folder
+from ace_tiny.system.private_files import jobs_folder
 from tests.ace_tiny.server.rig import form, parts_of, serving
 from tests.composer.rig import is_gone, until
 from tests.material import CASES, MINIATURE

@@ -7,7 +7,7 @@ from ace_tiny.system.child_process import ProcessSupervisor
 
 SCRIPT = """
 import signal, sys, time
-from ace_tiny.system.child_process import exit_on_sigterm
+from ace_tiny.system.signals import exit_on_sigterm
 
 class Buffer:
   def __del__(self):
@@ -36,7 +36,7 @@ def test_a_failed_child_is_killed_and_its_back_off_doubles_up_to_the_limit(monke
       child = supervisor.start(Setting("any spec"))
       assert supervisor.is_running and not supervisor.may_start
       supervisor.fail()
-      assert child.wait(20) == -9
+      assert child.wait(20) == child_process.KILLED
       now_s += back_off_s - 0.5
       assert not supervisor.may_start
       now_s += 0.5

@@ -6,15 +6,20 @@
 #define TYPE(i) long
 #define ARGUMENT(i) (i == pool->job_slot ? ticket - pool->first : pool->arguments[i])
 #define PATIENCE 2000  // yields, about a millisecond, after which an idle helper goes to sleep
+#ifdef WINDOWS_ABI
+#define ABI __attribute__((ms_abi))
+#else
+#define ABI
+#endif
 
 struct pool {
   long next, done, end, first, job_slot, arguments[20];
-  void (*kernel)(ALL(TYPE));
-  int (*yield)(void);
+  ABI void (*kernel)(ALL(TYPE));
+  ABI int (*yield)(void);
 };
 
 // With jobs > 0, publish them and return when all are done. With 0, help until there has been no work for a while.
-void NAME(struct pool *pool, long jobs) {
+ABI void NAME(struct pool *pool, long jobs) {
   if (jobs) {
     pool->first = pool->end;
     __atomic_store_n(&pool->end, pool->first + jobs, __ATOMIC_RELEASE);

@@ -1,7 +1,11 @@
 // What every kernel shares. Written with clang's portable vectors of LANES floats, so one source serves AVX-512, AVX2 and NEON.
 // The loader jumps to the first byte of the object, so each file holds one function and its helpers are always inlined.
 #define INLINE static inline __attribute__((always_inline, min_vector_width(LANES * 32)))
+#ifdef WINDOWS_ABI  // The object is ELF there too, so a long has 64 bits.
+#define KERNEL __attribute__((ms_abi, min_vector_width(LANES * 32))) void
+#else
 #define KERNEL __attribute__((min_vector_width(LANES * 32))) void
+#endif
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 #define VECTOR(name, type) typedef type name __attribute__((ext_vector_type(LANES), aligned(1), may_alias))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

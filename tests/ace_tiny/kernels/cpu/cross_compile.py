@@ -39,7 +39,7 @@ void _start(void) {
 
 
 def compile_for(target, source, *flags):
-  command = [clang(), "-x", "c", "-O2", "-ffreestanding", "-fno-math-errno", *TARGETS[target], *flags, "-", "-o", "-"]
+  command = [*clang(), "-x", "c", "-O2", "-ffreestanding", "-fno-math-errno", *TARGETS[target], *flags, "-", "-o", "-"]
   return subprocess.check_output(command, input=source.encode())
 
 
