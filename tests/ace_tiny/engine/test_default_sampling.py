@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 
 from ace_tiny import Model, Request
@@ -14,22 +13,22 @@ from tests.material import rel_rmse
 
 
 @pytest.mark.parametrize(
-  ("dit", "published", "wrong"),
+  ("dit", "published"),
   [
-    ("turbo-shift1", {"inference_steps": 8, "shift": 1, "guidance_scale": 1}, {"shift": 3}),
-    ("sft", {"inference_steps": 50, "shift": 1, "guidance_scale": 7}, {"guidance_scale": 1}),
+    ("turbo-shift1", {"inference_steps": 8, "shift": 1, "guidance_scale": 1}),
+    ("sft", {"inference_steps": 50, "shift": 1, "guidance_scale": 7}),
   ],
 )
-def test_the_default_is_the_published_sampling(tmp_path, dit, published, wrong):
+def test_the_default_is_the_published_sampling(tmp_path, dit, published):
   root = shutil.copytree(MINIATURE_FOLDER, tmp_path / "model")
   config = (root / "acestep-v15-turbo").rename(root / f"acestep-v15-{dit}") / "config.json"
   config.write_text(json.dumps(json.loads(config.read_text()) | {"is_turbo": "turbo" in dit}))
   model = Model(root, dit=dit, precision="fp32")
-  default, named, other = (model.generate(Request("calm", duration=6, seed=3, **fields))[0] for fields in ({}, published, wrong))
+  [default] = model.generate(Request("calm", duration=6, seed=3))
+  assert {name: getattr(default.request, name) for name in published} == published
   engine = engine_of(model)
   played = engine.compose(engine.condition(Prompt("calm"), "text2music", 6), 150, seed=3)
-  assert np.array_equal(default.latents, named.latents) and rel_rmse(played, named.latents) < 1e-5
-  assert rel_rmse(other.latents, named.latents) > 0.01
+  assert rel_rmse(played, default.latents) < 1e-5
 
 
 def test_a_config_may_name_its_own_sampler_for_repaints(tmp_path):

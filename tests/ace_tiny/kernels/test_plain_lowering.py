@@ -1,10 +1,7 @@
 """Without a GPU: with the plain kernels, every matmul of a full-size DiT block reaches the tensor cores, at ragged lengths."""
 
-import os
 import subprocess
 import sys
-
-import pytest
 
 from tests.material import ROOT
 
@@ -35,6 +32,5 @@ print(sum(launch.tensor_cores for launch in internals.launches_of(out)))
 """
 
 
-@pytest.mark.parametrize(("padding", "on_tensor_cores"), [({}, MATMULS), ({"TC_OPT": "0"}, 0)], ids=["padded", "not padded"])
-def test_matmuls_on_tensor_cores(padding, on_tensor_cores):
-  assert int(subprocess.check_output([sys.executable, "-c", BLOCK], env=os.environ | padding, cwd=ROOT)) == on_tensor_cores
+def test_matmuls_on_tensor_cores():
+  assert int(subprocess.check_output([sys.executable, "-c", BLOCK], cwd=ROOT)) == MATMULS

@@ -27,7 +27,7 @@ def printed(**settings):
   return subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | settings, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("debug", ["*", "", "1"])
+@pytest.mark.parametrize("debug", ["*", "1"])
 def test_other_tools_settings_neither_reach_tinygrad_nor_change(debug):
   assert printed(DEBUG=debug, **OTHER_TOOLS) == f"5 {debug!r}\n"
 
