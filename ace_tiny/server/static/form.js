@@ -80,6 +80,7 @@ export function showForm() {
   }
 
   const planned = inputs.plan.checked && !inputs.plan.disabled;
+  if (planned) $("make").textContent = "Plan and make a take";
   inputs.caption.required = task !== "stems";
   inputs.lyrics.placeholder = planned ? "Leave empty to have them written" : "Leave empty for an instrumental";
   inputs.duration.placeholder = planned ? "any" : "30";

@@ -29,9 +29,11 @@ export class Player {
     audio.onpause = audio.onplay = () => {
       button.ariaPressed = !audio.paused;
       if (audio.paused) return onTime(null);
-      if (sounding !== audio) sounding?.pause();
-      sounding = audio;
+      if (sounding !== this) sounding?.#release();
+      sounding = this;
     };
+    audio.onended = () => this.#seek(0);
+    audio.onemptied = () => ((button.ariaPressed = !audio.paused), audio.paused && onTime(null));
     audio.ontimeupdate = () => (this.#draw(), audio.paused || onTime(audio.currentTime));
     scheme.addEventListener("change", this.#redraw);
     canvas.ariaValueMax = Math.round(seconds);
@@ -66,11 +68,19 @@ export class Player {
     this.#resizing.disconnect();
     scheme.removeEventListener("change", this.#redraw);
     this.#audio.removeAttribute("src");
-    this.#audio.load(); // This lets go of its connection, of which a browser has few.
+    this.#release();
+  }
+
+  /** Stop, and keep the position. A sound that is only paused holds on to its connection, and a browser has six. */
+  #release() {
+    const position = this.#audio.currentTime;
+    this.#audio.pause();
+    this.#audio.load();
+    this.#seek(position);
   }
 
   #play() {
-    if (this.#audio.error) this.#audio.load(); // The server may be back.
+    if (this.#audio.error) this.#release(); // The server may be back.
     this.#audio.play().catch((error) => error.name === "AbortError" || showError(UNPLAYABLE));
   }
 

@@ -114,7 +114,7 @@ export class TakeCard {
   }
 
   focus(options) {
-    [...this.root.querySelectorAll(".player button, .restore")].findLast((button) => button.checkVisibility()).focus(options);
+    [...this.root.querySelectorAll(".player button, .restore")].findLast((button) => button.offsetParent).focus(options);
   }
 
   close() {

@@ -191,7 +191,7 @@ def test_a_plan_is_edited_before_it_is_rendered(studio, browser):
     page.get_by_text("Planner settings").click()
     page.get_by_label("Plan each take").check()
     page.get_by_label("Keep my caption").check()
-    button(page, "Make a take").click()
+    button(page, "Plan and make a take").click()
     expect(takes).to_have_count(2)
     planned = request_of(takes.first)
     assert (planned["caption"], planned["audio_codes"].count(","), "bpm" in planned) == ("a bell", 4, True)
