@@ -176,15 +176,9 @@ class RequestParser:
     elif kind in ("lm", "synth"):
       raise BadInput('The form has no part `request`. Add one, holding JSON such as {"caption": "warm synthwave"}.')
 
-    defaults: dict[str, Any] = {} if kind == "lm" else {"peak_clip": PEAK_CLIP}
-    requests = []
-    unknown: dict[str, None] = {}
-    for fields in request_objects(data, lambda warning: warnings.append(warning.worded(as_client_term))):
-      unknown |= dict.fromkeys(name for name in fields if not is_field(name))
-      known = fields_of([pair for pair in fields.items() if is_field(pair[0])])
-      requests.append(Request(**defaults | known))
-      self._registry.require_names(requests[-1])
-    warnings += _unknown_field_warnings(list(unknown))
+    requests = read_requests(data, {} if kind == "lm" else {"peak_clip": PEAK_CLIP}, warnings)
+    for request in requests:
+      self._registry.require_names(request)
     return requests
 
   def _validated(self, kind: JobKind, request: Request, source: Floats | None, reference: Floats | None) -> Request:
@@ -205,6 +199,18 @@ class RequestParser:
       elif here:
         self._pipeline.checkpoint(choice)
     return request
+
+
+def read_requests(data: bytes, defaults: dict[str, Any], warnings: list[str]) -> list[Request]:
+  """The requests in a client's JSON. What is ignored of it is added to `warnings`."""
+  requests = []
+  unknown: dict[str, None] = {}
+  for fields in request_objects(data, lambda warning: warnings.append(warning.worded(as_client_term))):
+    unknown |= dict.fromkeys(name for name in fields if not is_field(name))
+    known = fields_of([pair for pair in fields.items() if is_field(pair[0])])
+    requests.append(Request(**defaults | known))
+  warnings += _unknown_field_warnings(list(unknown))
+  return requests
 
 
 def _unknown_field_warnings(unknown: list[str]) -> list[str]:

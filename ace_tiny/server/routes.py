@@ -19,6 +19,7 @@ from typing import get_args
 from aiohttp import web
 
 from ace_tiny.errors import BadInput, Failure, TooLong
+from ace_tiny.request_files import MAX_BYTES, request_json
 from ace_tiny.server import parsing
 from ace_tiny.server.jobs import Job, JobQueue, ModelProcess
 from ace_tiny.server.library import Library
@@ -145,6 +146,7 @@ class ServerRoutes:
         *(web.post(f"/{kind}", functools.partial(self._submit, kind)) for kind in get_args(JobKind)),
         web.get("/job", self._poll, allow_head=False),
         web.post("/job", self._cancel),
+        web.post("/parse", self._parse),
         web.get("/health", self._health),
         web.get("/props", self._props),
         web.get("/logs", self.logs.stream, allow_head=False),
@@ -203,6 +205,12 @@ class ServerRoutes:
       raise BadInput("A POST to /job cancels it. Add &cancel=1, or use GET.")
     self.jobs.cancel(job)
     return web.json_response({"status": job.status})
+
+  async def _parse(self, request: web.Request) -> web.Response:
+    data = await request.clone(client_max_size=MAX_BYTES).read()
+    warnings: list[str] = []
+    requests = await asyncio.wrap_future(self.parser_threads.submit(parsing.read_requests, data, {}, warnings))
+    return web.json_response({"requests": [json.loads(request_json(each)) for each in requests], "warnings": warnings})
 
   async def _health(self, request: web.Request) -> web.Response:
     return web.json_response({"status": "ok"})

@@ -77,7 +77,7 @@ export function reuseValues(take) {
   return {
     ...(fields.task_type === "repaint" && { repainting_start: 0, repainting_end: fields.duration }),
     ...asValues(fields, take),
-    task: stems ? "stems" : nofsq ? "cover" : (fields.task_type ?? "text2music"),
+    task: fields.extend ? "extend" : stems ? "stems" : nofsq ? "cover" : (fields.task_type ?? "text2music"),
     stem_task: stems ? fields.task_type : null,
     nofsq,
     keep_codes: Boolean(fields.audio_codes),

@@ -4,6 +4,7 @@ import { $, repeats, request, showError, showLink, showUntrained } from "../shel
 import { markSafe, openDraft, replaceDraft, same, saveDraft, typedWords } from "./drafts.js";
 import { BLANK, checkValues, clearProblem, form, inPageWords, inputs, offer, setValues, showForm, showProblem, submitted, values } from "./form.js";
 import { Job } from "./jobs.js";
+import { parseRequest } from "./library.js";
 import "./log.js";
 import { moveStoredTakes } from "./migration.js";
 import { extensionOrder, formOrder, planOrder, reuseValues, sourceValues, understandOrder, variationOrder } from "./orders.js";
@@ -77,6 +78,18 @@ for (const button of $("planning").querySelectorAll("button")) {
 }
 $("understand").onclick = () => source.take && send({ ...understandOrder(submitted(), source.take), values: values() });
 $("clear").onclick = () => (replaceDraft(BLANK), inputs.caption.focus());
+$("open").onclick = () => $("request-file").click();
+$("request-file").onchange = ({ target }) => openRequest(target.files[0]).catch((error) => showError(inPageWords(error.message))).finally(() => (target.value = ""));
+
+/** The server reads the file, since it knows the official app's fields too. The source and the timbre stay. */
+async function openRequest(file) {
+  const { requests, warnings } = parseRequest(await (await request("parse", { method: "POST", body: file })).text());
+  const given = reuseValues({ fields: requests[0], left_open: [], source: inputs.source.value, reference: inputs.reference.value });
+  replaceDraft(given, given);
+  if (requests.length > 1) warnings.push(`This is the first of the file's ${requests.length} requests.`);
+  showError(warnings.map(inPageWords).join(" "));
+  inputs.caption.focus();
+}
 
 // The region's inputs belong to the form, but lie outside it.
 $("studio").oninput = ({ target }) => (target.form ?? target) === form && (showForm(), clearProblem(), saveDraft());

@@ -8,10 +8,12 @@ const KINDS = { text2music: "Created", repaint: "Repaint", cover: "Cover", "cove
 const FILES = { "request.json": ["Request as JSON", ".json"], "lyrics.lrc": ["Timed lyrics as LRC", ".lrc"], "latents.vae": ["Latents", ".vae"] };
 const KEYS = { v: ".vary", e: ".extend", f: ".favourite", F2: ".rename", Delete: ".delete" };
 const ACTIONS = ["vary", "extend", "live", "kin", "reuse", "repaint", "cover", "timbre", "describe"];
-const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const THIS_YEAR = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
+const OTHER_YEARS = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 
 export const shortName = (model) => String(model ?? "").replace(/^acestep-(v15|5Hz-lm)-|\.gguf$/g, "");
 
+const when = (date) => (date.getFullYear() === new Date().getFullYear() ? THIS_YEAR : OTHER_YEARS).format(date);
 const cut = (text, length = 40) => ([...text].length > length ? `${[...text].slice(0, length - 1).join("")}…` : text);
 
 function kindOf({ fields, extend }) {
@@ -36,7 +38,7 @@ function factsOf(take) {
     shortName(fields?.synth_model),
     fields?.adapter,
     fields?.seed !== undefined && `seed\u00a0${fields.seed}`,
-    DATE.format(new Date(take.made_at)).replaceAll(" ", "\u00a0"),
+    when(new Date(take.made_at)).replaceAll(" ", "\u00a0"),
   ];
   return [element("b", {}, kindOf(take)), [origin, ...facts.filter(Boolean)].join(" · ")];
 }

@@ -308,7 +308,7 @@ def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
     assert len(list(studio.library.glob("[!.]*"))) == 21
 
 
-def test_typed_words_outlast_a_reload_repaint_and_reuse(studio, browser):
+def test_typed_words_outlast_a_reload_repaint_reuse_and_an_opened_file(studio, browser):
   shutil.copytree(SAMPLES / "library-v1", studio.library)
   with open_page(studio.url, browser) as page:
     take, lyrics, seed = page.locator(".take").first, field(page, "lyrics"), field(page, "seed")
@@ -326,6 +326,12 @@ def test_typed_words_outlast_a_reload_repaint_and_reuse(studio, browser):
     button(page.locator("#aside li", has_text="along the road"), "Bring it back").click()
     expect(lyrics).to_have_value("along the road")
     expect(page.locator("#source .sound-name")).to_have_text("Été")
+
+    typed = '{"Description": "valse", "Key": "A minor", "infer_method": "sde"}'.encode("utf-16")
+    page.locator("#request-file").set_input_files({"name": "song.json", "mimeType": "application/json", "buffer": typed})
+    expect(field(page, "caption")).to_have_value("valse")
+    assert [field(page, name).input_value() for name in ("keyscale", "solver")] == ["A minor", "sde"]
+    expect(page.locator("#aside li", has_text="along the road")).to_have_count(1)
 
 
 def test_a_bad_value_is_unfolded_and_named_by_its_label(studio, browser):
