@@ -230,7 +230,11 @@ def test_what_version_1_kept_in_the_browser_moves_to_the_library_whole(studio, b
     {"id": ids[0], "name": "chanson d'été", "madeAt": 1, "sound": sound(1)},  # a copy of the take that was repainted
     {"id": ids[4], "name": "<i>mine</i>.WAV", "madeAt": 2, "sound": sound(4)},
   ]
-  databases = {"ace-tiny-studio": {"takes": takes, "jobs": [sample["jobs"]]}, "ace-tiny-studio-sources": {"sources": sources}}
+  finished = {"id": "1" * 16, "title": "repainted", "madeAt": 3, "route": "synth", "fields": {"caption": "repainted"}}
+  databases = {
+    "ace-tiny-studio": {"takes": takes, "jobs": [sample["jobs"], finished]},
+    "ace-tiny-studio-sources": {"sources": sources},
+  }
   draft = {"values": {"task": "cover", "caption": "half a thought", "source": ids[4]}, "safe": {}}
   with open_page(f"{studio.url}/health", browser) as page:  # The same origin, with no script that makes the database first.
     page.evaluate(STORE_VERSION_1, [databases, {"draft": draft, f"deleted-{ids[2]}": time.time() * 1000}])
@@ -255,7 +259,8 @@ def test_what_version_1_kept_in_the_browser_moves_to_the_library_whole(studio, b
     assert sound_of(page, page.locator(".take").nth(1)).suggested_filename == "chanson-d-été-7.wav"
     expect(page.locator("#source .sound-name")).to_have_text("<i>mine</i>.WAV")
     assert field(page, "caption").input_value() == "half a thought"
-    expect(page.locator(".job.failed h3")).to_have_text(["slow jazz trio"])  # It was taken up, and this server never had it.
+    expect(page.locator("#jobs h3, .job.failed")).to_have_text([re.compile("no such job"), "slow jazz trio"])
+    assert finished["id"] not in studio.log.read_text()  # The server does not know it either, but its take is there.
 
 
 def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
