@@ -36,7 +36,7 @@ NOT_FOR_USERS = {
   "Request.tracks",
   "Track.__init__",
 }
-PAGE_FILES = ("/shell/", "/tab/")
+PAGE_FILES = ("/shell/", "/tab/", "/training-tab/")
 
 
 def spelt(kind):
@@ -106,7 +106,10 @@ def variables():
 
 
 def routes():
-  jobs = ServerRoutes(Mock(), Mock(), Mock(), Mock(), AsyncMock(), LibraryRoutes(Mock(), Mock()), PieceRoutes(*[Mock()] * 4))
+  """Those under /training are private to the page."""
+  jobs = ServerRoutes(
+    Mock(), Mock(), Mock(), Mock(), AsyncMock(), LibraryRoutes(Mock(), Mock()), PieceRoutes(*[Mock()] * 4), Mock()
+  )
   for name, server in (("serve", jobs), ("play", LiveRoutes(Mock(), Mock(), Mock()))):
     for route in server.app(ListenAddress(0)).router.routes():
       if route.method != "HEAD" and not route.resource.canonical.startswith(PAGE_FILES):

@@ -28,6 +28,13 @@ ADAPTERS = Path("adapters")
   show_envvar=True,
   help="The folder that keeps the Studio's takes.  [default: ace-tiny/library in your data folder]",
 )
+@click.option(
+  "--training",
+  type=click.Path(file_okay=False, path_type=Path),
+  envvar="ACE_TINY_TRAINING",
+  show_envvar=True,
+  help="The folder that keeps the Training tab's songs and runs.  [default: ace-tiny/training in your data folder]",
+)
 @click.option("--live-port", type=PORT, default=0, help="For the Live page of a take that goes on without end. 0 takes any.")
 @click.option("--planner", default="", help="For requests that name none.  [default: 1.7B, or the one that is there]")
 @click.option("--keep-loaded", is_flag=True, help="Keep the weights in memory while no job waits.")
@@ -38,15 +45,17 @@ def serve(
   token: str | None,
   adapters: Path | None,
   library: Path | None,
+  training: Path | None,
   live_port: int,
   planner: str,
   keep_loaded: bool,
   choice: ModelChoice,
 ) -> None:
-  """Serve the Studio page, and jobs as acestep.cpp's ace-server does."""
+  """Serve the Studio and Training page, and jobs as acestep.cpp's ace-server does."""
   listen = ListenAddress(port, host, token)
   from ace_tiny.server import messages, routes  # Late, so that --help does not wait for aiohttp.
 
   settings = messages.ServerSettings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded)
-  library = library or platformdirs.user_data_path("ace-tiny", appauthor=False) / "library"
-  routes.serve(settings, listen, library.expanduser().absolute(), live_port)
+  data = platformdirs.user_data_path("ace-tiny", appauthor=False)
+  library, training = (folder.expanduser().absolute() for folder in (library or data / "library", training or data / "training"))
+  routes.serve(settings, listen, library, training, live_port)

@@ -149,7 +149,7 @@ class Library:
 
     Adding it again changes nothing. If another take has the id, this one gets a longer one.
     """
-    seconds, peaks = _outline(audio)
+    seconds, peaks = outline(audio, "the part `audio`")
     record = TakeRecord(
       **msgspec.structs.asdict(notes), format=FORMAT, version=VERSION, audio=f"audio{suffix}", seconds=seconds, peaks=peaks
     )
@@ -271,10 +271,10 @@ def _flush_folder(folder: Path) -> None:
       os.close(descriptor)
 
 
-def _outline(audio: Path) -> tuple[float, bytes]:
+def outline(audio: Path, name: str) -> tuple[float, bytes]:
   """The length in seconds, and PEAKS peaks as shares of the highest."""
   samples, steps = 0, []
-  with AudioReader(audio, "the part `audio`") as reader:
+  with AudioReader(audio, name) as reader:
     for block in in_blocks(reader.blocks(max_s=MAX_SECONDS + 1), SAMPLE_RATE):  # An MP3 of the longest track is a little longer.
       samples += len(block)
       steps.append(np.maximum.reduceat(np.abs(block), np.arange(0, len(block), PEAK_STEP_SAMPLES)).max(axis=1))

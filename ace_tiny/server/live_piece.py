@@ -8,6 +8,8 @@ import json
 import logging
 import re
 import threading
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,6 +103,7 @@ class PieceRoutes:
   registry: ModelRegistry
   listen: ListenAddress  # of the piece
   scratch: Path
+  without_training: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # pauses a run, which frees its memory
   _piece: LivePiece | None = field(default=None, init=False)
   _turn: threading.Lock = field(default_factory=threading.Lock, init=False)
 
@@ -111,6 +114,9 @@ class PieceRoutes:
     with self._turn:
       self._end_piece()
 
+  def is_playing(self) -> bool:
+    return self._turn.locked() or bool(self._piece and self._piece.describe()["status"] in ("starting", "playing"))
+
   async def _describe(self, request: web.Request) -> web.Response:
     return web.json_response(self._piece.describe() if self._piece else {"status": "none"})
 
@@ -118,7 +124,8 @@ class PieceRoutes:
     order = await parse_body(request, LiveOrder)
     if self._turn.locked():
       raise web.HTTPConflict(text="Another piece is starting or stopping. Try again in a moment.")
-    return web.json_response(await asyncio.to_thread(self._replace_piece, order))
+    async with self.without_training():
+      return web.json_response(await asyncio.to_thread(self._replace_piece, order))
 
   async def _stop(self, request: web.Request) -> web.Response:
     await asyncio.to_thread(self.end)

@@ -21,11 +21,12 @@ from aiohttp import web
 from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.request_files import MAX_BYTES, request_json
 from ace_tiny.server import parsing
-from ace_tiny.server.jobs import Job, JobQueue, ModelProcess
+from ace_tiny.server.jobs import Job, JobQueue
 from ace_tiny.server.library import Library
 from ace_tiny.server.library_routes import JobLinks, LibraryRoutes, LinkedJob, parse_query
 from ace_tiny.server.live_piece import PieceRoutes
 from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
+from ace_tiny.server.training.routes import PAGE, TrainingRoutes
 from ace_tiny.system.logs import FlagFormatter
 from ace_tiny.system.private_files import jobs_folder
 from ace_tiny.system.signals import on_stop_in_loop
@@ -137,10 +138,12 @@ class ServerRoutes:
   logs: LogStream
   library: LibraryRoutes
   live: PieceRoutes
+  training: TrainingRoutes
 
   def app(self, listen: ListenAddress) -> web.Application:
     app = guarded_app(listen, parsing.MAX_BODY_BYTES, as_client_term)
-    add_page(app, "studio", Path(__file__).with_name("static"))
+    add_page(app, "studio", Path(__file__).with_name("static"), PAGE)
+    self.training.add_to(app)
     app.add_routes(
       [
         *(web.post(f"/{kind}", functools.partial(self._submit, kind)) for kind in get_args(JobKind)),
@@ -224,7 +227,7 @@ class ServerRoutes:
     return self.jobs.find(request.query["id"])
 
 
-def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path, live_port: int) -> None:
+def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path, training_folder: Path, live_port: int) -> None:
   """Run the server until SIGINT, SIGTERM or SIGHUP."""
   with (
     jobs_folder() as root,
@@ -237,11 +240,15 @@ def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path,
     stack.callback(logging.getLogger().removeHandler, logs)
 
     registry = parsing.ModelRegistry(settings)
-    jobs = JobQueue(root, ModelProcess(settings), settings.keep_loaded)
+    training = TrainingRoutes(settings, training_folder)
+    jobs = JobQueue(root, training.tasks.studio, settings.keep_loaded)
     library = Library(library_folder)
-    live = PieceRoutes(library, registry, replace(listen, port=live_port), root)
+    live = PieceRoutes(library, registry, replace(listen, port=live_port), root, training.tasks.studio_turn)
+    training.tasks.is_live = live.is_playing
     stack.callback(live.end)
-    routes = ServerRoutes(registry, parsing.RequestParser(registry), threads, jobs, logs, LibraryRoutes(library, root), live)
+    routes = ServerRoutes(
+      registry, parsing.RequestParser(registry), threads, jobs, logs, LibraryRoutes(library, root), live, training
+    )
     runner, url = loop.run(start(routes.app(listen), listen))
     stack.callback(lambda: loop.run(runner.cleanup()))
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 TABLES = (".csv", ".tsv", ".json", ".jsonl")
 VIDEOS = (".mp4", ".webm")
 MAX_FILES = 200_000
+MIN_CLIP_S = 1
 
 
 @dataclass(frozen=True)

@@ -87,12 +87,28 @@ def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] =
 
   `warn` is told of a key or a time signature that is none. Such a cell often means something else, so it is left out.
   """
+  try:
+    return _checked_tags(record, lambda error: warn(f"In {where}: {error} It is left out."))
+  except BadInput as error:
+    raise BadInput(f"In {where}: ", *error.parts) from error
+
+
+def typed_tags(record: Mapping[str, Any]) -> Tags:
+  """As `tags_of`, for what someone has just typed and can correct, so every fault is refused."""
+
+  def refuse(error: BadInput) -> None:
+    raise error
+
+  return _checked_tags(record, refuse)
+
+
+def _checked_tags(record: Mapping[str, Any], on_left_out: Callable[[BadInput], None]) -> Tags:
   tags: Tags = {name: value for name, value in _fields(record).items() if name != "file"}
   if "language" in tags:
     tags["language"] = plain_hint(tags["language"])
   if "bpm" in tags:
     if not (number := re.fullmatch(r"(\d{1,4}(?:[.,]\d*)?(?:e\+?0?\d)?)\s*(?:bpm)?", tags["bpm"], re.IGNORECASE)):
-      raise BadInput(f"The tempo in {where} is {tags['bpm']!r:.40}. Give a number, or leave it empty.")
+      raise BadInput(f"The tempo is {tags['bpm']!r:.40}. Give a number, or leave it empty.")
     tags["bpm"] = round(float(number[1].replace(",", ".")))
   if beats := re.fullmatch(r"(\d+)(?:\s*/\s*\d+|[.,]0*)", tags.get("timesignature", "")):
     tags["timesignature"] = beats[1]
@@ -106,16 +122,13 @@ def tags_of(record: Mapping[str, Any], where: str, warn: Callable[[str], None] =
       require(tags.get(name))
     except BadInput as error:
       del tags[name]
-      warn(f"In {where}: {error} It is left out.")
+      on_left_out(error)
 
-  try:
-    tags["lyrics"] = without_timing(tags.get("lyrics", ""))
-    tags = {name: value for name, value in tags.items() if value}  # Other trainers write an unknown tempo as 0.
-    if tags.get("tag_position", "prepend") not in TAG_POSITIONS:
-      raise BadInput(f"`tag_position` is {tags['tag_position']!r:.40}. Use one of {', '.join(TAG_POSITIONS)}.")
-    prompt_of(tags, "any")
-  except BadInput as error:
-    raise BadInput(f"In {where}: ", *error.parts) from error
+  tags["lyrics"] = without_timing(tags.get("lyrics", ""))
+  tags = {name: value for name, value in tags.items() if value}  # Other trainers write an unknown tempo as 0.
+  if tags.get("tag_position", "prepend") not in TAG_POSITIONS:
+    raise BadInput(f"`tag_position` is {tags['tag_position']!r:.40}. Use one of {', '.join(TAG_POSITIONS)}.")
+  prompt_of(tags, "any")
   return tags
 
 

@@ -24,14 +24,13 @@ from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt
 from ace_tiny.request import Request
 from ace_tiny.system.cache import cached, read_entry
 from ace_tiny.system.files import cache_folder
-from ace_tiny.training.dataset import Clip, Dataset
+from ace_tiny.training.dataset import MIN_CLIP_S, Clip, Dataset
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
 
 log = logging.getLogger(__name__)
 
 VERSION = 1  # of what is cached, and so a part of every key
-MIN_CLIP_S = 1
 
 
 @dataclass(frozen=True)

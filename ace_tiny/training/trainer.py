@@ -63,6 +63,10 @@ LOG_EVERY_S = 30
 log = logging.getLogger(__name__)
 
 
+def frames_of_crop(checkpoint: Checkpoint, crop_s: float) -> int:
+  return min(frames_in(crop_s), len(checkpoint.silence))
+
+
 def needed_bytes(checkpoint: Checkpoint, ops: Kernels, rank: int, crop_s: float, batch: int, mlp: bool = False) -> int:
   """An upper estimate. The weights' share has room for the decoder, and for the scratch memory of a preview."""
   config, shapes = checkpoint.dit.config, checkpoint.dit.shapes
@@ -254,7 +258,7 @@ class TrainingRun:
 
   def train(self, dataset: Dataset) -> dict[str, Any]:
     """Trains to the last step, and returns the report."""
-    crop_frames = min(frames_in(self._settings.crop_s), len(self.checkpoint.silence))
+    crop_frames = frames_of_crop(self.checkpoint, self._settings.crop_s)
     clips, prompt, condition, computed = self._preprocess(dataset, crop_frames)
     memory.collect_garbage()  # The encoders go now, before the DiT is loaded.
     log.info("Clips ready: %d. Results that the cache lacked: %d.", len(clips), computed)

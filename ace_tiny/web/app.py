@@ -21,7 +21,7 @@ from aiohttp.typedefs import Handler
 from ace_tiny.errors import BadInput, Failure, Wording, as_flag
 from ace_tiny.web.address import LOOPBACK, ListenAddress, is_loopback
 
-Tab = Literal["live", "studio"]  # The page is a frame with two tabs, of which each server fills its own.
+Tab = Literal["live", "studio", "training"]  # The page is a frame of tabs, of which each server fills its own.
 HERE = Path(__file__).parent
 
 PUBLIC = "public"  # A route whose name starts so needs no token.
@@ -116,19 +116,23 @@ def _access_error(request: web.Request, token: str | None) -> web.Response | Non
   return None
 
 
-def add_page(app: web.Application, tab: Tab, folder: Path) -> None:
+def add_page(app: web.Application, tab: Tab, folder: Path, training: Path | None = None) -> None:
   """Add the routes of the page and its files, which hold no secret and so need no token.
 
-  `folder` holds tab.html, tab.css, tab.js and whatever they import.
+  `folder` holds tab.html, tab.css, tab.js and whatever they import. With `training`, which holds training.html and its like,
+  the page has that tab too.
   """
-  templates = jinja2.Environment(loader=jinja2.FileSystemLoader([HERE, folder]), autoescape=True)
-  html = templates.get_template("page.html").render(own=tab, tabs=get_args(Tab))
+  folders = {"shell": HERE / "static", "tab": folder} | ({"training-tab": training} if training else {})
+  templates = jinja2.Environment(loader=jinja2.FileSystemLoader([HERE, *folders.values()]), autoescape=True)
+  html = templates.get_template("page.html").render(
+    own=tab, tabs=[each for each in get_args(Tab) if training or each != "training"]
+  )
 
   async def page(request: web.Request) -> web.Response:
     return web.Response(text=html, content_type="text/html")
 
   app.router.add_get("/", page, name=PUBLIC)
-  for name, files in (("shell", HERE / "static"), ("tab", folder)):
+  for name, files in folders.items():
     for number, path in enumerate(sorted(files.iterdir())):
       app.router.add_get(f"/{name}/{path.name}", functools.partial(_send_file, path), name=f"{PUBLIC}-{name}{number}")
 

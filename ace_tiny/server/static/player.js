@@ -59,6 +59,15 @@ export class Player {
     return !this.#audio.paused;
   }
 
+  get position() {
+    return this.#audio.currentTime;
+  }
+
+  playFrom(seconds) {
+    this.#audio.currentTime = seconds;
+    this.#play();
+  }
+
   pause() {
     this.#audio.pause();
   }

@@ -141,10 +141,11 @@ async function check(wasDown) {
   setTimeout(check, CHECK_MS, down);
 }
 
-// The Training tab says so, with the adapter's name.
+// The Training tab says so, with the adapter's name and the caption of its previews.
 document.addEventListener("adapter-exported", ({ detail }) => {
-  setValues({ ...values(), adapter: detail });
+  setValues({ ...values(), adapter: detail.adapter, synth_model: "", caption: inputs.caption.value || detail.caption });
   inputs.adapter.closest("details").open = true;
+  inputs.adapter.focus();
   saveDraft();
   loadProps().catch(showError);
 });

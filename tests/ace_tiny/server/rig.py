@@ -95,7 +95,7 @@ def serving(folder, *options, model="miniature"):
   scratch.mkdir(exist_ok=True)
   command = [sys.executable, "-m", "ace_tiny", "serve", "--model", model, "--precision=fp32", "--port=0", *options]
   environment = {name: value for name, value in os.environ.items() if name != "ACE_TINY_TOKEN"} | {"TMPDIR": str(scratch)}
-  environment["ACE_TINY_LIBRARY"] = str(folder / "library")
+  environment |= {"ACE_TINY_LIBRARY": str(folder / "library"), "ACE_TINY_TRAINING": str(folder / "training")}
   with (
     tempfile.TemporaryDirectory() as sockets,  # of a live piece. Their paths must be short.
     log.open("wb") as stderr,

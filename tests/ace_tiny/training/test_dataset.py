@@ -116,7 +116,7 @@ def test_a_language_is_spelt_as_in_a_request(tmp_path):
   [
     ("file,caption\nCafé.WAV,Calm, slow piano\n", "more cells than columns in line 2"),
     ('file,caption\nCafé.WAV,"Calm\n', "Check its quotes"),
-    ("file,bpm\nCafé.WAV,fast\n", "The tempo in line 2"),
+    ("file,bpm\nCafé.WAV,fast\n", "In line 2 of .*: The tempo is 'fast'"),
     ("file,caption\nCafé.WAV,calm\nCafé.WAV,wild\n", "another caption"),
     ("file,caption\n,calm\n", "names no audio file"),
     ("Café.WAV,calm\n", "no header"),

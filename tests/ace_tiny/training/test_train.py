@@ -1,6 +1,7 @@
 """The command from end to end. All runs have one shape, so its kernels compile once."""
 
 import importlib.util
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -13,13 +14,15 @@ from safetensors.numpy import load_file
 from ace_tiny import BadInput
 from ace_tiny.checkpoint.adapters import read_adapter
 from ace_tiny.checkpoint.locate import open_folder
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.main import run
 from ace_tiny.engine.engine import Engine
+from ace_tiny.training import run as training_run
 from ace_tiny.training import trainer
 from ace_tiny.training.lora import factor_shapes
 from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.optimizer import AdamW
-from ace_tiny.training.run_folder import RunFolder
+from ace_tiny.training.run_folder import Paused, RunFolder
 from tests.material import MINIATURE, ROOT
 
 MODEL = ["--model", "miniature", "--precision", "fp32"]
@@ -67,7 +70,7 @@ def test_a_run_lowers_the_loss_and_a_second_prepares_nothing(music, unbroken, tm
   assert "Skipping broken.mp3" in caplog.text
 
 
-def test_a_killed_run_equals_an_unbroken_one_even_with_another_batch(music, unbroken, tmp_path, monkeypatch):
+def test_a_run_that_is_paused_and_killed_equals_an_unbroken_one_even_with_another_batch(music, unbroken, tmp_path, monkeypatch):
   def die_while_saving(folder, state, temporary):
     if state.step == 4:
       (folder.path / "checkpoints" / ".step-000004.partial").mkdir()
@@ -75,6 +78,15 @@ def test_a_killed_run_equals_an_unbroken_one_even_with_another_batch(music, unbr
         log.write('{"kind":"st')
       raise Killed
     save(folder, state, temporary)
+
+  def pause_within_step_2(stage, done, total):
+    if (stage, done) == ("training", 1) and next(reports) == 3:
+      raise Paused
+
+  reports, given = itertools.count(), {"steps": 4, "rank": 4, "learning_rate": 3e-3, "crop_s": 1, "batch": 2, "preview_s": 0}
+  with pytest.raises(Paused):
+    training_run.train(music, tmp_path, ModelChoice("miniature", precision="fp32"), given, pause_within_step_2)
+  assert RunFolder(tmp_path).checkpoints() == [0, 1]
 
   save = RunFolder.save
   with monkeypatch.context() as patch, pytest.raises(Killed):
