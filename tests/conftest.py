@@ -20,3 +20,14 @@ def shared():
   if not SHARED.is_dir():
     pytest.skip("needs the public recordings and test files in ../shared, which are not ours to ship")
   return SHARED
+
+
+@pytest.fixture(scope="session")
+def sa3_engine():
+  """The miniature Stable Audio 3 in FP32."""
+  from ace_tiny.checkpoint.model_choice import ModelChoice
+  from ace_tiny.checkpoint.sa3.locate import locate
+  from ace_tiny.engine.sa3.engine import StableAudioEngine
+
+  choice = ModelChoice("miniature", "small-music", "fp32", "tuned")
+  return StableAudioEngine(locate(choice), choice)

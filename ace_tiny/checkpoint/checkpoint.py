@@ -72,20 +72,24 @@ class Checkpoint:
 
   @functools.cached_property
   def fingerprint(self) -> str:
-    """Tells checkpoints apart in well under a second, by their configs and up to 8 MB spread evenly over each file.
+    return fingerprint((self.dit, self.vae, self.text), self.silence.tobytes())
 
-    At full size the samples lie closer together than a layer's matrices are long, so a fine-tune changes it.
-    Identities and archives store it, so this rule must never change.
-    """
-    digest = hashlib.sha256(self.silence.tobytes())
-    for part in (self.dit, self.vae, self.text):
-      digest.update(part.store.config_json)
-      for path in part.files:
-        with path.open("rb") as file:
-          size = path.stat().st_size
-          for offset in range(0, size, max(PROBE_BYTES, size // PROBES)):
-            digest.update(read_at(file.fileno(), PROBE_BYTES, offset))
-    return digest.hexdigest()[:32]
+
+def fingerprint(parts: Iterable[TensorFiles], first: bytes = b"") -> str:
+  """Tells checkpoints apart in well under a second, by their configs and up to 8 MB spread evenly over each file.
+
+  At full size the samples lie closer together than a layer's matrices are long, so a fine-tune changes it.
+  Identities and archives store it, so this rule must never change.
+  """
+  digest = hashlib.sha256(first)
+  for part in parts:
+    digest.update(part.store.config_json)
+    for path in part.files:
+      with path.open("rb") as file:
+        size = path.stat().st_size
+        for offset in range(0, size, max(PROBE_BYTES, size // PROBES)):
+          digest.update(read_at(file.fileno(), PROBE_BYTES, offset))
+  return digest.hexdigest()[:32]
 
 
 def device_bytes(part: TensorFiles, names: Iterable[str], ops: "Kernels") -> int:

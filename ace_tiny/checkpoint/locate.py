@@ -12,7 +12,7 @@ from ace_tiny.checkpoint import published, seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint, NetworkWeights, open_planner
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.gguf_reader import architecture
-from ace_tiny.checkpoint.model_choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice
+from ace_tiny.checkpoint.model_choice import MINIATURE, POCKET, SEEDED, TRAINED, ModelChoice, is_stable_audio
 from ace_tiny.checkpoint.published import (
   DIT,
   FILE_TYPES,
@@ -42,14 +42,18 @@ CONTENTS = f"{published.TURBO}, {VAE_FOLDER} and {TEXT_FOLDER}, as folders or GG
 
 def locate(choice: ModelChoice) -> Checkpoint:
   """Open the chosen checkpoint, after downloading or seeding what is not here yet."""
-  if root := _local_root(choice):
+  if is_stable_audio(choice):
+    raise BadInput(
+      "This needs ACE-Step, and Stable Audio 3 was named. Choose another ", Setting("model"), " or ", Setting("dit"), "."
+    )
+  if root := local_root(choice):
     checkpoint = open_folder(root, choice.dit, choice.vae)
   elif choice.model.lower() == SEEDED:
     checkpoint = open_folder(seeded.full_size(_seeded_name(DIT, choice.dit)), choice.dit, choice.vae)
   else:
     checkpoint = Checkpoint(*(network.fetch() for network in _hub_networks(choice)))
   if checkpoint.dit.is_seeded:
-    _warn_untrained(choice.model)
+    warn_untrained(choice.model)
   return checkpoint
 
 
@@ -58,7 +62,7 @@ def locate_planner(choice: ModelChoice, name: str = "", requested: str = "") -> 
 
   `requested` is a request's `lm_model`. Requests travel between machines, so a folder that lacks it gives its own planner.
   """
-  root = _local_root(choice)
+  root = local_root(choice)
   if root and requested and not name and not find_network(root, PLANNER, requested):
     name = pick_network(root, PLANNER).name
     log.warning(
@@ -73,19 +77,19 @@ def locate_planner(choice: ModelChoice, name: str = "", requested: str = "") -> 
     path = _hub_network(choice, PLANNER, name).fetch()
   planner = open_planner(path)
   if planner.is_seeded:
-    _warn_untrained(choice.model)
+    warn_untrained(choice.model)
   return planner
 
 
 def has_planner(choice: ModelChoice) -> bool:
   """Whether the chosen model is a folder with a planner in it."""
-  root = _local_root(choice)
+  root = local_root(choice)
   return bool(root and networks_in(root, PLANNER))
 
 
 def trained_planner_on_disk(choice: ModelChoice) -> NetworkWeights[TextConfig] | None:
   """The usual planner, if it is trained and needs no download."""
-  root = _local_root(choice)
+  root = local_root(choice)
   if root and networks_in(root, PLANNER):
     planner = open_planner(pick_network(root, PLANNER))
   elif not root and published.repository(choice.model) and _hub_network(choice, PLANNER, "").is_on_disk():
@@ -97,7 +101,7 @@ def trained_planner_on_disk(choice: ModelChoice) -> NetworkWeights[TextConfig] |
 
 def is_on_disk(choice: ModelChoice) -> bool:
   """Whether `locate` has nothing to download or seed."""
-  if _local_root(choice):
+  if local_root(choice):
     return True
   if choice.model.lower() == SEEDED:
     return seeded.has_full_size(_seeded_name(DIT, choice.dit))
@@ -106,7 +110,7 @@ def is_on_disk(choice: ModelChoice) -> bool:
 
 def names(choice: ModelChoice) -> dict[str, list[str]]:
   """What can be asked for, by the kind of network. Of a hub repository that is not the official one, only the usual."""
-  if root := _local_root(choice):
+  if root := local_root(choice):
     return {kind.key: [path.name for path in networks_in(root, kind)] for kind in KINDS}
   if choice.model.lower() == SEEDED:
     return {kind.key: seeded.names(kind.prefix) for kind in KINDS}
@@ -175,8 +179,8 @@ def pick_network(root: Path, kind: NetworkKind, wanted: str = "") -> Path:
   return found[0]
 
 
-def _local_root(choice: ModelChoice) -> Path | None:
-  """The folder that the chosen model names, or None if it is `seeded` or a hub id."""
+def local_root(choice: ModelChoice, contents: str = CONTENTS, hub_id: str = TRAINED) -> Path | None:
+  """The folder that the chosen model names, or None if it is `seeded` or a hub id. The other two are for messages."""
   if choice.model.lower() in BUILT_IN_FOLDERS:
     return BUILT_IN_FOLDERS[choice.model.lower()]
 
@@ -187,13 +191,13 @@ def _local_root(choice: ModelChoice) -> Path | None:
   if os.path.exists(path):  # noqa: PTH110
     by_name = ", and ", Setting("dit"), hint(" or ", Setting("planner")), " the file's name"
     advice = by_name if path.lower().endswith(SUFFIX) else ()
-    raise BadInput(Setting("model", choice.model), f" is a file. Give it the folder that holds {CONTENTS}", *advice, ".")
+    raise BadInput(Setting("model", choice.model), f" is a file. Give it the folder that holds {contents}", *advice, ".")
   # `checkpoints/typo` has the form of a hub id too, but its first part is a folder here.
   if re.fullmatch(f"{NAME}/{NAME}", path, re.ASCII) and (published.repository(path) or not Path(path).parent.is_dir()):
     return None
   raise BadInput(
     Setting("model", choice.model),
-    f": there is no such folder. Give a folder, a hub id such as {TRAINED}, pocket, miniature or seeded.",
+    f": there is no such folder. Give a folder, a hub id such as {hub_id}, pocket, miniature or seeded.",
   )
 
 
@@ -215,5 +219,5 @@ def _seeded_name(kind: NetworkKind, wanted: str) -> str:
 
 
 @functools.cache
-def _warn_untrained(model: str) -> None:
+def warn_untrained(model: str) -> None:
   log.warning("%s has untrained weights, so it makes noise, not music", Setting("model", model))

@@ -31,10 +31,10 @@ class ShardIndex(msgspec.Struct):
 class SafetensorsFolder:
   """The `WeightStore` of a folder."""
 
-  def __init__(self, path: Path):
+  def __init__(self, path: Path, config_name: str = "config.json"):
     self.path = path
     self.name = path.name
-    self.config_path = path / "config.json"
+    self.config_path = path / config_name
     try:
       self.config_json = self.config_path.read_bytes()
     except OSError as error:

@@ -20,7 +20,7 @@ from statistics import NormalDist
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig
@@ -160,29 +160,30 @@ def _quantiles() -> NDArray[np.float64]:
   return np.array([NormalDist().inv_cdf((i + 0.5) / 2**16) for i in range(2**16)])
 
 
-def _draw_blocks(name: str, count: int, seed: int, mean: float, deviation: float) -> Iterator[Array]:
+def draw_blocks(name: str, count: int, seed: int, mean: float, deviation: float, dtype: DTypeLike = BFLOAT16) -> Iterator[Array]:
   """Sixteen random bits pick a quantile that is already scaled and rounded: several times quicker than drawing normals."""
-  table = (mean + deviation * _quantiles()).astype(BFLOAT16).view(np.uint16)
+  table = (mean + deviation * _quantiles()).astype(dtype)
+  words = table.view(f"u{table.itemsize}")
   bits = np.random.PCG64([seed, zlib.crc32(name.encode())])
   for start in range(0, count, DRAW_BLOCK_VALUES):
     size = min(DRAW_BLOCK_VALUES, count - start)
-    yield table.take(bits.random_raw(-(-size // 4)).view(np.uint16)[:size]).view(BFLOAT16)
+    yield words.take(bits.random_raw(-(-size // 4)).view(np.uint16)[:size]).view(dtype)
 
 
 def _draw(name: str, shape: tuple[int, ...], seed: int, mean: float, deviation: float) -> Array:
-  return np.concatenate(list(_draw_blocks(name, math.prod(shape), seed, mean, deviation))).reshape(shape)
+  return np.concatenate(list(draw_blocks(name, math.prod(shape), seed, mean, deviation))).reshape(shape)
 
 
 def draw_transformer(shapes: Shapes, seed: int) -> Iterator[Array]:
   """The values of a DiT or a text encoder, in blocks, in the order of `shapes`."""
   for name, shape in shapes.items():
-    yield from _draw_blocks(name, math.prod(shape), seed, *_transformer_spread(name, shape))
+    yield from draw_blocks(name, math.prod(shape), seed, *_transformer_spread(name, shape))
 
 
 def draw_planner(shapes: Shapes, seed: int) -> Iterator[Array]:
   """A planner's values. Its table is also its head, so it is scaled to give logits that leave the sampler a choice."""
   (table, (tokens, width)), *layers = shapes.items()
-  yield from _draw_blocks(table, tokens * width, seed, 0, LOGIT_DEVIATION / math.sqrt(width))
+  yield from draw_blocks(table, tokens * width, seed, 0, LOGIT_DEVIATION / math.sqrt(width))
   yield from draw_transformer(dict(layers), seed)
 
 

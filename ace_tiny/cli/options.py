@@ -24,7 +24,7 @@ INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 SEED = click.IntRange(0, 2**63 - 1)
 MODEL_HELP = "A hub id, a folder, `miniature` or `seeded` (both untrained)."
-DIT_HELP = "The variant within the model, such as xl-turbo."
+DIT_HELP = "The variant within the model, such as xl-turbo. small-music and medium are Stable Audio 3."
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 planner_option = click.option(

@@ -3,11 +3,12 @@
 Only precisions that pass a trial against FP32 on the user's own checkpoint are considered, with the gates' tolerances.
 """
 
+import abc
 import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,6 +28,7 @@ from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt
 from ace_tiny.sampling.noise import philox_noise
+from ace_tiny.sampling.sampler import Sampling
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
 
@@ -42,6 +44,7 @@ SEED = 0x7E57
 CACHED_TRIALS = 64
 
 Result = TypeVar("Result")
+AnyEngine = TypeVar("AnyEngine")
 
 
 class TrialOutputs(NamedTuple):
@@ -68,13 +71,18 @@ def candidates(ops: Kernels, is_int8: bool = False) -> list[Precision]:
   return ["int8-storage" if is_int8 else "fp32", *(precision for precision in has if has[precision])]
 
 
-def best(precisions: Sequence[Precision], rtf: Callable[[Precision], float], passes: Callable[[Precision], bool]) -> Precision:
+def best(
+  precisions: Sequence[Precision],
+  rtf: Callable[[Precision], float],
+  passes: Callable[[Precision], bool],
+  max_rtf: float = MAX_RTF,
+) -> Precision:
   """The first that keeps up and passes, or else the fastest that passes, or else "auto".
 
   Both are slow to find out, so it asks only as needed.
   """
   for precision in precisions:
-    if rtf(precision) <= MAX_RTF and passes(precision):
+    if rtf(precision) <= max_rtf and passes(precision):
       return precision
   return next(filter(passes, sorted(precisions, key=rtf)), "auto")
 
@@ -93,7 +101,26 @@ def choose(
   if choice.precision != "auto":
     return choice.precision
   default = Engine(checkpoint, choice)
-  precisions = candidates(default.ops, checkpoint.dit.is_int8)
+  return choose_among(
+    candidates(default.ops, checkpoint.dit.is_int8),
+    choice,
+    lambda ops: predicted_rtf(ops, checkpoint.dit.config, checkpoint.vae.config, default.sampling(repaint=True), workload),
+    lambda precision: Engine(checkpoint, msgspec.structs.replace(choice, precision=precision), adaptable).require_memory(),
+    lambda reference: Trial(default, reference, progress),
+    progress,
+  )
+
+
+def choose_among(
+  precisions: list[Precision],
+  choice: ModelChoice,
+  predict: Callable[[Kernels], float],
+  require_memory: Callable[[Precision], None],
+  trial_against: Callable[[Precision], "BaseTrial[Any]"],
+  progress: Callable[[], None],
+  max_rtf: float = MAX_RTF,
+) -> Precision:
+  """The best of any model's candidates, of which the first is the reference. `predict` gives the RTF on some kernels."""
   if len(precisions) == 1:
     return "auto"
 
@@ -103,51 +130,58 @@ def choose(
     ops = open_kernels(precision, choice.kernels, choice.graphs)
     if not isinstance(ops, CpuKernels):  # They failed autotuning at this precision.
       return math.inf
-    return predicted_rtf(ops, checkpoint.dit.config, checkpoint.vae.config, default.sampling(repaint=True), workload)
+    return predict(ops)
 
   faults: dict[Precision, str] = {}  # Why each precision that was considered is refused; empty for one that is not.
 
   @functools.cache
   def fits(precision: Precision) -> bool:
     try:
-      Engine(checkpoint, msgspec.structs.replace(choice, precision=precision), adaptable).require_memory()
+      require_memory(precision)
     except Failure:
       faults[precision] = "there is too little memory"
     return precision not in faults
 
   if precisions[0] == "fp32" and not fits("fp32"):  # The same arithmetic, on weights of half the size.
     precisions[0] = "fp16"
-  trial = Trial(default, precisions[0], progress)
+  trial = trial_against(precisions[0])
 
   def passes(precision: Precision) -> bool:
     if fits(precision) and precision not in faults:
       faults[precision] = trial.fault(precision)
     return not faults[precision]
 
-  chosen = best(precisions, rtf, passes)
+  chosen = best(precisions, rtf, passes, max_rtf)
   if chosen != "auto":  # Or else the model does not fit, which loading it will say.
-    log.info("%s", _explanation(chosen, rtf(chosen), faults))
+    log.info("%s", _explanation(chosen, rtf(chosen), max_rtf, faults))
   return chosen
 
 
-def _explanation(chosen: Precision, rtf: float, faults: Mapping[Precision, str]) -> str:
-  reason = "the most exact precision that keeps up" if rtf <= MAX_RTF else "the fastest precision that is right for this model"
+def _explanation(chosen: Precision, rtf: float, max_rtf: float, faults: Mapping[Precision, str]) -> str:
+  reason = "the most exact precision that keeps up" if rtf <= max_rtf else "the fastest precision that is right for this model"
   refused = "".join(f" Not {precision}: {fault}." for precision, fault in faults.items() if fault)
   return f"Computing in {chosen}, {reason}. A second of music should take {rtf:.2g} s.{refused}"
 
 
-class Trial:
+class BaseTrial(abc.ABC, Generic[AnyEngine]):
   """Composes a few seconds at the reference precision and at others, one network in memory at a time. Verdicts are cached."""
 
-  def __init__(self, engine: Engine, reference: Precision, progress: Callable[[], None]):
-    """`engine` names the model, and is not loaded."""
-    self._checkpoint = engine.checkpoint
-    self._choice = engine.choice
-    self._provenance = engine.provenance()
+  def __init__(
+    self,
+    load: Callable[[ModelChoice], AnyEngine],
+    choice: ModelChoice,
+    provenance: dict[str, str],
+    sampling: Sampling,
+    reference: Precision,
+    progress: Callable[[], None],
+  ):
+    """`sampling` is the model's own, since guidance multiplies the error."""
+    self._load = load
+    self._choice = choice
+    self._provenance = provenance
     self._reference = reference
     self._progress = progress
     self._cache = FileCache("trials", CACHED_TRIALS)
-    sampling = engine.sampling(repaint=True)  # Guidance multiplies the error.
     self._sampling = msgspec.structs.replace(sampling, steps=min(sampling.steps, MAX_STEPS))
 
   def fault(self, precision: Precision) -> str:
@@ -171,25 +205,45 @@ class Trial:
     self._cache.keep(key, fault.encode())
     return fault
 
-  def _run(self, precision: Precision, work: Callable[[Engine], Result]) -> Result:
+  def _run(self, precision: Precision, work: Callable[[AnyEngine], Result]) -> Result:
     """Work with an engine whose memory is then given back."""
     self._progress()
     try:
-      return work(Engine(self._checkpoint, msgspec.structs.replace(self._choice, precision=precision)))
+      return work(self._load(msgspec.structs.replace(self._choice, precision=precision)))
     finally:
       memory.collect_garbage()
-
-  @functools.cached_property
-  def _condition(self) -> Floats:
-    return self._run(self._reference, lambda engine: engine.condition(PROMPT, "text2music", FRAMES / FRAME_RATE))
 
   @functools.cached_property
   def _want(self) -> TrialOutputs:
     velocity, latents, continuation = self._compose(self._reference, None)
     return TrialOutputs(velocity, latents, continuation, self._decode("fp32", latents))  # "int8-storage" decodes in 16 bits.
 
+  @abc.abstractmethod
   def _compose(self, precision: Precision, to_continue: Floats | None) -> tuple[Floats, Floats, Floats]:
-    """A trained model chooses between notes as it continues a piece, so that is where a small error grows most."""
+    """A first velocity, a piece, and a continuation of `to_continue` or else of that piece.
+
+    A trained model chooses between notes as it continues a piece, so that is where a small error grows most.
+    """
+
+  @abc.abstractmethod
+  def _decode(self, precision: Precision, latents: Floats) -> Floats:
+    """The sound of the start of a piece."""
+
+
+class Trial(BaseTrial[Engine]):
+  """The trial of a precision on ACE-Step."""
+
+  def __init__(self, engine: Engine, reference: Precision, progress: Callable[[], None]):
+    """`engine` names the model, and is not loaded."""
+    load = functools.partial(Engine, engine.checkpoint)
+    super().__init__(load, engine.choice, engine.provenance(), engine.sampling(repaint=True), reference, progress)
+    self._checkpoint = engine.checkpoint
+
+  @functools.cached_property
+  def _condition(self) -> Floats:
+    return self._run(self._reference, lambda engine: engine.condition(PROMPT, "text2music", FRAMES / FRAME_RATE))
+
+  def _compose(self, precision: Precision, to_continue: Floats | None) -> tuple[Floats, Floats, Floats]:
     new_input = functools.partial(build_input, self._checkpoint.silence, self._condition, FRAMES)
     inputs, noise = new_input(), philox_noise(SEED, FRAMES)
 

@@ -34,6 +34,16 @@ ConditionPart = Literal["timbre", "lyric", "text"]
 Encode = Callable[[list[Any]], list[Floats]]
 # Gives the rows of one part for each input. It calls `Encode` with those inputs, if any, whose rows it does not have already.
 RowSource = Callable[[ConditionPart, list[Any], Encode], list[Floats]]
+EncoderLayer = Callable[[Tensor, Positions], Tensor]
+
+
+def copied(ops: Kernels, x: Tensor) -> Tensor:
+  """A graph's result, safe from its next run. On a CPU, whose rows are not padded, a clone would compile for each length."""
+  return ops.floats(x.numpy()) if ops.device == "CPU" else x.clone().realize()
+
+
+def _run_layer(layer: EncoderLayer, x: Tensor, positions: Positions) -> Tensor:
+  return layer(x, positions)
 
 
 @dataclass
@@ -46,8 +56,8 @@ class EncoderStack:
   keep: bool = False
 
   def __post_init__(self) -> None:
-    self._kept: dict[int, Layer] = {}
-    self._kept_graph = self.w.ops.capture(Layer.__call__)
+    self._kept: dict[int, EncoderLayer] = {}
+    self._kept_graph = self.w.ops.capture(_run_layer)
 
   def __call__(self, sequences: Sequence[Floats]) -> list[Floats]:
     ops = self.w.ops
@@ -56,20 +66,22 @@ class EncoderStack:
     positions = [Positions.of(ops, self.config, rows, len(x)) for x in sequences]
     hidden = [padded(ops, x, rows) for x in sequences]
 
-    run = self._kept_graph if self.keep else ops.capture(Layer.__call__)  # A graph holds on to a layer and its scratch.
+    run = self._kept_graph if self.keep else ops.capture(_run_layer)  # A graph holds on to a layer and its scratch.
     for i in range(self.config.num_hidden_layers):
       layer = self._layer(i)
-      hidden = [self._copied(run(layer, x, at)) for x, at in zip(hidden, positions, strict=True)]
+      hidden = [copied(ops, run(layer, x, at)) for x, at in zip(hidden, positions, strict=True)]
 
-    norm = RmsNorm(self.w / "norm", self.config)
+    norm = self.load_norm()
     return [norm(h).realize().numpy()[: len(x)] for h, x in zip(hidden, sequences, strict=True)]
 
-  def _copied(self, x: Tensor) -> Tensor:
-    """A graph's result, safe from its next run. On a CPU, whose rows are not padded, a clone would compile for each length."""
-    return self.w.ops.floats(x.numpy()) if self.w.ops.device == "CPU" else x.clone().realize()
+  def load_layer(self, i: int) -> EncoderLayer:
+    return Layer(self.w / "layers" / i, self.config, self.config.window(i), self.causal)
 
-  def _layer(self, i: int) -> Layer:
-    layer = self._kept.get(i) or Layer(self.w / "layers" / i, self.config, self.config.window(i), self.causal)
+  def load_norm(self) -> RmsNorm:
+    return RmsNorm(self.w / "norm", self.config)
+
+  def _layer(self, i: int) -> EncoderLayer:
+    layer = self._kept.get(i) or self.load_layer(i)
     return self._kept.setdefault(i, layer) if self.keep else layer
 
 

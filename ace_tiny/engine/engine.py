@@ -22,6 +22,7 @@ from ace_tiny.engine.dit_input import MIN_FRAMES, Blend, Region, build_input
 from ace_tiny.errors import Setting
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels
+from ace_tiny.kernels.plain import Kernels
 from ace_tiny.models.switchable_weights import SwitchableWeights
 from ace_tiny.models.weights import Weights
 from ace_tiny.progress import Progress, no_progress
@@ -35,6 +36,19 @@ from ace_tiny.units import LATENT_CHANNELS, Floats
 COVER_STRENGTH = 0.6
 
 Conditioning = tuple[Floats, Blend | None]
+
+
+def provenance(ops: Kernels, fingerprint: str, adapter: Adapter | None = None) -> dict[str, str]:
+  """What a result depends on besides its inputs, for reports and cache keys."""
+  return {
+    "device": internals.target(),
+    "precision": ops.precision,
+    "kernels": ops.name,
+    "weights": fingerprint,
+    **({"adapter": adapter.fingerprint} if adapter else {}),
+    "ace_tiny": __version__,
+    "tinygrad": version("tinygrad"),
+  }
 
 
 class Engine:
@@ -94,16 +108,7 @@ class Engine:
     return default_sampling(self.checkpoint.dit.config, self.checkpoint.dit.name, repaint=repaint)
 
   def provenance(self) -> dict[str, str]:
-    """What a result depends on besides its inputs, for reports and cache keys."""
-    return {
-      "device": internals.target(),
-      "precision": self.ops.precision,
-      "kernels": self.ops.name,
-      "weights": self.checkpoint.fingerprint,
-      **({"adapter": self.adapter.fingerprint} if self.adapter else {}),
-      "ace_tiny": __version__,
-      "tinygrad": version("tinygrad"),
-    }
+    return provenance(self.ops, self.checkpoint.fingerprint, self.adapter)
 
   def condition(self, prompt: Prompt, task: Task, duration_s: float) -> Floats:
     """The condition of a prompt with no timbre reference."""

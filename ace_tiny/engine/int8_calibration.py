@@ -6,6 +6,7 @@ The DiT runs in FP32 on a few seconds of noise, one layer resident at a time. Th
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,10 +14,12 @@ import safetensors.numpy
 from tinygrad import Tensor
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
+from ace_tiny.checkpoint.tensors import TensorFiles
 from ace_tiny.engine.dit_input import build_context
 from ace_tiny.kernels import memory
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.plain import Fusion, Matrix
+from ace_tiny.kernels.precision import Precision
 from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.ace.dit import Dit, DitLayer
 from ace_tiny.models.layers import Positions
@@ -42,17 +45,21 @@ class _MeasuringKernels(CpuKernels):
 
   reads_blocks = False
 
-  def __init__(self) -> None:
-    super().__init__("fp32")
+  def __init__(self, precision: Precision):
+    super().__init__(precision)
     self.sums: dict[int, Array] = {}
 
+  def capture(self, function: Any) -> Any:
+    return function  # Its matmuls are read as they run.
+
   def matmul(self, x_TK: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
-    self.sums[id(matrix)] += np.square(x_TK.numpy()).mean(0)
+    if id(matrix) in self.sums:
+      self.sums[id(matrix)] += np.square(x_TK.numpy()).mean(0)
     return super().matmul(x_TK, matrix, fusion)
 
 
 @dataclass(frozen=True)
-class _MeasuredWeights(Weights):
+class MeasuredWeights(Weights):
   """Gives each matrix that it loads an array of sums, and keeps that in `squares` under the matrix's name."""
 
   squares: dict[str, Array] = field(default_factory=dict)
@@ -63,17 +70,29 @@ class _MeasuredWeights(Weights):
     self.squares[self.prefix + name] = self.ops.sums[id(matrix)] = np.zeros(matrix.inputs, np.float32)
     return matrix
 
+  def levels(self) -> dict[str, Array]:
+    return {name: np.sqrt(squares) for name, squares in self.squares.items()}
+
+
+def measured_weights(files: TensorFiles, precision: Precision = "fp32") -> MeasuredWeights:
+  return MeasuredWeights(files, _MeasuringKernels(precision))
+
 
 def input_rms(checkpoint: Checkpoint, condition: Callable[[Prompt], Floats]) -> dict[str, Array]:
+  """The levels of ACE-Step's DiT."""
+  return cached_levels(checkpoint.fingerprint, lambda: _measure(checkpoint, condition(PROMPT)))
+
+
+def cached_levels(fingerprint: str, measure: Callable[[], dict[str, Array]]) -> dict[str, Array]:
   """The levels by matrix name. They are right in proportion within each matmul, which is all that matters."""
 
   def measured() -> bytes:
     log.info("Calibrating INT8 for these weights, once.")
-    levels = _measure(checkpoint, condition(PROMPT))
-    memory.release_spare()
+    levels = measure()
+    memory.collect_garbage()
     return safetensors.numpy.save(levels)
 
-  return safetensors.numpy.load(cached(cache_folder("calibration") / f"{checkpoint.fingerprint}.v1", measured))
+  return safetensors.numpy.load(cached(cache_folder("calibration") / f"{fingerprint}.v1", measured))
 
 
 def _measure(checkpoint: Checkpoint, condition: Floats) -> dict[str, Array]:
@@ -88,9 +107,9 @@ def _measure(checkpoint: Checkpoint, condition: Floats) -> dict[str, Array]:
   embedded = ops.linear(ops.floats(condition), outer.condition_embedder).realize()
   rows = ops.tensor(np.array([len(condition)], np.int32))
 
-  layers = _MeasuredWeights(checkpoint.dit, _MeasuringKernels()) / "decoder" / "layers"
+  layers = measured_weights(checkpoint.dit) / "decoder" / "layers"
   for i in range(config.num_hidden_layers):
     layer = DitLayer(layers / i, config, config.window(i))
     kv = layer.cross_attn.project_kv(embedded)
     hidden = [layer(h, time, positions, kv, rows).realize() for h, time in zip(hidden, times, strict=True)]
-  return {name: np.sqrt(squares) for name, squares in layers.squares.items()}
+  return layers.levels()

@@ -62,15 +62,24 @@ def predicted_rtf(
   ops: Kernels, dit: DitConfig, vae: VaeConfig, sampling: Sampling, workload: Workload, *, fresh: bool = False
 ) -> float:
   """Seconds of computing for each second of new music. The times are cached, and `fresh` measures them again."""
-  cache = FileCache("speeds", CACHED_SPEEDS)
-  key = autotune.version(), ops.name, ops.precision, getattr(ops, "threads", 0), dit_shapes(dit), vae, workload.window_frames
-  if fresh or not (times := cache.find(key)):
-    times = msgspec.json.encode([_forward_s(ops, dit, workload.window_frames), _decode_s(vae_kernels(ops), vae)])
-    memory.collect_garbage()
-    cache.keep(key, times)
-  forward_s, frame_s = msgspec.json.decode(times, type=tuple[float, float])
+
+  def measure() -> tuple[float, float]:
+    return _forward_s(ops, dit, workload.window_frames), _decode_s(vae_kernels(ops), vae)
+
+  forward_s, frame_s = cached_times(ops, (dit_shapes(dit), vae, workload.window_frames), measure, fresh)
   forwards = sampling.steps * (2 if sampling.guidance > 1 else 1)
   return (forwards * forward_s / workload.new_frames + frame_s) * FRAME_RATE
+
+
+def cached_times(ops: Kernels, work: object, measure: Callable[[], tuple[float, float]], fresh: bool) -> tuple[float, float]:
+  """The times of one evaluation of a DiT and of decoding one frame, for the sizes that `work` holds."""
+  cache = FileCache("speeds", CACHED_SPEEDS)
+  key = autotune.version(), ops.name, ops.precision, getattr(ops, "threads", 0), work
+  if fresh or not (times := cache.find(key)):
+    times = msgspec.json.encode(measure())
+    memory.collect_garbage()
+    cache.keep(key, times)
+  return msgspec.json.decode(times, type=tuple[float, float])
 
 
 def _forward_s(ops: Kernels, config: DitConfig, frames: int) -> float:
@@ -78,10 +87,10 @@ def _forward_s(ops: Kernels, config: DitConfig, frames: int) -> float:
   one_layer = msgspec.structs.replace(config, num_hidden_layers=1)
   dit = Dit(Weights(RandomTensors(dit_shapes(one_layer)), ops) / "decoder", one_layer)
   rows = ops.bucket(-(-frames // config.patch_size), TOKENS_STEP)
-  [kv] = dit.project_kv(_normal(ops, CONDITION_ROWS, config.condition_width))
+  [kv] = dit.project_kv(normal(ops, CONDITION_ROWS, config.condition_width))
   time, positions = dit.time(1, 1), Positions.of(ops, config, rows, rows)
   length = ops.tensor(np.array([CONDITION_ROWS], np.int32))
-  layer_s = _best_s(ops, lambda h: dit.layers[0](h, time, positions, kv, length), _normal(ops, rows, config.hidden_size))
+  layer_s = best_s(ops, lambda h: dit.layers[0](h, time, positions, kv, length), normal(ops, rows, config.hidden_size))
   return layer_s * config.num_hidden_layers
 
 
@@ -90,7 +99,7 @@ def _decode_s(ops: Kernels, config: VaeConfig) -> float:
   shapes = vae_shapes(config)
   prefix = f"decoder.block.{len(config.downsampling_ratios) - 1}."
   block = DecoderBlock(Weights(RandomTensors(shapes), ops, prefix))
-  x = _normal(ops, DECODED_FRAMES * FRAME_SAMPLES // config.downsampling_ratios[0], shapes[f"{prefix}conv_t1.weight_v"][0])
+  x = normal(ops, DECODED_FRAMES * FRAME_SAMPLES // config.downsampling_ratios[0], shapes[f"{prefix}conv_t1.weight_v"][0])
 
   rows, multiplies = 1, {}
   for name, shape in shapes.items():  # in the order in which they run
@@ -99,14 +108,14 @@ def _decode_s(ops: Kernels, config: VaeConfig) -> float:
       multiplies[name] = rows * math.prod(shape[:2]) * (fft.PRODUCTS / fft.HOP if by_fft else shape[2])
       rows *= shape[2] // 2 if "conv_t1" in name else 1
   share = sum(count for name, count in multiplies.items() if name.startswith(prefix)) / sum(multiplies.values())
-  return _best_s(ops, block, x) / DECODED_FRAMES / share * DECODER_OVERLAP
+  return best_s(ops, block, x) / DECODED_FRAMES / share * DECODER_OVERLAP
 
 
-def _normal(ops: Kernels, *shape: int) -> Tensor:
+def normal(ops: Kernels, *shape: int) -> Tensor:
   return ops.floats(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
-def _best_s(ops: Kernels, function: Callable[[Tensor], Tensor], x: Tensor) -> float:
+def best_s(ops: Kernels, function: Callable[[Tensor], Tensor], x: Tensor) -> float:
   captured = ops.capture(lambda x: function(x).contiguous().realize())
 
   def run() -> None:

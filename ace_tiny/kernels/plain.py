@@ -258,6 +258,11 @@ class Kernels:
     """`rms_norm`, where only matmuls at this precision read the result, so that it may be in the operand type."""
     return self.rms_norm(x, gain, epsilon, shift)
 
+  def tanh_norm(self, x_TW: Tensor, terms_3W: Tensor) -> Tensor:
+    """tanh(x * slope) * gain + shift, where those three are the terms. It stands where a norm would, and needs no sum."""
+    slope_W, gain_W, shift_W = unstack(terms_3W)
+    return (x_TW * slope_W).tanh() * gain_W + shift_W
+
   def split_heads(self, x: Tensor, parts: Sequence[Heads], size: int, epsilon: float, rope: Tensor | None = None) -> list[Tensor]:
     """`heads` of each of the parts, which lie side by side in the rows of x. Without `rope` none is rotated."""
     edges = pairwise(accumulate((part.heads for part in parts), initial=0))
@@ -306,6 +311,10 @@ class Kernels:
       parts.append(self._masked_attention(q_HTD[:, first : first + rows].contiguous(), k_GSD, v_GSD, seen).contiguous().realize())
     return Tensor.cat(*parts).contiguous()
 
+  def capped_attention(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, length: Tensor, cap: float) -> Tensor:
+    """Attention to the first `length` keys, with each score s bent to cap * tanh(s / cap). It is not tuned: texts are short."""
+    return self._masked_attention(q_HTD, k_GSD, v_GSD, Tensor.arange(sizes(k_GSD)[1]) < length, cap)
+
   # Decoding
 
   @property
@@ -332,10 +341,11 @@ class Kernels:
       kept_GSD.assign(written_ST1.any(1).where(placed_GSD, kept_GSD)).realize()
     return self._masked_attention(q_HTD, k_GSD, v_GSD, (cell >= first_T1) & (cell <= own_T1))
 
-  def _masked_attention(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor) -> Tensor:
+  def _masked_attention(self, q_HTD: Tensor, k_GSD: Tensor, v_GSD: Tensor, seen_TS: Tensor, cap: float = 0) -> Tensor:
     (heads, queries, size), (groups, keys, _) = map(sizes, (q_HTD, k_GSD))
     scores = q_HTD.reshape(groups, -1, size).matmul(k_GSD.transpose(1, 2), dtype=dtypes.float).contiguous()
-    weights = seen_TS.where(scores.reshape(heads, queries, keys) * size**-0.5, MASKED).softmax(-1)
+    scores = scores.reshape(heads, queries, keys) * size**-0.5
+    weights = seen_TS.where((scores / cap).tanh() * cap if cap else scores, MASKED).softmax(-1)
     mixed = self.narrowed(weights).reshape(groups, -1, keys).contiguous().matmul(v_GSD, dtype=dtypes.float).contiguous()
     return mixed.reshape(heads, queries, size).transpose(0, 1).reshape(queries, -1)
 

@@ -40,6 +40,12 @@ class Weights:
   def floats(self, name: str) -> Tensor:
     return self.ops.floats(self.array(name))
 
+  def weight_normed(self) -> Array:
+    """A convolution's g v / |v|, with the norm over all axes but the first."""
+    v, g = (self.array(name).astype(np.float32) for name in ("weight_v", "weight_g"))
+    v *= g / np.sqrt(np.einsum("ijk,ijk->i", v, v, dtype=np.float64)).astype(np.float32)[:, None, None]
+    return v
+
   def linear(self, name: str) -> Matrix:
     bias = self.array(f"{name}.bias") if f"{name}.bias" in self else None
     if blocks := self._blocks(f"{name}.weight"):
@@ -52,6 +58,11 @@ class Weights:
     if len(parts) == len(names) and not (swiglu and parts[0].kind != parts[1].kind):
       return self.ops.block_matrix(parts, swiglu=swiglu)
     return self._matrix(names[0], np.concatenate([self.array(f"{name}.weight") for name in names]), None, swiglu)
+
+  def rearranged(self, name: str, outputs: Array, swiglu: bool = False) -> Matrix:
+    """These outputs of a linear layer, in this order."""
+    bias = self.array(f"{name}.bias")[outputs] if f"{name}.bias" in self else None
+    return self._matrix(name, self.array(f"{name}.weight")[outputs], bias, swiglu)
 
   def table(self, name: str, rows: slice) -> Matrix:
     """Some rows of an embedding table, as a head."""

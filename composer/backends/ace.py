@@ -23,7 +23,7 @@ from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
 from composer.backends.adapter_library import AdapterLibrary, require_adapters
 from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
-from composer.backends.identity_file import CURE, Identity, text_key
+from composer.backends.identity_file import Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
 from composer.music.roles import with_role
 from composer.protocol.worker import Compose, Geometry, Hello, Revision
@@ -224,9 +224,7 @@ class CachedConditions:
     self._identity_rows = {}
     if identity is None:
       return
-    if identity.weights != self._engine.checkpoint.fingerprint:
-      models = Setting("model"), " and ", Setting("dit")
-      raise BadInput("The identity was prepared with other weights. Give the ", *models, f" that it had. Or: {CURE}")
+    identity.require_weights(self._engine.checkpoint.fingerprint)
 
     tokenizer = self._engine.tokenizer
     for key, prompt in _lyric_prompts(identity.prompt, identity.roles).items():

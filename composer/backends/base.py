@@ -13,13 +13,14 @@ from typing import Any, Literal, Protocol, cast
 
 import msgspec
 
-from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice, as_stable_audio, is_stable_audio
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import FRAME_SAMPLES, LATENT_CHANNELS, Floats
 from composer.protocol.worker import Compose, Geometry, Hello, Ready
 
 BACKENDS = {"ace": "composer.backends.ace", "files": "composer.backends.files", "sa3": "composer.backends.sa3"}
+MODEL_BACKENDS = ("ace", "sa3")  # Their weights have a fingerprint, so they have banks and identities.
 
 # How ACE-Step cuts up time. The other back ends borrow it.
 BLEND_FRAMES = 12  # A continuation rewrites this many kept frames,
@@ -72,6 +73,15 @@ class Backend(Protocol):
     return 0
 
 
+def resolved(composer: str, choice: ModelChoice) -> tuple[str, ModelChoice]:
+  """The back end and the model that are meant. Naming Stable Audio 3 as either is enough."""
+  return (
+    ("sa3", as_stable_audio(choice))
+    if composer == "sa3" or (composer == "ace" and is_stable_audio(choice))
+    else (composer, choice)
+  )
+
+
 class BackendSpec(msgspec.Struct, frozen=True):
   """Names a back end and its model, in a form that can be sent to the worker."""
 
@@ -80,6 +90,14 @@ class BackendSpec(msgspec.Struct, frozen=True):
   options: dict[str, Any] = {}
   adapters: str | None = None  # a folder of adapters that requests may choose by name. No other file is read for a request.
   yield_to: str | None = None  # a file. The worker starts no step while another process holds a lock on it.
+
+  @staticmethod
+  def of(
+    choice: ModelChoice, composer: str = "ace", *, adapters: str | None = None, yield_to: str | None = None
+  ) -> "BackendSpec":
+    """The spec for what the user's options name."""
+    composer, choice = resolved(composer, choice)
+    return BackendSpec(BACKENDS[composer], choice, adapters=adapters, yield_to=yield_to)
 
   def fetch(self) -> str | None:
     return cast("str | None", importlib.import_module(self.module).fetch(self))

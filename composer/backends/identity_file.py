@@ -2,7 +2,7 @@
 
 metadata  format, version, weights (their fingerprint), and as JSON: prompt, roles
 tensors   lyric, timbre, text.ROLE.TASK.FRAMES for each role and window, and lyric.ROLE where a role's tag changes the lyrics;
-          all float32 [rows, width]
+          all float32 [rows, width]. Stable Audio 3's lyric and timbre have no rows, and it has one text for each role
 """
 
 import json
@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from ace_tiny.errors import BadInput
+from ace_tiny.errors import BadInput, Setting
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.units import Floats
 
@@ -41,6 +41,11 @@ class Identity:
     """The role, task and window of each of its text tensors."""
     found = (match for key in self.rows if (match := TEXT_KEY.fullmatch(key)) and match[1] in self.roles)
     return {match[0]: (match[1], "repaint" if match[2] == "repaint" else "text2music", int(match[3])) for match in found}
+
+  def require_weights(self, fingerprint: str) -> None:
+    if self.weights != fingerprint:
+      models = Setting("model"), " and ", Setting("dit")
+      raise BadInput("The identity was prepared with other weights. Give the ", *models, f" that it had. Or: {CURE}")
 
   def to_bytes(self) -> bytes:
     described = {"prompt": msgspec.json.encode(self.prompt).decode(), "roles": json.dumps(self.roles)}

@@ -1,145 +1,254 @@
-"""Stable Audio 3 as a back end, through diffusers' inpainting pipeline. It needs the `sa3` extra.
+"""Stable Audio 3 as a back end. Its state is its latents.
 
-The pipeline takes its context as sound, and its latent frames are no whole number of 48 kHz samples. So the state is the
-PCM itself. It also redraws the context, so each section is crossfaded from the last.
+A frame here is a pair of the model's, since its decoder works on pairs. That is 8,916.46 samples at 48 kHz, and is played as
+8,916, so the music runs 52 parts in a million fast: 0.09 cents, about the error of a sound card's clock.
 """
 
-import hashlib
-import importlib.metadata
-import importlib.util
-import os
-from pathlib import Path
-from typing import Any
+import logging
+import math
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
+import safetensors.numpy
 import soxr
 
-from ace_tiny import __version__
+from ace_tiny.checkpoint.locate import log as locate_log
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.sa3.config import ModelConfig
+from ace_tiny.checkpoint.sa3.locate import locate
+from ace_tiny.checkpoint.sa3.tokenizer import prompt_text
+from ace_tiny.engine.dit_input import looped
 from ace_tiny.errors import BadInput
-from ace_tiny.kernels import devices
+from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt
-from ace_tiny.units import CHANNELS, FRAME_SAMPLES, SAMPLE_RATE, Floats
-from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
-from composer.protocol.worker import Compose, Hello
+from ace_tiny.system.cache import FileCache
+from ace_tiny.units import SAMPLE_RATE, Floats
+from composer.backends.base import Backend, BackendSpec, Progress
+from composer.backends.identity_file import Identity, text_key
+from composer.music.roles import with_role
+from composer.protocol.worker import Compose, Geometry, Hello, Revision
 
-INDEX = "model_index.json"
-PACKAGES = ("torch", "diffusers", "transformers")
-DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-DEFAULT_PRECISIONS = {"cuda": "fp16", "cpu": "fp32"}
-CROSSFADE_FRAMES = 12
-HASHED_BYTES = 1 << 20
+if TYPE_CHECKING:  # The daemon imports this module too, and must stay clear of tinygrad.
+  from ace_tiny.engine.sa3.denoiser import Condition
+  from ace_tiny.engine.sa3.engine import StableAudioEngine
+  from ace_tiny.engine.speed import Workload
+
+log = logging.getLogger(__name__)
+
+CACHED_TEXTS = 512
+RESAMPLER_REACH_FRAMES = 1
+# What the model is told of the piece's length. Told a window's own, it fades out, and it has been heard to do so with 120 s.
+ENDLESS_DURATION_S = 180
+GUARD_FRAMES = 32  # 5.9 s. The official model composes 6 s beyond an ending, too.
+# On the usual schedule, the two levels of noise leave 3 and 4 steps.
+REVISION = Revision(window_frames=96, prefix_frames=12, guard_frames=16, preview_frames=12, noise_small=0.75, noise_large=0.89)
+NO_TIMBRE = "Stable Audio 3 takes no timbre. Leave out --ref-audio, or go on from the recording with --src-audio."
+
+
+def geometry_of(config: ModelConfig) -> Geometry:
+  """With the memory tokens, each window is a multiple of 64 tokens. The usual one keeps 12 s, and adds 30 s."""
+  return Geometry(
+    frame_samples=round(2 * SAMPLE_RATE / config.frame_rate),
+    state_width=2 * config.dit.io_channels,
+    window_frames=(160, 192, 256),
+    opening_frames=192,
+    prefix_frames=64,
+    loose_prefix_frames=44,
+    lag_frames=config.autoencoder.decoder.config.reach_pairs + RESAMPLER_REACH_FRAMES,
+    guard_frames=GUARD_FRAMES,
+    final_guard_frames=GUARD_FRAMES,
+    long_window_frames=(384,),
+    revision=REVISION,
+    blends=True,
+  )
+
+
+def usual_workload(config: ModelConfig) -> "Workload":
+  """The usual section, in the model's own frames."""
+  from ace_tiny.engine.speed import Workload
+
+  geometry = geometry_of(config)
+  window = geometry.window_frames[-1]
+  return Workload(2 * window, 2 * (window - geometry.prefix_frames - geometry.guard_frames))
 
 
 class StableAudioBackend(Backend):
-  """Continues the music by inpainting all of a window that follows the kept audio."""
+  """Composes each section by inpainting what follows its prefix, or revises a draft, and decodes what is to be heard."""
 
-  geometry = msgspec.structs.replace(GEOMETRY, state_width=FRAME_SAMPLES * CHANNELS, lag_frames=CROSSFADE_FRAMES)
-
-  def __init__(self, choice: ModelChoice):
-    import torch
-    from diffusers import StableAudio3InpaintPipeline
-
-    self._folder = folder = Path(choice.model).expanduser()
-    self._device = "cuda" if torch.cuda.is_available() else "cpu"
-    self._precision = DEFAULT_PRECISIONS[self._device] if choice.precision == "auto" else choice.precision
-    self._device_lock = devices.lock_device("CUDA") if self._device == "cuda" else None
-    try:
-      pipeline = StableAudio3InpaintPipeline.from_pretrained(
-        folder, dtype=getattr(torch, DTYPES[self._precision]), use_safetensors=True, local_files_only=True
-      )
-    except (OSError, ValueError) as error:
-      raise BadInput(f"Cannot load {folder} as Stable Audio 3: {error} Name a whole checkpoint in diffusers' layout.") from error
-    self._pipeline: Any = pipeline.to(self._device)
-    self._pipeline.set_progress_bar_config(disable=True)
+  def __init__(self, engine: "StableAudioEngine"):
+    self.geometry = geometry_of(engine.config)
+    self._choice = engine.choice  # the user's own
+    self._model_samples = 2 * engine.config.autoencoder.frame_samples  # in one of this back end's frames
+    self._paced_precision: Precision | None = None  # It is chosen once, since a loaded DiT would count against the free memory.
+    self._previewed: tuple[Compose, Floats] | None = None  # a request, and its state
+    self._use_engine(engine)
 
   def prepare(self, hello: Hello, progress: Progress) -> None:
+    """Load and compile all that a run will need."""
     if hello.reference is not None:
-      raise BadInput("Stable Audio 3 takes no timbre. Leave out --ref-audio, or go on from the recording with --src-audio.")
+      raise BadInput(NO_TIMBRE)
+    if any(row and row[0] != "[" for row in hello.prompt.lyrics.splitlines()):
+      log.warning("Stable Audio 3 does not sing, so the lyrics are not used.")
+    identity = Identity.from_bytes(hello.identity) if hello.identity else None
+    self._choose_precision(hello.paced, progress)
+    self._engine.require_memory()
+    self._texts.use(identity)
+
+    if hello.paced:  # Steering must know how long a new caption takes, and the first pass is all compiling.
+      progress("loading")
+      self._engine.conditioner.warm()
+      progress("preparing")
+      self._engine.conditioner.text_rows(prompt_text(hello.prompt))
+    paced_windows = (REVISION.window_frames, *self.geometry.long_window_frames) if hello.paced else ()
+    for frames in (*self.geometry.window_frames, *paced_windows):
+      self._warm(frames, progress, blended=hello.paced)
+
+  def preview(self, request: Compose, progress: Progress) -> Floats:
+    state = self._sample(request, progress)
+    self._previewed = request, state
+    start = 0 if request.prefix is None else len(request.prefix)
+    return self._sound(state, start, start + request.preview_frames, progress)
 
   def compose(self, request: Compose, progress: Progress) -> tuple[Floats, Floats]:
-    given = request.source if request.prefix is None else request.prefix
-    kept = np.zeros((0, CHANNELS), np.float32) if given is None else given.reshape(-1, CHANNELS)
-    pcm = self._inpaint(kept, request, progress)
-
-    # The two are nearly the same sound, so it is their amplitudes that must add up to one.
-    old_share = np.minimum(np.arange(len(kept), 0, -1, dtype=np.float32) / (CROSSFADE_FRAMES * FRAME_SAMPLES), 1)[:, None]
-    pcm[: len(kept)] = old_share * kept + (1 - old_share) * pcm[: len(kept)]
+    """The latents and the PCM of one section."""
+    previewed, self._previewed = self._previewed, None
+    state = previewed[1] if previewed and previewed[0] is request else self._sample(request, progress)
     start, stop = request.span(self.geometry)
-    return pcm.reshape(request.window_frames, -1)[start : request.kept_frames], pcm[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
+    return state[start:], self._sound(state, start, stop, progress)
 
   def provenance(self) -> dict[str, str]:
-    versions = {"ace_tiny": __version__} | {name: importlib.metadata.version(name) for name in PACKAGES}
-    return {
-      "backend": "sa3",
-      "device": self._device.upper(),
-      "precision": self._precision,
-      "weights": _fingerprint(self._folder),
-    } | versions
+    untrained = {"untrained": "yes"} if self._engine.checkpoint.model.is_seeded else {}
+    return {"backend": "sa3", **self._engine.provenance(), **untrained}
 
   def device_bytes(self) -> int:
-    import torch
+    from ace_tiny.kernels.memory import resident_bytes
 
-    return int(torch.cuda.memory_allocated()) if self._device == "cuda" else 0
+    return resident_bytes()
 
-  def _inpaint(self, kept: Floats, request: Compose, progress: Progress) -> Floats:
-    import torch
+  def _use_engine(self, engine: "StableAudioEngine") -> None:
+    self._engine = engine
+    self._texts = CachedTexts(engine)
+    self._warmed: set[tuple[int, bool]] = set()
 
-    def on_step(*_: object) -> dict[str, Any]:
-      progress("composing")
-      return {}
+  def _choose_precision(self, paced: bool, progress: Progress) -> None:
+    """A paced run computes in a precision that keeps up. Any other has the user's own, so that a seed gives the same samples."""
+    from ace_tiny.engine.sa3 import auto_precision
+    from ace_tiny.engine.sa3.engine import StableAudioEngine
+    from ace_tiny.kernels.memory import collect_garbage
 
-    rate = self._pipeline.vae.config.sampling_rate
-    samples = request.window_frames * FRAME_SAMPLES
-    context = soxr.resample(np.pad(kept, ((0, samples - len(kept)), (0, 0))), SAMPLE_RATE, rate)
+    checkpoint, precision = self._engine.checkpoint, self._choice.precision
+    if paced:
+      precision = self._paced_precision = self._paced_precision or auto_precision.choose(
+        checkpoint, self._choice, usual_workload(checkpoint.config), lambda: progress("loading")
+      )
+    if precision != self._engine.choice.precision:
+      self._use_engine(StableAudioEngine(checkpoint, msgspec.structs.replace(self._choice, precision=precision)))
+      collect_garbage()
+
+  def _sample(self, request: Compose, progress: Progress) -> Floats:
+    """The window's state, up to its guard."""
+    from ace_tiny.engine.sa3.engine import Blend
+
+    engine, frames = self._engine, request.window_frames
+    prefix = request.prefix if request.source is None else self._encoded(request.source, progress)
+    window = engine.window(2 * frames, None if prefix is None else self._latents(prefix))
+    if prefix is not None and request.draft is not None:
+      source = looped(np.concatenate([prefix, request.draft]), frames)
+      window = window._replace(source=self._latents(source), noise_level=request.noise)
+
+    weight = request.weight if request.blend else 0.0
+    prompts = [prompt for prompt, share in ((request.prompt, 1 - weight), (request.blend, weight)) if prompt and share]
+    first, *others = (self._condition(prompt, request, progress) for prompt in prompts)
+    blend = Blend(others[0], weight) if others else None
+    self._warm(frames, progress, blended=bool(blend))
     progress("composing")
-    (audio,) = self._pipeline(
-      _text(request.prompt),
-      duration=samples / SAMPLE_RATE,
-      audio=torch.from_numpy(context.T.copy())[None],
-      mask_start_seconds=len(kept) / SAMPLE_RATE,
-      mask_end_seconds=samples / SAMPLE_RATE + 1,  # The pipeline rounds this down, and would keep the last frame silent.
-      generator=torch.Generator().manual_seed(request.seed),
-      callback_on_step_end=on_step,
-      output_type="np",
-    ).audios
-    pcm: Floats = soxr.resample(audio.T, rate, SAMPLE_RATE)[:samples]
-    return np.pad(pcm, ((0, samples - len(pcm)), (0, 0)), "edge")
+    latents = engine.compose(first, window, engine.noise(request.seed), blend=blend, on_step=lambda *_: progress("composing"))
+    return latents.reshape(frames, -1)[: request.kept_frames]
+
+  def _condition(self, prompt: Prompt, request: Compose, progress: Progress) -> "Condition":
+    """Only the last section is told that the piece ends, in whole seconds as the model was in training."""
+    duration_s = math.floor(request.kept_frames * self.geometry.frame_s) if request.final else ENDLESS_DURATION_S
+    return self._engine.conditioner.condition(self._texts.rows(prompt_text(prompt), progress), duration_s)
+
+  def _latents(self, state: Floats) -> Floats:
+    return state.reshape(2 * len(state), -1)
+
+  def _encoded(self, pcm: Floats, progress: Progress) -> Floats:
+    frames = len(pcm) // self.geometry.frame_samples
+    resampled = soxr.resample(pcm, self.geometry.frame_samples, self._model_samples)[: frames * self._model_samples]
+    return self._engine.codec.encode(resampled, lambda *_: progress("loading")).reshape(frames, -1)
+
+  def _sound(self, state: Floats, start: int, stop: int, progress: Progress) -> Floats:
+    """The PCM of frames [start, stop). With a frame more at each end for the resampler, sections join with no seam."""
+    first, last = max(0, start - RESAMPLER_REACH_FRAMES), min(len(state), stop + RESAMPLER_REACH_FRAMES)
+    blocks = []
+    progress("composing")
+    for block in self._engine.codec.decode(self._latents(state), 2 * first, 2 * last):
+      blocks.append(block)
+      progress("composing")
+    samples = self.geometry.frame_samples
+    pcm: Floats = soxr.resample(np.concatenate(blocks), self._model_samples, samples)
+    return pcm[(start - first) * samples : (stop - first) * samples]
+
+  def _warm(self, frames: int, progress: Progress, *, blended: bool) -> None:
+    if (frames, blended) not in self._warmed:
+      progress("loading")
+      self._engine.warm(2 * frames, blended=blended)
+      self._warmed |= {(frames, False), (frames, blended)}
 
 
-def _text(prompt: Prompt) -> str:
-  """The model has no inputs for tempo or key but its text, and none for lyrics."""
-  return ", ".join(filter(None, (prompt.caption, f"{prompt.bpm} BPM" if prompt.bpm else None, prompt.keyscale)))
+class CachedTexts:
+  """The text encoder's rows, taken from the identity in use, else from a cache on disk, else encoded."""
+
+  def __init__(self, engine: "StableAudioEngine"):
+    self._engine = engine
+    self._provenance = engine.provenance()
+    self._cache = FileCache("texts", CACHED_TEXTS)
+    self._identity_rows: dict[str, Floats] = {}  # These stay out of the cache, as a file may say anything.
+
+  def use(self, identity: Identity | None) -> None:
+    """Take rows from this identity from now on, and no longer from an earlier one."""
+    self._identity_rows = {}
+    if identity:
+      config = self._engine.config
+      identity.require_weights(self._engine.checkpoint.fingerprint)
+      for key, (role, _, _) in identity.texts().items():
+        tokens, width = identity.rows[key].shape
+        if tokens > config.prompt_tokens or width != config.dit.cond_token_dim:
+          raise BadInput(f"The identity's {key:.80} does not fit this model. Make it again with `ace-tiny prepare`.")
+        self._identity_rows[prompt_text(with_role(identity.prompt, identity.roles[role]))] = identity.rows[key]
+
+  def rows(self, text: str, progress: Progress) -> Floats:
+    if text in self._identity_rows:
+      return self._identity_rows[text]
+    if content := self._cache.find((self._provenance, text)):
+      return safetensors.numpy.load(content)["rows"]
+    progress("preparing")
+    rows = self._engine.conditioner.text_rows(text)
+    self._cache.keep((self._provenance, text), safetensors.numpy.save({"rows": np.ascontiguousarray(rows)}))
+    return rows
 
 
-def _fingerprint(folder: Path) -> str:
-  """A hash of the end of each weights file, which tells checkpoints apart without reading gigabytes."""
-  digest = hashlib.sha256()
-  for path in sorted(folder.rglob("*.safetensors")):
-    with path.open("rb") as file:
-      file.seek(max(0, path.stat().st_size - HASHED_BYTES))
-      digest.update(file.read())
-  return digest.hexdigest()[:32]
+def identity(prompt: Prompt, roles: dict[str, str], choice: ModelChoice) -> Identity:
+  """Encode the prompt for every role. The text is the same in every window, and there are no rows of lyrics or timbre."""
+  checkpoint = locate(choice)
+  from ace_tiny.engine.sa3.engine import StableAudioEngine
+
+  encode = StableAudioEngine(checkpoint, choice).conditioner.text_rows
+  rows = {text_key(role, "text2music", 0): encode(prompt_text(with_role(prompt, words))) for role, words in roles.items()}
+  rows |= dict.fromkeys(("lyric", "timbre"), np.zeros((0, checkpoint.config.dit.cond_token_dim), np.float32))
+  return Identity(prompt, roles, checkpoint.fingerprint, rows)
 
 
 def fetch(spec: BackendSpec) -> str:
-  """Refuse a choice that cannot load, and return the fingerprint of its weights."""
+  """Download the weights if need be, and return their fingerprint."""
   spec.require_no_adapter()
-  if not all(map(importlib.util.find_spec, PACKAGES)):
-    raise BadInput("--composer sa3 needs PyTorch and diffusers. Install them with: pip install 'ace-tiny[sa3]'")
-  if not os.path.isfile(Path(spec.choice.model).expanduser() / INDEX):  # noqa: PTH113 (pathlib raises for an overlong name)
-    raise BadInput(
-      f"--composer sa3 needs a folder with a {INDEX}, and {spec.choice.model} is not one. "
-      "Convert Stable Audio 3 to diffusers' layout (see docs/how-to/play.md), and name the folder with --model."
-    )
-  if spec.choice.precision not in ("auto", *DTYPES):
-    raise BadInput(f"--composer sa3 has no {spec.choice.precision}. Use one of: {', '.join(DTYPES)}.")
-  try:
-    return _fingerprint(Path(spec.choice.model).expanduser())
-  except OSError as error:
-    raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Copy the checkpoint again.") from error
+  return locate(spec.choice).fingerprint
 
 
 def load(spec: BackendSpec) -> StableAudioBackend:
-  return StableAudioBackend(spec.choice)
+  from ace_tiny.engine.sa3.engine import StableAudioEngine
+
+  locate_log.setLevel(logging.ERROR)  # `fetch` has given its warnings.
+  return StableAudioBackend(StableAudioEngine(locate(spec.choice), spec.choice))

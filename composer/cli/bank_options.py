@@ -9,7 +9,7 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import INPUT_FILE, Command, with_options
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from composer.backends.base import BACKENDS, BackendSpec
+from composer.backends.base import BackendSpec
 from composer.backends.identity_file import read_identity
 from composer.bank.growth import bank_targets
 from composer.bank.store import Bank, bankable
@@ -47,7 +47,7 @@ class BankOptions:
 
   def bank(self, config: RunConfig, *, prepared: bool = False) -> Bank:
     """Open the bank. It downloads the weights if need be, since their fingerprint is part of each key."""
-    fingerprint = BackendSpec(BACKENDS["ace"], self.choice).fetch()
+    fingerprint = BackendSpec.of(self.choice).fetch()
     assert fingerprint
     timbre = config.identity.rows["timbre"] if config.identity else config.reference
     return Bank(config.score, fingerprint, timbre, prepared=prepared)

@@ -1,11 +1,14 @@
 """The flags that several of the composer's commands share. It imports little, so that `steer` starts quickly."""
 
+import functools
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ace_tiny.cli.options import OUTPUT_FOLDER
-from composer.backends.base import BACKENDS
+from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.cli.options import OUTPUT_FOLDER, Command
+from composer.backends.base import BACKENDS, MODEL_BACKENDS, resolved
 
 adapters_option = click.option(
   "--adapters",
@@ -38,3 +41,14 @@ yield_to_option = click.option(
   metavar="FILE",
   help="Pause between steps while another process holds a lock (flock) on this file.",
 )
+
+
+def model_composer_option(command: Command) -> Command:
+  """`--composer`, for a command that needs a model. It goes under `model_options`, whose `choice` it completes."""
+
+  @functools.wraps(command)
+  def with_choice(*args: Any, composer: str, choice: ModelChoice, **options: Any) -> Any:
+    return command(*args, choice=resolved(composer, choice)[1], **options)
+
+  names = click.Choice(MODEL_BACKENDS, case_sensitive=False)
+  return click.option("--composer", type=names, default="ace", help="ACE-Step or Stable Audio 3.")(with_choice)

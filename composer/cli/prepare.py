@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from ace_tiny.checkpoint.locate import locate, locate_planner
+from ace_tiny.checkpoint.model_choice import is_stable_audio
 from ace_tiny.cli.options import (
   OUTPUT_FILE,
   SEED,
@@ -26,16 +27,20 @@ from ace_tiny.cli.options import (
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.planner.planner import Planner
+from ace_tiny.prompt import Prompt
 from ace_tiny.system.clock import awake_s
 from ace_tiny.system.files import writing
 from composer import events
+from composer.backends import sa3
 from composer.backends.ace import CachedConditions
-from composer.backends.base import BACKENDS, GEOMETRY, BackendSpec
+from composer.backends.base import GEOMETRY, BackendSpec
+from composer.backends.identity_file import Identity
 from composer.bank.clip import BYTES_PER_S
 from composer.bank.folder import LIMIT_SETTING
 from composer.bank.growth import BankGrower, bank_targets, target_name
 from composer.bank.store import Bank
 from composer.cli.bank_options import BankOptions, bank_options, chosen_targets, state_option
+from composer.cli.options import model_composer_option
 from composer.cli.run_options import grouped
 from composer.cli.terminal import narrate
 from composer.daemon.run_config import RunConfig, read_reference
@@ -72,6 +77,7 @@ log = logging.getLogger(__name__)
 @planner_option
 @click.option("--seed", type=SEED, help="Of the music, or with --plan of the planner.  [default: random]")
 @model_options()
+@model_composer_option
 @json_option
 @grouped(options=BankOptions)
 def prepare(
@@ -116,7 +122,7 @@ def _fill_bank(options: BankOptions, wanted_s: float, states: tuple[str, ...], s
   for target in targets:
     bank.keep(target)
   if any(held_s[target] < wanted_s for target in targets):
-    Preparation(bank, targets, wanted_s).run(config, BackendSpec(BACKENDS["ace"], options.choice))
+    Preparation(bank, targets, wanted_s).run(config, BackendSpec.of(options.choice))
   seconds = {target_name(target): round(bank.seconds(target), 2) for target in targets}
   log.info("The bank holds %s.", ", ".join(f"{held / 60:.1f} min of {name}" for name, held in seconds.items()))
   return {"folder": str(bank.folder.path), "seconds": seconds}
@@ -189,6 +195,20 @@ def _write_identity(options: BankOptions, out: Path | None, plan: bool, planner:
     raise BadInput("An identity is the same with any adapter. Give --adapter to `play`.")
   require_outputs(out)
 
+  if not is_stable_audio(choice):
+    identity = _ace_identity(options, prompt, plan, planner, seed)
+  elif plan or options.ref_audio:
+    raise BadInput("Stable Audio 3 has no planner, and takes no timbre. Leave out --plan and --ref-audio.")
+  else:
+    identity = sa3.identity(prompt, ROLES, choice)
+  with writing(out) as scratch:
+    scratch.write_bytes(identity.to_bytes())
+  log.info("Wrote %s.", out)
+  return {"out": str(out)}
+
+
+def _ace_identity(options: BankOptions, prompt: Prompt, plan: bool, planner: str, seed: int | None) -> Identity:
+  choice = options.choice
   reference = read_reference(options.ref_audio) if options.ref_audio else None
   checkpoint = locate(choice)
   if plan:  # With no audio codes: they describe one song of one length, and an identity plays for ever.
@@ -198,8 +218,4 @@ def _write_identity(options: BankOptions, out: Path | None, plan: bool, planner:
 
   from ace_tiny.engine.engine import Engine  # Late, so that `--help` and bad input do not wait for tinygrad.
 
-  identity = CachedConditions(Engine(checkpoint, choice), GEOMETRY).identity(prompt, ROLES, reference, lambda stage: None)
-  with writing(out) as scratch:
-    scratch.write_bytes(identity.to_bytes())
-  log.info("Wrote %s.", out)
-  return {"out": str(out)}
+  return CachedConditions(Engine(checkpoint, choice), GEOMETRY).identity(prompt, ROLES, reference, lambda stage: None)

@@ -15,7 +15,7 @@ from ace_tiny.cli.options import Command, Finite, require_outputs, with_options
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.archive.schema import AUDIO
-from composer.backends.base import BACKENDS, BackendSpec
+from composer.backends.base import BackendSpec
 from composer.backends.identity_file import Identity
 from composer.bank.store import Bank, bankable
 from composer.cli.options import adapters_option, composer_option, curve_key_option, yield_to_option
@@ -102,7 +102,7 @@ class WorkerOptions:
     if self.worker_address is None:
       if self.curve_key:
         raise BadInput("--curve-key is for a worker that is already running. Give its address with --worker.")
-      return BackendSpec(BACKENDS[self.composer], self.choice, adapters=self.adapters, yield_to=self.yield_to)
+      return BackendSpec.of(self.choice, self.composer, adapters=self.adapters, yield_to=self.yield_to)
     for flag, value in {"--adapter": self.choice.adapter, "--adapters": self.adapters, "--yield-to": self.yield_to}.items():
       if value:
         raise BadInput(f"--worker uses that worker's own model. Give {flag} to `ace-tiny worker`.")

@@ -9,7 +9,7 @@ from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.options import model_options
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.signals import interrupt_on_stop
-from composer.backends.base import BACKENDS, BackendSpec
+from composer.backends.base import BackendSpec
 from composer.cli.options import adapters_option, composer_option, curve_key_option, yield_to_option
 from composer.protocol.sockets import Server, parse_address, read_key
 from composer.protocol.worker import Hello, ToWorker
@@ -30,7 +30,7 @@ def worker(
 ) -> None:
   """Keep the model warm, for `play --worker ADDR`."""
   address = parse_address(bind, encrypted=curve_key is not None)
-  backend = BackendSpec(BACKENDS[composer], choice, adapters=adapters)
+  backend = BackendSpec.of(choice, composer, adapters=adapters)
   interrupt_on_stop()
   with Server(address, ToWorker, read_key(curve_key, make=True) if curve_key else None) as server:
     backend.fetch()

@@ -46,7 +46,10 @@ HUNG = 3  # the exit code of a worker that missed its own deadline
 LOST = 4  # and of one whose device has gone
 CLAIM_S = 5.0  # A daemon that has been quiet for longer has lost its claim on the worker.
 YIELD_POLL_S = 0.005
-SENT_WARNINGS = (tokenizer.__name__, "composer.backends.ace", "composer.backends.adapter_library")  # by logger
+SENT_WARNINGS = (  # by logger
+  *(tokenizer.__name__, "ace_tiny.checkpoint.sa3.tokenizer"),
+  *("composer.backends.ace", "composer.backends.sa3", "composer.backends.adapter_library"),
+)
 
 log = logging.getLogger(__name__)
 

@@ -60,7 +60,7 @@ class ListOf(click.types.StringParamType):
 @click.option("--lengths", type=ListOf(Seconds(600)), default="10,30,60,180,600", help="Seconds of music in the sweep.")
 @click.option("--repeats", type=click.IntRange(1, 1000), default=5, help="The most runs of each row.")
 @click.option("--budget", type=Seconds(), default=40, help="Repeat a row only while its runs fit in this many seconds.")
-@against_option
+@against_option("diffusers")
 @click.option(
   "--peer-setting",
   type=click.Choice(sorted({*CPU_SETTINGS, *GPU_SETTINGS}), case_sensitive=False),

@@ -6,22 +6,21 @@ from pathlib import Path
 
 import click
 
-from ace_tiny.checkpoint.locate import locate
-from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
-from ace_tiny.checkpoint.published import MINIATURE_FOLDER, TURBO
+from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice, is_stable_audio
 from ace_tiny.cli.options import OUTPUT_FOLDER, json_option, model_options, print_json
 from ace_tiny.errors import BadInput
 from ace_tiny.system.files import cache_folder
+from composer.cli.options import model_composer_option
+from evidence.cli.gated_models import AceGates, StableAudioGates
 from evidence.cli.options import against_option
-from evidence.gates import oracle
-from evidence.gates.cases import SHIPPED, read_cases, select
+from evidence.gates.cases import read_cases, select
 from evidence.gates.outcome import CaseResult, passed
-from evidence.reference import require_pytorch
-from evidence.results import model_label, record_option, record_result
+from evidence.results import record_option, record_result
 
 
 @click.command()
 @model_options(MINIATURE)
+@model_composer_option
 @click.option(
   "--cases",
   "folder",
@@ -29,7 +28,7 @@ from evidence.results import model_label, record_option, record_result
   help="A folder of reference cases.  [default: the official model's, on the miniature]",
 )
 @click.option("--only", multiple=True, metavar="PATTERN", help="Only these cases, such as dit or 'e2e_*'. May be repeated.")
-@against_option
+@against_option(AceGates.reference, StableAudioGates.reference)
 @click.option("--save-cases", type=OUTPUT_FOLDER, help="Where --against keeps the cases it computes.  [default: the cache]")
 @record_option
 @json_option
@@ -49,55 +48,45 @@ def gate(
     raise BadInput("--against computes cases and --cases reads them. Keep one; --save-cases says where computed ones go.")
   if save_cases and not against:
     raise BadInput("--save-cases keeps the cases that an oracle computes. Add --against diffusers.")
+  gates = StableAudioGates(choice) if is_stable_audio(choice) else AceGates(choice)
   if against:
-    require_pytorch()
-    select(oracle.CASE_MAKERS, only)  # A mistyped pattern is refused before any download.
-    checkpoint = locate(choice)
-    chosen = select(oracle.case_names(checkpoint), only)
-    folder = save_cases or cache_folder("cases") / checkpoint.fingerprint
+    if against != gates.reference:
+      raise BadInput(f"{against} cannot judge this model. Use --against {gates.reference}.")
+    gates.require_reference(only)  # A mistyped pattern is refused before any download.
+    folder = save_cases or cache_folder("cases") / gates.checkpoint.fingerprint
     if not save_cases:
       shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
-    oracle.make_cases(checkpoint, folder, chosen)
+    chosen = gates.make_cases(folder, only)
     cases = read_cases(folder)
   else:
-    if not (cases := read_cases(folder or SHIPPED)):
+    if not (cases := read_cases(folder or gates.shipped())):
       raise BadInput(f"{folder} holds no cases, which are .safetensors files. Name the folder that --save-cases filled.")
     chosen = select((case.name for case in cases), only)
-    checkpoint = locate(choice)
 
-  from ace_tiny.engine import selfcheck
-  from ace_tiny.engine.engine import Engine
-  from evidence.gates.checks import run_cases
-
-  engine = Engine(checkpoint, choice)
-  provenance = engine.provenance()
+  provenance = gates.engine.provenance()
   click.echo(f"{provenance['device']}, {provenance['precision']}, {provenance['kernels']} kernels", err=as_json)
   click.echo(f"{'case':<24}{'status':<9}{'rel RMSE':>9}{'limit':>8}{'peak':>9}{'cosine':>13}", err=as_json)
   results = []
-  for result in run_cases(engine, cases, chosen):
+  for result in gates.run(cases, chosen):
     click.echo(_table_line(result), err=as_json)
     results.append(result)
-  try:
-    logged = selfcheck.summary(engine.selfcheck_misses())
-  except Exception as error:  # A back end that failed a case may fail here too, and the report is still due.
-    logged = f"not run ({error!r:.200})"
+  logged = gates.selfcheck()
   click.echo(f"logged values of the trained weights: {logged}", err=as_json)
 
   counts = Counter(result.status for result in results)
   tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "not run"))
   click.echo(f"{'PASSED' if passed(results) else 'FAILED' if counts['failed'] else 'NOTHING RAN'}: {tally}", err=as_json)
-  if counts["failed"] and not folder and checkpoint.dit.folder != MINIATURE_FOLDER / TURBO:
-    click.echo(
-      "These cases hold only for the default --model and --dit. For other weights use --against diffusers, or --cases.", err=True
-    )
+  if counts["failed"] and not folder and not gates.is_miniature():
+    cure = f"For other weights use --against {gates.reference}, or --cases."
+    click.echo(f"These cases hold only for the default --model and --dit. {cure}", err=True)
   report = {
     "passed": passed(results),
     "provenance": provenance,
     "selfcheck": logged,
     "cases": [result.as_json() for result in results],
   }
-  model = model_label(choice, checkpoint.fingerprint)
+  model = gates.label()
   record_result(record, f"gate {model} {provenance['precision']} {provenance['kernels']}", report)
   if as_json:
     print_json(report)

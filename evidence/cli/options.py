@@ -1,12 +1,16 @@
 """Options and output that the measuring commands share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-against_option = click.option(
-  "--against", type=click.Choice(["diffusers"], case_sensitive=False), help="Compare with it on the same weights. Needs PyTorch."
-)
+from ace_tiny.cli.options import Command
+
+
+def against_option(*references: str) -> Callable[[Command], Command]:
+  choices = click.Choice(references, case_sensitive=False)
+  return click.option("--against", type=choices, help="Compare with it on the same weights. Needs PyTorch.")
 
 
 def print_verdicts(report: dict[str, Any], summary: str, to_stderr: bool = False) -> None:

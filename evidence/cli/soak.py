@@ -8,7 +8,7 @@ import click
 from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
 from ace_tiny.cli.options import SEED, Finite, Seconds, json_option, model_options, print_json
 from composer.archive.writer import ArchiveWriter, require_available
-from composer.backends.base import BACKENDS, BackendSpec
+from composer.backends.base import BackendSpec
 from composer.cli.options import archive_option, composer_option
 from composer.cli.run_options import assume_rtf_option
 from composer.events import Judged
@@ -50,7 +50,7 @@ def soak(
 ) -> None:
   """Play for a long time, and judge the sound, the buffer and the processes."""
   plan = SoakPlan(
-    backend=BackendSpec(BACKENDS[composer], choice),
+    backend=BackendSpec.of(choice, composer),
     seconds=seconds,
     seed=seed,
     faults=steady_faults(seconds, fault_every, seed) if fault_every else seeded_faults(seconds, seed) if faults else {},

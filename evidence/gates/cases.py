@@ -131,6 +131,12 @@ def read_cases(folder: Path) -> list[Case]:
   return cases
 
 
+def require_own_cases(folder: Path, weights: str) -> None:
+  """Refuse to save cases among those of other weights."""
+  if any(case.weights != weights for case in read_cases(folder)):
+    raise BadInput(f"{folder} holds files that are not cases of these weights. Give --save-cases an empty folder.")
+
+
 def save_case(folder: Path, name: str, tensors: dict[str, Array], weights: str) -> None:
   """Add a case to a folder. Tensors are given without their batch axis."""
   entries: dict[str, object] = {**_read_requests(folder, msgspec.Raw), name: {}}

@@ -1,7 +1,7 @@
 """Runs and judges the cases. Each kind makes the same calls as playing and `generate`, and is held to its stored outputs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -15,7 +15,7 @@ from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.engine.engine import Engine
 from ace_tiny.engine.tolerances import Stage, distance, limit
 from ace_tiny.errors import BadInput
-from ace_tiny.kernels.precision import INTEGER_PRECISIONS
+from ace_tiny.kernels.precision import INTEGER_PRECISIONS, Precision
 from ace_tiny.kernels.quantization import Array
 from ace_tiny.pipeline.resolve import layout_of, resolve
 from ace_tiny.pipeline.task_inputs import TaskInputBuilder, TaskInputs, caption_ids, sample_task
@@ -208,7 +208,7 @@ def run_cases(engine: Engine, cases: Sequence[Case], chosen: Sequence[str]) -> I
   own = engine.checkpoint.dit
   for dit in sorted({case.dit or own.name for case in cases if case.name in chosen}, key=lambda name: (name != own.name, name)):
     group = [case for case in cases if (case.dit or own.name) == dit]
-    todo = sorted((case for case in group if case.name in chosen), key=lambda case: order.index(_kind(case)))
+    todo = sorted((case for case in group if case.name in chosen), key=lambda case: order.index(kind_of(case)))
     if dit != own.name and not find_network(own.store.path.parent, DIT, dit):
       yield from (CaseResult(case.name, "not run", f"the checkpoint has no {dit}") for case in todo)
       continue
@@ -217,14 +217,14 @@ def run_cases(engine: Engine, cases: Sequence[Case], chosen: Sequence[str]) -> I
     yield from (_judge(variant, case, mismatch) for case in todo)
 
 
-def _kind(case: Case) -> str | None:
-  """The case's key in `CHECKS`."""
-  return next((kind for kind in CHECKS if f"{case.name}_".startswith(f"{kind}_")), None)
+def kind_of(case: Case, kinds: Iterable[str] = CHECKS) -> str | None:
+  """The case's key in a table of checks."""
+  return next((kind for kind in kinds if f"{case.name}_".startswith(f"{kind}_")), None)
 
 
 def _why_not(engine: Engine, case: Case) -> str | None:
   """Why the case cannot be run on this engine, if it cannot."""
-  name = _kind(case)
+  name = kind_of(case)
   if name is None or (case.request and case.request.task not in get_args(TaskType)):
     return "ace-tiny does not know this kind of case"
   if (
@@ -261,15 +261,22 @@ def _size_mismatch(checkpoint: Checkpoint, cases: Sequence[Case]) -> str | None:
 
 
 def _judge(engine: Engine, case: Case, mismatch: str | None) -> CaseResult:
-  kind = _kind(case)
+  kind = kind_of(case)
   reason = _why_not(engine, case)
   if reason or kind is None:
     return CaseResult(case.name, "not run", reason)
   if mismatch and kind not in WEIGHTLESS:
     return CaseResult(case.name, "failed", mismatch)
 
+  is_rounded = kind in ("dit", "sample") and engine.checkpoint.dit.has_blocks and case.weights != engine.checkpoint.fingerprint
+  # Against the weights before rounding, Q8_0 has the limits of 8 bits.
+  return judged(case, lambda: CHECKS[kind](engine, case), "int8-storage" if is_rounded else engine.ops.precision)
+
+
+def judged(case: Case, run: Callable[[], Iterator[Output]], precision: Precision) -> CaseResult:
+  """Run a case, and hold each of its outputs to the limits of this precision."""
   try:
-    outputs = list(CHECKS[kind](engine, case))
+    outputs = list(run())
   except BadInput:
     raise
   except Exception as error:  # Each back end fails in its own way, and the report must say that it did.
@@ -277,9 +284,6 @@ def _judge(engine: Engine, case: Case, mismatch: str | None) -> CaseResult:
   if not outputs:
     raise BadInput(f"{case.path} holds no outputs. Save the case again.")
 
-  is_rounded = kind in ("dit", "sample") and engine.checkpoint.dit.has_blocks and case.weights != engine.checkpoint.fingerprint
-  # Against the weights before rounding, Q8_0 has the limits of 8 bits.
-  precision = "int8-storage" if is_rounded else engine.ops.precision
   measured = [OutputResult(name, distance(got, want), limit(stage, precision)) for name, stage, got, want in outputs]
   for output, result in zip(outputs, measured, strict=True):
     if result.share > 1:

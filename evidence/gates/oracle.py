@@ -16,11 +16,10 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice
 from ace_tiny.checkpoint.tokenizer import Tokenizer
-from ace_tiny.errors import BadInput
 from ace_tiny.kernels.quantization import Array
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, Floats
-from evidence.gates.cases import VERSION, read_cases, save_case
+from evidence.gates.cases import VERSION, require_own_cases, save_case
 from evidence.seeded_inputs import (
   INSTRUMENTAL,
   SUNG,
@@ -104,8 +103,7 @@ def case_names(checkpoint: Checkpoint) -> list[str]:
 
 def make_cases(checkpoint: Checkpoint, folder: Path, names: Sequence[str]) -> None:
   """Compute the named cases in a child process, and save them in `folder`."""
-  if any(case.weights != checkpoint.fingerprint for case in read_cases(folder)):
-    raise BadInput(f"{folder} holds files that are not cases of these weights. Give --save-cases an empty folder.")
+  require_own_cases(folder, checkpoint.fingerprint)
   with isolated("evidence.reference.diffusers_model:DiffusersModel", checkpoint) as reference:
     oracle = Oracle(checkpoint, reference)
     for name in names:

@@ -1,4 +1,4 @@
-"""The PyTorch reference: diffusers and PEFT on the same checkpoint, as the oracle of the gates and the base of the baselines."""
+"""The PyTorch reference: diffusers, PEFT and stable-audio-3 on the same checkpoint, as the gates' oracles and the baselines."""
 
 import importlib.util
 
@@ -9,3 +9,9 @@ def require_pytorch() -> None:
   """Raises unless the reference's packages are installed. It does not import them."""
   if missing := [name for name in ("torch", "diffusers", "transformers") if importlib.util.find_spec(name) is None]:
     raise BadInput(f"--against diffusers needs {', '.join(missing)}. Run: pip install torch diffusers transformers")
+
+
+def require_stable_audio() -> None:
+  """Raises unless Stability's own package is installed. It does not import it."""
+  if importlib.util.find_spec("stable_audio_3") is None:
+    raise BadInput("The reference for Stable Audio 3 is Stability's package stable-audio-3. Install it as its README says.")

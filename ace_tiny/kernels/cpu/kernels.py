@@ -110,6 +110,10 @@ class CpuKernels(Kernels):
     inputs = {"x": x, "gain": gain, "shift": shift}
     return self.call("norm", f"{width}", (rows, width), inputs, self.row_jobs(rows), 0, WIDTH=width, EPSILON=epsilon)
 
+  def tanh_norm(self, x_TW: Tensor, terms_3W: Tensor) -> Tensor:
+    rows, width = sizes(x_TW)
+    return self.call("tanh", f"{width}", (rows, width), {"x": x_TW, "terms": terms_3W}, self.row_jobs(rows), 0, WIDTH=width)
+
   def heads(
     self, x: Tensor, which: range, size: int, gain: Tensor | None = None, epsilon: float = 0, rope: Tensor | None = None
   ) -> Tensor:

@@ -8,7 +8,6 @@ from tinygrad import Tensor
 from ace_tiny.checkpoint.config import VaeConfig
 from ace_tiny.kernels.convolution import Conv1d, Downsample, Upsample
 from ace_tiny.kernels.plain import Snake
-from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.weights import Weights
 from ace_tiny.units import FRAME_SAMPLES
 
@@ -16,15 +15,8 @@ DILATIONS = (1, 3, 9)
 UNITS_REACH = 3 * sum(DILATIONS)  # rows that a block's three residual units see each way
 
 
-def _normed(w: Weights) -> Array:
-  """g v / |v|, with the norm over all axes but the first."""
-  v, g = (w.array(name).astype(np.float32) for name in ("weight_v", "weight_g"))
-  v *= g / np.sqrt(np.einsum("ijk,ijk->i", v, v, dtype=np.float64)).astype(np.float32)[:, None, None]
-  return v
-
-
 def _conv(w: Weights, dilation: int = 1) -> Conv1d:
-  return Conv1d(w.ops, _normed(w), w.array("bias") if "bias" in w else None, dilation)
+  return Conv1d(w.ops, w.weight_normed(), w.array("bias") if "bias" in w else None, dilation)
 
 
 def _snake(w: Weights) -> Snake:
@@ -52,7 +44,7 @@ class DecoderBlock:
   """A transposed convolution that upsamples, and then three residual units."""
 
   def __init__(self, w: Weights):
-    self.snake1, self.conv_t1 = _snake(w / "snake1"), Upsample(w.ops, _normed(w / "conv_t1"), w.array("conv_t1.bias"))
+    self.snake1, self.conv_t1 = _snake(w / "snake1"), Upsample(w.ops, (w / "conv_t1").weight_normed(), w.array("conv_t1.bias"))
     self.res_units = _residual_units(w)
 
   def __call__(self, x: Tensor) -> Tensor:
@@ -64,7 +56,7 @@ class EncoderBlock:
 
   def __init__(self, w: Weights):
     self.res_units = _residual_units(w)
-    self.snake1, self.conv1 = _snake(w / "snake1"), Downsample(w.ops, _normed(w / "conv1"), w.array("conv1.bias"))
+    self.snake1, self.conv1 = _snake(w / "snake1"), Downsample(w.ops, (w / "conv1").weight_normed(), w.array("conv1.bias"))
 
   def __call__(self, x: Tensor) -> Tensor:
     return self.conv1(x.sequential([*self.res_units]), self.snake1)

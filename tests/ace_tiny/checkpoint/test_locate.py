@@ -49,7 +49,7 @@ def test_a_wrong_choice_is_refused_without_the_hub(folder, monkeypatch, model, d
 
 
 def test_untrained_weights_are_told_once(caplog):
-  locating._warn_untrained.cache_clear()
+  locating.warn_untrained.cache_clear()
   for _ in range(2):
     locate(ModelChoice("Miniature"))
   assert caplog.text.count("untrained") == 1

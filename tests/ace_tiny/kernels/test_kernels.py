@@ -85,9 +85,16 @@ def test_weights_past_fp16_are_refused(tuned):
 def test_swiglu(ops, precision):
   ops, x, w = ops.at(precision), normal(13, 50, scale=5), per_row_int8(normal(2 * 21, 50))
   x = x.astype(np.float16).astype(np.float32)  # Rounding the operands then changes nothing.
-  gate, up = np.split(x.astype(np.float64) @ w.T, 2, axis=1)
+  bias = normal(2 * 21)
+  gate, up = np.split(x.astype(np.float64) @ w.T + bias, 2, axis=1)
   assert np.abs(gate).max() > 90  # where exp(-gate) overflows FP32
-  assert rel_rmse(ops.swiglu(ops.floats(x), ops.matrix(w, swiglu=True)).numpy(), gate / (1 + np.exp(-gate)) * up) < ROUNDING
+  assert rel_rmse(ops.swiglu(ops.floats(x), ops.matrix(w, bias, swiglu=True)).numpy(), gate / (1 + np.exp(-gate)) * up) < ROUNDING
+
+
+def test_tanh_norm(ops):
+  x, terms = normal(13, 50) * np.float32(10) ** np.arange(-2, 3).repeat(10).astype(np.float32), normal(3, 50)
+  want = np.tanh(x.astype(np.float64) * terms[0]) * terms[1] + terms[2]
+  assert rel_rmse(ops.tanh_norm(ops.floats(x), ops.floats(terms)).numpy(), want) < ROUNDING
 
 
 def test_dilated_convolution(ops):

@@ -1,101 +1,125 @@
-import importlib.util
+"""Stable Audio 3 as a back end, on the miniature. Its numbers are held to the official code by the gates."""
+
+import logging
 
 import numpy as np
 import pytest
 import soxr
+from msgspec.structs import replace
 
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.engine.sa3 import auto_precision
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
+from composer.backends import sa3
 from composer.backends.base import BACKENDS, BackendSpec
-from composer.protocol.worker import Compose
-from tests.composer.rig import RATE, Simulation, run_config
+from composer.protocol.worker import Compose, Hello
+from tests.composer.rig import Simulation, run_config
 from tests.material import rel_rmse
 
-FRAME = 1920
+CHOICE = ModelChoice("miniature", "small-music", "fp32", "tuned")
+FRAME = 8916
+CALM = Prompt("calm", bpm=90)
+PREFIX = np.random.default_rng(0).standard_normal((64, 48), np.float32)
+SECTION = Compose(serial=2, prompt=CALM, seed=5, window_frames=160, guard_frames=32, prefix=PREFIX)
 
 
-def spec(model, **choice):
-  return BackendSpec(BACKENDS["sa3"], ModelChoice(str(model), **choice))
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-  """Seeded and tiny, at the real rate and frame length, and saved as the text-to-audio pipeline, as the converter does."""
-  torch, diffusers, transformers = map(pytest.importorskip, ("torch", "diffusers", "transformers"))
-  torch.manual_seed(0)
-  vocabulary = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *"▁abcdefghijklmnopqrstuvwxyz0123456789"]
-  heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
-  text = {"vocab_size": len(vocabulary), "hidden_size": 16, "intermediate_size": 16, **heads}
-  widths = {"io_channels": 8, "local_add_cond_dim": 9, "embed_dim": 16, "cond_token_dim": 16, "global_cond_dim": 16}
-  pipeline = diffusers.StableAudio3Pipeline(
-    vae=diffusers.AutoencoderSAME(
-      patch_size=2048,
-      encoder_channels=8,
-      encoder_c_mults=[2],
-      encoder_strides=[2],
-      encoder_transformer_depths=[1],
-      latent_dim=8,
-      dim_heads=8,
-    ),
-    text_encoder=transformers.T5GemmaEncoderModel(
-      transformers.T5GemmaConfig(encoder=text, decoder=text, vocab_size=len(vocabulary), is_encoder_decoder=False)
-    ),
-    tokenizer=transformers.GemmaTokenizer({token: number for number, token in enumerate(vocabulary)}),
-    duration_embedder=diffusers.StableAudio3DurationEmbedder(16, 8),
-    transformer=diffusers.StableAudio3DiTModel(depth=2, num_heads=2, num_memory_tokens=2, **widths),
-    scheduler=diffusers.FlowMatchEulerDiscreteScheduler(num_train_timesteps=1, stochastic_sampling=True),
-  )
-  for weight in (*pipeline.vae.parameters(), *pipeline.transformer.parameters()):  # Many start at zero, which would hide inputs.
-    weight.data += 0.1 * torch.randn_like(weight)
-  for name, weight in pipeline.transformer.named_parameters():  # Or else the kept sound's effect is near rounding.
-    weight.data *= 30 if name.endswith("to_local_embed.0.weight") else 10 if name.endswith("proj_out.weight") else 1
-  pipeline.save_pretrained(folder := tmp_path_factory.mktemp("sa3"))
-  return folder
+def quiet(stage):
+  pass
 
 
 @pytest.fixture(scope="module")
-def backend(checkpoint):
-  spec(checkpoint).fetch()
-  return spec(checkpoint).load()
+def backend(sa3_engine):
+  return sa3.StableAudioBackend(sa3_engine)
 
 
-def test_a_continuation_is_the_pipelines_own_after_the_kept_sound(checkpoint, backend):
-  import diffusers
-  import torch
-
-  kept = np.random.default_rng(0).normal(0, 0.1, (300 * FRAME, 2)).astype(np.float32)
-  request = Compose(serial=2, prompt=Prompt("calm", bpm=90), seed=5, window_frames=500, prefix=kept.reshape(300, -1))
-  state, pcm = backend.compose(request, lambda stage: None)
-
-  context = soxr.resample(np.concatenate([kept, np.zeros((8 * RATE, 2), np.float32)]), RATE, 44_100)
-  mask = (torch.arange(216) < 129).float()[None, None]  # 20 s and 12 s, in frames of 4096 samples at 44.1 kHz
-  pipeline = diffusers.StableAudio3InpaintPipeline.from_pretrained(checkpoint)
-  audio = pipeline("calm, 90 BPM", 20.0, torch.tensor(context.T)[None], mask, generator=torch.Generator().manual_seed(5)).audios
-  want = soxr.resample(audio[0].T.numpy(), 44_100, RATE)
-
-  assert (state.shape, pcm.shape) == ((212, 2 * FRAME), (200 * FRAME, 2))
-  assert rel_rmse(pcm[12 * FRAME :], want[300 * FRAME : 488 * FRAME]) < 1e-5
-  np.testing.assert_allclose(pcm[:10], kept[288 * FRAME :][:10], atol=1e-3)
-  other = Compose(serial=3, prompt=request.prompt, seed=5, window_frames=500, prefix=-request.prefix)
-  assert rel_rmse(backend.compose(other, lambda stage: None)[1][12 * FRAME :], pcm[12 * FRAME :]) > 1e-3
+@pytest.fixture
+def conditions(sa3_engine, monkeypatch):
+  """The condition of each run of the sampler."""
+  seen, compose = [], sa3_engine.compose
+  monkeypatch.setattr(sa3_engine, "compose", lambda condition, *a, **k: seen.append(condition) or compose(condition, *a, **k))
+  return seen
 
 
-def test_it_plays_through_the_daemon_with_no_seam_in_the_timeline(backend):
-  bench = Simulation(run_config(65), backend).run()
-  assert (bench.status.seconds, bench.status.sections, bench.status.rejected_sections) == (65, 3, 0)
-  assert np.array_equal(bench.spliced("pcm").ravel(), bench.spliced("state").ravel())
-  assert backend.provenance()["backend"] == "sa3"
+def test_either_flag_names_it(tmp_path):
+  (tmp_path / "model_config.json").touch()
+  named = [ModelChoice(dit="Medium"), ModelChoice("stabilityai/stable-audio-3-small-sfx"), ModelChoice(str(tmp_path))]
+  assert [BackendSpec.of(choice) for choice in named] == [BackendSpec(BACKENDS["sa3"], choice) for choice in named]
+  assert BackendSpec.of(ModelChoice("seeded"), "sa3") == BackendSpec(BACKENDS["sa3"], ModelChoice("seeded", "small-music"))
+  assert BackendSpec.of(ModelChoice("seeded")).module == BACKENDS["ace"]
 
 
-def test_a_wrong_choice_is_refused_before_the_load(checkpoint):
-  with pytest.raises(BadInput, match="model_index"):
-    spec("miniature").fetch()
-  with pytest.raises(BadInput, match="no int8"):
-    spec(checkpoint, precision="int8").fetch()
+def test_the_stream_is_one_decode_of_the_timeline_and_only_its_last_section_is_told_to_end(backend, sa3_engine, conditions):
+  bench = Simulation(run_config(75), backend).run()
+  assert (bench.status.seconds, bench.status.sections, bench.status.rejected_sections) == (75, 3, 0)
+  decoded = np.concatenate(list(sa3_engine.codec.decode(bench.spliced("state").reshape(-1, 24))))
+  whole, streamed = soxr.resample(decoded, 8192, FRAME), bench.spliced("pcm")
+  assert np.abs(streamed - whole).max() < 1e-3 * np.abs(whole).max()  # Over a minute, the resampler drifts by a tenth of that.
+  assert [condition.duration_s for condition in conditions if condition.duration_s] == [180, 180, 29]
 
 
-def test_the_missing_extra_is_named(monkeypatch):
-  monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-  with pytest.raises(BadInput, match=r"ace-tiny\[sa3\]"):
-    spec("anything").fetch()
+def test_a_continuation_keeps_its_prefix_and_follows_it_the_caption_and_the_blend(backend):
+  state, pcm = backend.compose(SECTION, quiet)
+  assert (state.shape, pcm.shape) == ((66, 48), (64 * FRAME, 2))
+  assert np.array_equal(state[:2], PREFIX[-2:])
+
+  def new_rows(**changes):
+    return backend.compose(replace(SECTION, **changes), quiet)[0][2:]
+
+  storm = Prompt("a storm of drums and brass " * 4)
+  other = new_rows(prompt=storm)
+  assert rel_rmse(new_rows(prefix=-PREFIX), state[2:]) > 0.01
+  assert np.array_equal(new_rows(blend=storm, weight=1.0), other)
+  assert rel_rmse(new_rows(blend=storm, weight=0.25), 0.75 * state[2:] + 0.25 * other) < 0.1 * rel_rmse(other, state[2:])
+
+
+def test_a_revision_starts_from_its_draft_and_its_preview_is_its_own_start(backend):
+  draft = 3 * np.random.default_rng(1).standard_normal((84, 48), np.float32)
+  request = replace(SECTION, window_frames=96, guard_frames=16, prefix=PREFIX[:12], draft=draft, noise=0.75, preview_frames=12)
+  preview = backend.preview(request, quiet)
+  state, pcm = backend.compose(request, quiet)
+  assert rel_rmse(preview, pcm[2 * FRAME :][: 12 * FRAME]) < 1e-4
+  freer, _ = backend.compose(replace(request, noise=0.89), quiet)
+  near, far = (np.corrcoef(rows[2:].ravel(), draft[:68].ravel())[0, 1] for rows in (state, freer))
+  assert near > 2 * far > 0.05
+
+
+def test_it_goes_on_from_a_recording(backend, sa3_engine):
+  def tone(samples, frame_samples):
+    return np.sin(np.arange(samples)[:, None] * [300, 450] / frame_samples).astype(np.float32) * np.hanning(samples)[:, None]
+
+  source = tone(54 * FRAME, FRAME).astype(np.float32)
+  state, _ = backend.compose(replace(SECTION, prefix=None, source=source, opening=True), quiet)
+  assert rel_rmse(state[:54].reshape(108, 24), sa3_engine.codec.encode(tone(54 * 8192, 8192))) < 1e-3
+
+
+def test_an_identity_spares_the_text_encoder_and_must_be_of_these_weights(backend, sa3_engine, monkeypatch, tmp_path):
+  monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path))
+  identity = sa3.identity(CALM, {"verse": "steady"}, CHOICE)
+  want = sa3_engine.conditioner.text_rows("calm, steady, 90 BPM")
+  monkeypatch.setattr(sa3_engine.conditioner, "text_rows", pytest.fail)
+  texts = sa3.CachedTexts(sa3_engine)
+  texts.use(type(identity).from_bytes(identity.to_bytes()))
+  assert np.array_equal(texts.rows("calm, steady, 90 BPM", quiet), want)
+  with pytest.raises(BadInput, match="other weights"):
+    texts.use(type(identity)(CALM, identity.roles, "other", identity.rows))
+
+
+def test_what_the_model_lacks_is_said(backend, caplog):
+  with pytest.raises(BadInput, match="no timbre"):
+    backend.prepare(Hello(prompt=CALM, reference=np.zeros((FRAME, 2), np.float32)), quiet)
+  with pytest.raises(BadInput, match="--adapters is for ACE-Step"):
+    BackendSpec.of(CHOICE, adapters="folder").fetch()
+  backend.prepare(Hello(prompt=Prompt("calm", "[Instrumental]\n[Intro]")), quiet)
+  assert "does not sing" not in caplog.text
+  backend.prepare(Hello(prompt=Prompt("calm", "[Verse]\nla la")), quiet)
+  assert "does not sing" in caplog.text
+
+
+def test_a_paced_run_takes_the_most_exact_precision_with_half_its_time_to_spare(sa3_engine, monkeypatch, caplog):
+  monkeypatch.setattr(auto_precision, "candidates", lambda ops: ["fp32", "int16"])
+  monkeypatch.setattr(auto_precision, "predicted_rtf", lambda ops, *_: 0.6 if ops.precision == "fp32" else 0.4)
+  with caplog.at_level(logging.INFO):
+    choice = replace(CHOICE, precision="auto")
+    assert auto_precision.choose(sa3_engine.checkpoint, choice, sa3.usual_workload(sa3_engine.config), lambda: None) == "int16"
+  assert "the most exact precision that keeps up" in caplog.text

@@ -73,8 +73,12 @@ INLINE void OWN(matmul)(PARAMETERS, long item, long first, long count, long shar
 #ifdef SWIGLU  // The first half of a panel is the gate, and the second half is what it multiplies.
           EACH(j, NV / 2) {
             const long n = (panel * NV / 2 + j) * LANES;
-            floats g = done[i][j];
-            store(out + m * N + n, 0, N % NR ? N - n : LANES, g / (1 + exp2v(g * -1.44269504f)) * done[i][NV / 2 + j]);
+            const long to = N % NR ? N - n : LANES;
+            floats g = done[i][j], up = done[i][NV / 2 + j];
+#ifdef HAS_BIAS
+            g += load(bias + n, 0, to), up += load(bias + N + n, 0, to);
+#endif
+            store(out + m * N + n, 0, to, g / (1 + exp2v(g * -1.44269504f)) * up);
           }
 #else  // CROP values are cut from each end of the flattened output, which is how a transposed convolution drops its padding.
           EACH(j, NV) {

@@ -73,6 +73,9 @@ INLINE floats exp2v(floats x) {
   return choose(x < -100.f, 0.f, series * (floats)(((words)shifted + 127) << 23));
 }
 
+// tanh(x), to 2e-7 of its range
+INLINE floats tanhv(floats x) { return 1 - 2 / (1 + exp2v(x * 2.88539008f)); }
+
 // x + amplitude * sin(frequency * x)^2. The square is right to 1e-7, by a series on the nearest half turn.
 INLINE floats snake(floats x, floats frequency, floats amplitude) {
   floats turns = x * (frequency * 0.318309886f), r = turns - nearest(turns), z = r * r;

@@ -1,0 +1,1 @@
+"""A Stable Audio 3 checkpoint running on a device."""
