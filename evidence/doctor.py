@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -16,8 +16,15 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint, resident_bytes
 from ace_tiny.checkpoint.config import DitConfig, TextConfig, VaeConfig, default_sampling
 from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.sa3 import locate as sa3_locate
+from ace_tiny.checkpoint.sa3 import tensor_shapes as sa3_shapes
+from ace_tiny.checkpoint.sa3.checkpoint import StableAudioCheckpoint
+from ace_tiny.checkpoint.sa3.config import ModelConfig
+from ace_tiny.checkpoint.sa3.published import model_config
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.engine.auto_precision import MAX_RTF, best, candidates
+from ace_tiny.engine.sa3 import auto_precision as sa3_precision
+from ace_tiny.engine.sa3 import speed as sa3_speed
 from ace_tiny.engine.speed import Workload, predicted_rtf
 from ace_tiny.errors import Failure, as_flag
 from ace_tiny.kernels import internals, memory
@@ -26,6 +33,7 @@ from ace_tiny.kernels.devices import SIMULATED, gpu_fallback_warning, open_devic
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.precision import Precision
 from ace_tiny.system.files import weights_folder
+from composer.backends import sa3
 from composer.backends.base import GEOMETRY
 from composer.renderer.speaker import describe_speaker
 from evidence.results import machine_line
@@ -50,6 +58,7 @@ class Doctor:
   """Runs the checks for one choice of model, precision and kernels."""
 
   choice: ModelChoice
+  max_rtf: ClassVar[float] = MAX_RTF
 
   def findings(self) -> Iterator[Finding]:
     """Runs each check. One whose prerequisite has failed is not run, so that each fault is told once."""
@@ -114,10 +123,7 @@ class Doctor:
     vae = msgspec.convert(published.VAE_CONFIG, VaeConfig)
     text = msgspec.convert(published.TEXT_CONFIG, TextConfig)
     needed_bytes = 2 * sum(map(_parameter_count, (self._published_dit(), vae_shapes(vae), text_shapes(text))))
-    detail = f"{self.choice.model} is not here yet. Its first use adds {needed_bytes / 1e9:.1f} GB or more to the cache."
-    if shutil.disk_usage(weights_folder("hub")).free < needed_bytes:
-      raise Failure(f"{detail} Free some space, or set ACE_TINY_CACHE to a folder on another disk.")
-    return "warning", detail
+    return _absent(self.choice.model, needed_bytes)
 
   def _published_config(self) -> DitConfig:
     name = f"{self.choice.model} {self.choice.dit}".lower()
@@ -133,38 +139,83 @@ class Doctor:
     else:
       bytes_each = 1 if "int8" in self._ops.precision else 2
       what, needed_bytes = "The DiT alone", bytes_each * _parameter_count(self._published_dit(), "decoder.")
-    memory.require(needed_bytes, what)
-    free_bytes = memory.free_bytes()
-    free = "the driver does not say how much is" if free_bytes is None else f"{free_bytes / 1e9:.1f} GB is"
-    return "ok", f"{what} needs {needed_bytes / 1e9:.2f} GB, and {free} free."
+    return _fitting(what, needed_bytes)
 
   def _speed(self) -> CheckOutcome:
     if self._ops.name == "plain" and self._ops.device in ("CPU", *SIMULATED):
       return "not run", "needs the tuned kernels, or a GPU"
-    dit = self._checkpoint.dit.config if self._checkpoint else self._published_config()
-    vae = self._checkpoint.vae.config if self._checkpoint else msgspec.convert(published.VAE_CONFIG, VaeConfig)
-    sampling = default_sampling(dit, self.choice.dit, repaint=True)
-
     rtfs: dict[Precision, float] = {}
-    is_int8 = bool(self._checkpoint and self._checkpoint.dit.is_int8)
-    for precision in candidates(self._ops, is_int8) if self.choice.precision == "auto" else [self._ops.precision]:
-      ops = open_kernels(precision, self.choice.kernels, self.choice.graphs)  # Each precision is autotuned apart.
-      rtfs[precision] = predicted_rtf(ops, dit, vae, sampling, SECTION, fresh=True)
-      if rtfs[precision] <= MAX_RTF:
+    for precision in self._candidates() if self.choice.precision == "auto" else [self._ops.precision]:
+      rtfs[precision] = self._rtf(open_kernels(precision, self.choice.kernels, self.choice.graphs))  # Each is autotuned apart.
+      if rtfs[precision] <= self.max_rtf:
         break
-    chosen = best(list(rtfs), rtfs.__getitem__, lambda _: True)
+    chosen = best(list(rtfs), rtfs.__getitem__, lambda _: True, self.max_rtf)
     detail = "Predicted RTF: " + ", ".join(f"{rtf:.2g} in {precision}" for precision, rtf in rtfs.items()) + "."
     if len(rtfs) > 1:
       detail += f" `play` will take {chosen}, if that passes its trial on the weights."
     if rtfs[chosen] < 1:
       return "ok", detail
-    return "warning", f"{detail} That is slower than the music. Compose ahead with `ace-tiny prepare --score`, or use a GPU."
+    cure = "Compose ahead with `ace-tiny prepare --score`, or use a GPU."
+    return "warning", f"{detail} That is slower than the music. {cure} {sa3.speed_advice(self.choice)}".rstrip()
+
+  def _candidates(self) -> list[Precision]:
+    return candidates(self._ops, bool(self._checkpoint and self._checkpoint.dit.is_int8))
+
+  def _rtf(self, ops: Kernels) -> float:
+    dit = self._checkpoint.dit.config if self._checkpoint else self._published_config()
+    vae = self._checkpoint.vae.config if self._checkpoint else msgspec.convert(published.VAE_CONFIG, VaeConfig)
+    return predicted_rtf(ops, dit, vae, default_sampling(dit, self.choice.dit, repaint=True), SECTION, fresh=True)
 
   def _audio(self) -> CheckOutcome:
     try:
       return "ok", describe_speaker()
     except Failure as error:
       return "warning", error.worded(as_flag)
+
+
+class StableAudioDoctor(Doctor):
+  """The same checks for Stable Audio 3."""
+
+  max_rtf = sa3_precision.MAX_RTF
+
+  @functools.cached_property
+  def _stored(self) -> StableAudioCheckpoint | None:
+    return sa3_locate.locate(self.choice) if sa3_locate.is_on_disk(self.choice) else None
+
+  @functools.cached_property
+  def _config(self) -> ModelConfig:
+    return self._stored.config if self._stored else msgspec.convert(model_config(sa3_locate.variant(self.choice)), ModelConfig)
+
+  def _weights(self) -> CheckOutcome:
+    if self._stored:
+      return "ok", f"{self._stored.folder}, fingerprint {self._stored.fingerprint[:8]}"
+    return _absent(sa3_locate.repository(self.choice), 4 * _parameter_count(sa3_shapes.model_shapes(self._config)))
+
+  def _memory(self) -> CheckOutcome:
+    if self._stored:
+      return _fitting("The model", self._stored.resident_bytes(self._ops))
+    bytes_each = 1 if "int8" in self._ops.precision else 2
+    return _fitting("The DiT alone", bytes_each * _parameter_count(sa3_shapes.dit_shapes(self._config.dit)))
+
+  def _candidates(self) -> list[Precision]:
+    return sa3_precision.candidates(self._ops)
+
+  def _rtf(self, ops: Kernels) -> float:
+    return sa3_speed.predicted_rtf(ops, self._config, sa3.usual_workload(self._config), fresh=True)
+
+
+def _absent(model: str, needed_bytes: int) -> CheckOutcome:
+  detail = f"{model} is not here yet. Its first use adds {needed_bytes / 1e9:.1f} GB or more to the cache."
+  if shutil.disk_usage(weights_folder("hub")).free < needed_bytes:
+    raise Failure(f"{detail} Free some space, or set ACE_TINY_CACHE to a folder on another disk.")
+  return "warning", detail
+
+
+def _fitting(what: str, needed_bytes: int) -> CheckOutcome:
+  memory.require(needed_bytes, what)
+  free_bytes = memory.free_bytes()
+  free = "the driver does not say how much is" if free_bytes is None else f"{free_bytes / 1e9:.1f} GB is"
+  return "ok", f"{what} needs {needed_bytes / 1e9:.2f} GB, and {free} free."
 
 
 def _parameter_count(shapes: Shapes, prefix: str = "") -> int:

@@ -21,6 +21,7 @@ from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt, Task
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
+from composer.backends import sa3
 from composer.backends.adapter_library import AdapterLibrary, require_adapters
 from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
 from composer.backends.identity_file import Identity, text_key
@@ -137,7 +138,7 @@ class AceBackend(Backend):
     """A paced run computes in a precision that keeps up. Any other has the user's own, so that a seed gives the same samples."""
     from ace_tiny.engine import auto_precision
     from ace_tiny.engine.engine import Engine
-    from ace_tiny.engine.speed import Workload
+    from ace_tiny.engine.speed import Workload, predicted_rtf
     from ace_tiny.kernels.memory import collect_garbage
 
     checkpoint, precision = self._engine.checkpoint, self._choice.precision
@@ -150,6 +151,11 @@ class AceBackend(Backend):
     if precision != self._engine.choice.precision:
       self._use_engine(Engine(checkpoint, msgspec.structs.replace(self._choice, precision=precision), self._library.weight_names))
       collect_garbage()
+    if paced and precision != self._choice.precision:  # It was chosen by its predicted speed.
+      sampling = self._engine.sampling(repaint=True)
+      is_slow = predicted_rtf(self._engine.ops, checkpoint.dit.config, checkpoint.vae.config, sampling, workload) > 1
+      if is_slow and (advice := sa3.speed_advice(self._choice)):
+        log.warning("ACE-Step is slower than the music on this machine. %s", advice)
 
   def _sample(self, request: Compose, progress: Progress) -> Floats:
     """The window's latents, up to its guard."""

@@ -14,9 +14,10 @@ import safetensors.numpy
 import soxr
 
 from ace_tiny.checkpoint.locate import log as locate_log
-from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import SA3_SMALL, ModelChoice
 from ace_tiny.checkpoint.sa3.config import ModelConfig
 from ace_tiny.checkpoint.sa3.locate import locate
+from ace_tiny.checkpoint.sa3.published import model_config
 from ace_tiny.checkpoint.sa3.tokenizer import prompt_text
 from ace_tiny.engine.dit_input import looped
 from ace_tiny.errors import BadInput
@@ -71,6 +72,20 @@ def usual_workload(config: ModelConfig) -> "Workload":
   geometry = geometry_of(config)
   window = geometry.window_frames[-1]
   return Workload(2 * window, 2 * (window - geometry.prefix_frames - geometry.guard_frames))
+
+
+def speed_advice(choice: ModelChoice) -> str:
+  """For a machine on which ACE-Step does not keep up: that the small model should, or nothing if it would not."""
+  from ace_tiny.engine.auto_precision import MAX_RTF
+  from ace_tiny.engine.sa3.auto_precision import candidates
+  from ace_tiny.engine.sa3.speed import predicted_rtf
+  from ace_tiny.kernels.devices import open_kernels
+
+  config = msgspec.convert(model_config(SA3_SMALL), ModelConfig)
+  for precision in candidates(open_kernels("auto", choice.kernels, choice.graphs)):
+    if (rtf := predicted_rtf(open_kernels(precision, choice.kernels, choice.graphs), config, usual_workload(config))) <= MAX_RTF:
+      return f"Stable Audio 3 should keep up here, at {rtf:.2g} s for each second of music: try `ace-tiny play --composer sa3`."
+  return ""
 
 
 class StableAudioBackend(Backend):

@@ -3,15 +3,20 @@
 Reports and flags call the baseline `peer`.
 """
 
+import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+import timeit
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ace_tiny.engine.tolerances import Stage, distance, limit
-from ace_tiny.errors import BadInput
+from ace_tiny.errors import BadInput, Failure
 from ace_tiny.kernels.precision import Precision
 
+log = logging.getLogger(__name__)
+
+TRIAL_REPEATS = 3
 TORCH_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "NV": "cuda", "AMD": "cuda", "METAL": "mps"}
 
 # For a baseline's process. By default glibc returns each large activation to the system, and then faults its pages in again.
@@ -48,6 +53,24 @@ def alternate(
     if spent_s + spent_s / len(rounds) > budget_s:
       break
   return [list(runs) for runs in zip(*rounds, strict=True)]
+
+
+def time_settings(settings: Iterable[str], build: Callable[[str], Callable[[], object]]) -> dict[str, float]:
+  """The best time of each setting that works here. One that is already far behind is not repeated."""
+  times: dict[str, float] = {}
+  for setting in sorted(settings, reverse=True):  # FP32 first, since BF16 can be slower by tens where it is emulated.
+    try:
+      run = build(setting)
+      run()
+      for _ in range(TRIAL_REPEATS):
+        times[setting] = min(timeit.timeit(run, number=1), times.get(setting, math.inf))
+        if times[setting] > 2 * min(times.values()):
+          break
+    except (RuntimeError, AttributeError) as error:  # This build or processor lacks the operator.
+      log.info("The baseline cannot run as %s here: %.120s", setting, " ".join(str(error).split()))
+  if not times:
+    raise Failure("The baseline runs in none of the settings that were tried. Leave out --peer-setting, or name another.")
+  return times
 
 
 def best_seconds(runs: Sequence[TimedRun]) -> float:

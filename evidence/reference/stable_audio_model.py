@@ -22,7 +22,7 @@ from ace_tiny.units import Floats
 class OfficialModel:
   """The official model in FP32, with its autoencoder's unseeded noise turned off and the sampler's noise given to it."""
 
-  def __init__(self, checkpoint: StableAudioCheckpoint, device: str = "cpu"):
+  def __init__(self, checkpoint: StableAudioCheckpoint, device: str = "cpu", *, with_text: bool = True):
     torch.set_grad_enabled(False)
     config = json.loads(checkpoint.model.store.config_json)
     autoencoder = config["model"]["pretransform"]["config"]
@@ -38,7 +38,7 @@ class OfficialModel:
     self.model.load_state_dict(safetensors.torch.load_file(checkpoint.model.files[0]))  # Strictly, unlike its own loader.
     self.model.to(device).eval().requires_grad_(False)
     self._prompt = self.model.conditioner.conditioners["prompt"]
-    self._prompt.model.float()
+    vars(self._prompt)["model"] = self._prompt.model.float() if with_text else None
     self._pipeline = StableAudioModel(self.model, config, device, model_half=False)
     self._config, self._device = checkpoint.config, device
 

@@ -27,3 +27,15 @@ def test_each_fault_is_told_once_with_its_cure(command, monkeypatch, tmp_path):
   result = command("doctor", "--model", "miniature")
   assert [name for name, check in checks(result).items() if check["status"] == "failed"] == ["cache"]
   assert "ACE_TINY_CACHE" in checks(result)["cache"]["detail"] and checks(result)["memory"]["status"] == "not run"
+
+
+def test_stable_audio_is_named_only_where_it_keeps_up_and_ace_step_does_not(command, monkeypatch):
+  monkeypatch.setattr("evidence.doctor.predicted_rtf", lambda *_, **__: 1.6)
+
+  def speed(sa3_rtf, *flags):
+    monkeypatch.setattr("ace_tiny.engine.sa3.speed.predicted_rtf", lambda *_, **__: sa3_rtf)
+    return checks(command("doctor", "--model", "miniature", "--kernels", "tuned", *flags))["speed"]
+
+  assert "at 0.4 s for each second of music: try `ace-tiny play --composer sa3`" in speed(0.4)["detail"]
+  assert "sa3" not in speed(1.1)["detail"]
+  assert speed(0.4, "--composer", "sa3")["status"] == "ok"

@@ -1,10 +1,6 @@
 """Runs the continuation benchmark in diffusers, in whichever setting proves fastest on this machine."""
 
 import functools
-import logging
-import math
-import timeit
-from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from typing import Any
 
@@ -25,14 +21,11 @@ from evidence.benchmarks.continuation.workload import (
   ContinuationInputs,
   block_config,
 )
-from evidence.benchmarks.harness import TimedRun, timed
+from evidence.benchmarks.harness import TimedRun, time_settings, timed
 from evidence.reference.diffusers_model import DiffusersModel
 from evidence.seeded_inputs import CONTEXT_FRAMES, WINDOW_FRAMES
 
-log = logging.getLogger(__name__)
-
 TRIAL_FRAMES = 20  # that the VAE decodes on a CPU, to choose its setting
-TRIAL_REPEATS = 3
 
 
 class TunedDiffusersModel(DiffusersModel):
@@ -83,8 +76,8 @@ class DiffusersBaseline:
     vae_settings = dict.fromkeys(name.removesuffix("-packed") for name in settings)
     window = self._inputs.window[: TRIAL_FRAMES if self._on_cpu else None]
     self._trials = {
-      "dit": _time_settings(settings, lambda name: functools.partial(self._velocity, self._model(name, block_layers))),
-      "vae": _time_settings(vae_settings, lambda name: functools.partial(self._model(name).decode, window)),
+      "dit": time_settings(settings, lambda name: functools.partial(self._velocity, self._model(name, block_layers))),
+      "vae": time_settings(vae_settings, lambda name: functools.partial(self._model(name).decode, window)),
     }
     self._best = {network: min(times, key=times.__getitem__) for network, times in self._trials.items()}
 
@@ -135,21 +128,3 @@ class DiffusersBaseline:
   def _decode(self, latents: Floats, frames: Any) -> Floats:
     margin = CONTEXT_FRAMES * FRAME_SAMPLES
     return self._vae.decode(latents[frames[0] - CONTEXT_FRAMES : frames[-1] + 1 + CONTEXT_FRAMES])[margin:-margin]
-
-
-def _time_settings(settings: Iterable[str], build: Callable[[str], Callable[[], object]]) -> dict[str, float]:
-  """The best time of each setting that works here. One that is already far behind is not repeated."""
-  times: dict[str, float] = {}
-  for setting in sorted(settings, reverse=True):  # FP32 first, since BF16 can be slower by tens where it is emulated.
-    try:
-      run = build(setting)
-      run()
-      for _ in range(TRIAL_REPEATS):
-        times[setting] = min(timeit.timeit(run, number=1), times.get(setting, math.inf))
-        if times[setting] > 2 * min(times.values()):
-          break
-    except (RuntimeError, AttributeError) as error:  # This build or processor lacks the operator.
-      log.info("diffusers cannot run as %s here: %.120s", setting, " ".join(str(error).split()))
-  if not times:
-    raise Failure("diffusers runs in none of the settings that were tried. Leave out --peer-setting, or name another.")
-  return times

@@ -7,11 +7,14 @@ import pytest
 import soxr
 from msgspec.structs import replace
 
+from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
-from ace_tiny.engine.sa3 import auto_precision
+from ace_tiny.engine.engine import Engine
+from ace_tiny.engine.sa3 import auto_precision, speed
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
 from composer.backends import sa3
+from composer.backends.ace import AceBackend
 from composer.backends.base import BACKENDS, BackendSpec
 from composer.protocol.worker import Compose, Hello
 from tests.composer.rig import Simulation, run_config
@@ -123,3 +126,13 @@ def test_a_paced_run_takes_the_most_exact_precision_with_half_its_time_to_spare(
     choice = replace(CHOICE, precision="auto")
     assert auto_precision.choose(sa3_engine.checkpoint, choice, sa3.usual_workload(sa3_engine.config), lambda: None) == "int16"
   assert "the most exact precision that keeps up" in caplog.text
+
+
+@pytest.mark.parametrize(("ace_rtf", "is_told"), [(1.6, True), (0.7, False)])
+def test_ace_step_names_it_on_a_machine_that_is_too_slow(monkeypatch, caplog, ace_rtf, is_told):
+  monkeypatch.setattr("ace_tiny.engine.auto_precision.choose", lambda *_: "fp32")
+  monkeypatch.setattr("ace_tiny.engine.speed.predicted_rtf", lambda *_: ace_rtf)
+  monkeypatch.setattr(speed, "predicted_rtf", lambda *_: 0.4)
+  choice = ModelChoice("miniature", kernels="tuned")
+  AceBackend(Engine(locate(choice), choice))._choose_precision(True, quiet)
+  assert ("--composer sa3" in caplog.text) == is_told

@@ -1,0 +1,1 @@
+"""Benchmarks a continuation of Stable Audio 3 against Stability's PyTorch code."""
