@@ -145,6 +145,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
   output_format: Literal["mp3", "wav16", "wav24", "wav32"] = "mp3"
   mp3_bitrate: int = MP3_DEFAULT_KBPS
   peak_clip: int | None = None  # None leaves the level as it was decoded.
+  lrc: bool = False  # whether the lyrics, with the time of each line, are written too
 
   if TYPE_CHECKING:  # FLAG_NAMES
     key: str = ""

@@ -12,9 +12,11 @@ from ace_tiny.units import FRAME_SAMPLES
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+Index = Annotated[int, msgspec.Meta(ge=0)]
 Config = TypeVar("Config")
 
 BASE_SAMPLING = Sampling(steps=50, shift=1.0, guidance=7.0)  # for base and sft
+LYRIC_HEADS = {2: (6,), 3: (10, 11), 4: (3,), 5: (8, 9), 6: (8,)}  # by layer, in the published 2B models, whose files name none
 
 
 class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +66,7 @@ class DitConfig(StackConfig, frozen=True, kw_only=True):
   pool_window_size: Size
   is_turbo: bool = False
   repaint_sampling: Sampling | None = None  # for repaints and continuations. The published files have none.
+  lyric_alignment_layers_config: dict[Index, tuple[Index, ...]] | None = None
   encoder_hidden_size: Size | None = None
   encoder_intermediate_size: Size | None = None
   encoder_num_attention_heads: Size | None = None
@@ -76,6 +79,13 @@ class DitConfig(StackConfig, frozen=True, kw_only=True):
   @property
   def condition_width(self) -> int:
     return self.encoder_hidden_size or self.hidden_size
+
+  def lyric_heads(self) -> list[tuple[int, int]]:
+    """Each layer and head whose cross-attention follows the singing."""
+    is_2b = (self.num_hidden_layers, self.num_attention_heads) == (24, 16)
+    named = self.lyric_alignment_layers_config or (LYRIC_HEADS if is_2b else {})
+    pairs = ((layer, head) for layer, heads in sorted(named.items()) for head in heads)
+    return [(layer, head) for layer, head in pairs if layer < self.num_hidden_layers and head < self.num_attention_heads]
 
   def encoder(self, layers: int) -> StackConfig:
     """One of the smaller stacks in the file. In XL they are narrower than the DiT."""

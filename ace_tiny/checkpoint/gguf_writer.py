@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -42,12 +43,14 @@ ACESTEP_KEYS = {
   ),
 }
 UNROUNDED = ("scale_shift_table", "null_condition_emb")
+SENSITIVE = re.compile(r"layers\.(\d+)\..*(?:v_proj|down_proj)\.weight")
+LARGE_PLANNER_WIDTH = 2560  # that of the 4B
 
 
 def write_gguf(parts: Mapping[NetworkKind, TensorFiles], file_type: str, root: Path) -> list[str]:
-  """Make `root` with a file for each part, and give their names. `file_type` is BF16 or Q8_0, but the VAE is always BF16."""
+  """Make `root` with a file for each part, and give their names."""
   vocabularies = {kind: _vocabulary(parts[kind], kind) for kind in (TEXT, PLANNER) if kind in parts}
-  file_types = {kind: "BF16" if kind == VAE else file_type for kind in parts}
+  file_types = {kind: _file_type(kind, part, file_type) for kind, part in parts.items()}
   names = {kind: file_name(part.name, file_types[kind]) for kind, part in parts.items()}
   with new_folder(root) as scratch:
     for kind, part in parts.items():
@@ -57,6 +60,15 @@ def write_gguf(parts: Mapping[NetworkKind, TensorFiles], file_type: str, root: P
     if parts[DIT].is_seeded:
       (scratch / UNTRAINED_MARKER).touch()
   return list(names.values())
+
+
+def _file_type(kind: NetworkKind, part: TensorFiles, wanted: str) -> str:
+  """No network is rounded further than acestep.cpp publishes it. Its authors find that a planner's audio codes then break."""
+  if kind == VAE or wanted == "BF16":
+    return "BF16"
+  if kind == PLANNER and part.shapes["norm.weight"][0] >= LARGE_PLANNER_WIDTH:
+    return "Q5_K_M" if wanted == "Q4_K_M" else wanted
+  return wanted if kind == DIT else "Q8_0"
 
 
 def _vocabulary(part: TensorFiles, kind: NetworkKind) -> Vocabulary:
@@ -92,21 +104,31 @@ def _write_metadata(
     writer.add_string("general.file_type", file_type)
 
 
-def _tensor_type(kind: NetworkKind, name: str, shape: tuple[int, ...], file_type: str) -> str:
+def _tensor_type(kind: NetworkKind, name: str, shape: tuple[int, ...], file_type: str, layers: int) -> str:
   if name == gguf_reader.SILENCE or (file_type != "BF16" and len(shape) == 1):
     return "F32"
-  kept = name.endswith(UNROUNDED) or (kind == TEXT and name == "embed_tokens.weight")
-  return "BF16" if file_type == "BF16" or kept or shape[-1] % FORMATS[file_type].values else file_type
+  if file_type == "BF16" or name.endswith(UNROUNDED) or (kind == TEXT and name == "embed_tokens.weight"):
+    return "BF16"
+  blocks = "Q6_K" if file_type.endswith("_M") and _gets_more_bits(name, layers) else file_type.removesuffix("_M")
+  return "BF16" if shape[-1] % FORMATS[blocks].values else blocks
+
+
+def _gets_more_bits(name: str, layers: int) -> bool:
+  """What an _M file keeps in Q6_K: embeddings, and two matrices of the first, the last and every third layer."""
+  if match := SENSITIVE.search(name):
+    return not layers // 9 <= int(match[1]) < layers - layers // 7 or int(match[1]) % 3 == 0
+  return name.endswith("embed_tokens.weight")
 
 
 def _write_tensors(writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind, file_type: str, label: str) -> None:
   extra = {gguf_reader.SILENCE: part.store.silence()} if kind == DIT else {}
   shapes = dict(sorted(part.shapes.items())) | {name: array.shape for name, array in extra.items()}
+  layers = json.loads(part.store.config_json).get("num_hidden_layers", 0)
   types = {}
   total = 0
   for name, shape in shapes.items():
     shape = shape if file_type == "BF16" else squeezed(shape) or (1,)
-    types[name] = _tensor_type(kind, name, shape, file_type)
+    types[name] = _tensor_type(kind, name, shape, file_type, layers)
     dtype, stored = TensorEntry(Path(), 0, shape, types[name]).layout()
     size = dtype.itemsize * math.prod(stored)
     total += size
@@ -124,5 +146,5 @@ def _write_tensors(writer: gguf.GGUFWriter, part: TensorFiles, kind: NetworkKind
 
 def _converted(values: Array, tensor_type: str) -> Array:
   if tensor_type in FORMATS:
-    return Blocks.of(values).data
+    return Blocks.of(values, tensor_type).data
   return np.ascontiguousarray(values, FLOAT_TYPES[tensor_type]).view(np.uint8)

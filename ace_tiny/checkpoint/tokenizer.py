@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -31,6 +32,9 @@ class Tokenizer:
   def encode(self, text: str, limit: int | None = None) -> list[int]:
     """The ids of `text` and an end token, cut to `limit` but keeping that token."""
     return [*self._bpe.encode(text).ids[: limit and limit - 1], self._end]
+
+  def decode(self, ids: Sequence[int]) -> str:
+    return str(self._bpe.decode(list(ids), skip_special_tokens=False))
 
   def caption_ids(self, prompt: Prompt, task: Task, duration_s: float) -> list[int]:
     return self.encode(self.fitted(prompt, task, duration_s).caption_text(task, duration_s))
@@ -69,6 +73,11 @@ class Tokenizer:
         "lyrics", prompt.lyrics, f"The lyrics are too long for their {LYRIC_TOKENS:,} tokens, and are cut after {last!r}."
       )
     return self.encode(text, LYRIC_TOKENS)
+
+  def lyric_span(self, prompt: Prompt, ids: list[int]) -> slice:
+    """Where the lyrics themselves lie in the prompt's `lyric_ids`: after the header, and before the first end token."""
+    header = self.encode(replace(prompt, lyrics="").lyric_text())
+    return slice(header.index(self._end), ids.index(self._end))
 
   def _warn(self, field: str, text: str, message: str) -> None:
     if self.warned.get(field) != text[:QUOTED]:

@@ -40,7 +40,7 @@ from ace_tiny.cli.options import (
 )
 from ace_tiny.cli.progress import ProgressMeter, progress_bar
 from ace_tiny.errors import BadInput
-from ace_tiny.pipeline.pipeline import Pipeline, Track
+from ace_tiny.pipeline.pipeline import Pipeline, Track, lrc_path
 from ace_tiny.pipeline.source_audio import is_pcm, names_region, read_sound, require_sound
 from ace_tiny.planner.planner import Planner, plan_all
 from ace_tiny.prompt import StemPrompt
@@ -140,6 +140,7 @@ def _request_from_caption(words: tuple[str, ...], overrides: dict[str, Any]) -> 
 )
 @format_options
 @click.option("--save-latents", type=OUTPUT_FILE, help="Also write the latents, as safetensors.")
+@click.option("--lrc", is_flag=True, help="Also write the lyrics with their times, as song.lrc beside song.flac.")
 @click.option("--plan", is_flag=True, help="Have the planner write what is missing first, lyrics included, and audio codes.")
 @planner_option
 @model_options()
@@ -156,6 +157,7 @@ def generate(
   format_name: FormatName | None,
   bitrate_kbps: int | None,
   save_latents: Path | None,
+  lrc: bool,
   plan: bool,
   planner: str,
   choice: ModelChoice,
@@ -164,7 +166,7 @@ def generate(
 ) -> None:
   """Make a track from a caption, or tracks from requests."""
   overrides = _model_fields(choice) | _format_fields(AudioFormat.of(out, format_name, bitrate_kbps), format_name)
-  requests = [replace(request, **overrides) for request in requests]
+  requests = [replace(request, lrc=lrc or request.lrc, **overrides) for request in requests]
   if "adapter_scale" in overrides and not (choice.adapter or any(request.adapter for request in requests)):
     raise BadInput("--adapter-scale is given, and there is no adapter. Add --adapter, or leave it out.")
   if planner and not plan:
@@ -176,7 +178,8 @@ def generate(
   require_audio_output(out)
   tracks_out = [_numbered(out, i, count) for i in range(count)]
   latents_out = [save_latents and _numbered(save_latents, i, count) for i in range(count)]
-  require_outputs(*tracks_out, *map(sidecar_path, tracks_out), *latents_out, inputs=inputs)
+  lrc_out = map(lrc_path, tracks_out) if any(request.lrc for request in requests) else ()
+  require_outputs(*tracks_out, *map(sidecar_path, tracks_out), *latents_out, *lrc_out, inputs=inputs)
 
   source, reference = read_sound(src_audio), read_sound(ref_audio)
   pipeline = Pipeline(choice, adapters)
@@ -224,7 +227,8 @@ def _write_track(track: Track, out: Path, latents_path: Path | None, bitrate_kbp
   seconds = len(track.latents) / FRAME_RATE
   seeds = {"seed": track.request.seed} | ({"retake_seed": track.request.retake_seed} if track.request.retake_variance else {})
   log.info("Wrote %s: %g s from %s.", out, seconds, " and ".join(f"{name.replace('_', ' ')} {n}" for name, n in seeds.items()))
-  return {"out": str(out), "request": str(sidecar_path(out)), "seconds": seconds, **seeds}
+  lyrics = {"lrc": str(lrc_path(out))} if track.request.lrc else {}
+  return {"out": str(out), "request": str(sidecar_path(out)), "seconds": seconds, **seeds, **lyrics}
 
 
 @click.command()

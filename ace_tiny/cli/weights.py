@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 @click.option(
   "--type",
   "file_type",
-  type=click.Choice(["int8", "Q8_0", "BF16"], case_sensitive=False),
+  type=click.Choice(["int8", "Q8_0", "BF16", "Q6_K", "Q5_K_M", "Q4_K_M"], case_sensitive=False),
   default="int8",
   help="int8 keeps the hub's layout, with a scale for each row of the DiT. The others are acestep.cpp's GGUF.",
 )

@@ -6,7 +6,7 @@ in the same rows, so they take as many kernels as one does.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -47,7 +47,8 @@ UNKNOWN_ROOM_BYTES = 512 << 20  # for a batch, where the driver does not tell th
 
 Slot = Literal["first", "blend", "null"]  # the conditions whose keys and values one step may need together
 
-# B tracks, F frames with padding (on the device, those of all tracks), C latent channels, X context channels
+# B tracks, F frames with padding (on the device, those of all tracks), C latent channels, X context channels,
+# T tokens, S condition rows, H heads, G key heads, D head size
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,21 @@ class Denoiser:
     fixed = self._step_inputs([context], [condition])
     v_FC: Floats = self._evaluate(x[None], self.dit.time(t, t if r is None else r), fixed)[0]
     return v_FC
+
+  def cross_attention(self, x: Floats, inputs: DitInput, t: float, heads: Sequence[tuple[int, int]]) -> Iterator[Floats]:
+    """The weights [tokens, condition rows] of each layer and head. No kernel keeps them, so they are made again on the host."""
+    config, fixed = self._config, self._step_inputs([inputs.context], [inputs.condition])
+    x_FC = self._stacked([x], len(fixed.context_FX))
+    queries = self.dit.cross_queries(x_FC, fixed.context_FX, self._time(t), fixed.positions, fixed.cross_kv)
+    tokens, sharing = ceil_div(len(x), config.patch_size), config.num_attention_heads // config.num_key_value_heads
+
+    for layer, queries_HTD in zip(range(max(heads)[0] + 1), queries, strict=False):
+      if wanted := [head for at, head in heads if at == layer]:
+        q_HTD, k_GSD = (each.float().numpy() for each in (queries_HTD, fixed.cross_kv.layers[layer][0]))
+        for head in wanted:
+          scores_TS = q_HTD[head, :tokens] @ k_GSD[head // sharing, : len(inputs.condition)].T * config.head_dim**-0.5
+          raised_TS = np.exp(scores_TS - scores_TS.max(axis=1, keepdims=True))
+          yield raised_TS / raised_TS.sum(axis=1, keepdims=True)
 
   def embed_schedule(self, sampling: Sampling) -> None:
     """Compute and keep the time embeddings of these settings, ahead of a run."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ace_tiny.errors import BadInput, Setting
+from ace_tiny.kernels import k_quants
 from ace_tiny.kernels.precision import INT8_PRECISIONS, Precision
 
 Array = NDArray[Any]
@@ -46,11 +47,19 @@ class Blocks:
   data: Array  # bytes, [rows, those of a row]
 
   @staticmethod
-  def of(weight: Array) -> "Blocks":
-    """Quantize to Q8_0, bit for bit as ggml does it."""
-    import gguf  # It takes a fifth of a second to import.
+  def of(weight: Array, kind: str = "Q8_0") -> "Blocks":
+    """Quantize. Q8_0 is bit for bit as ggml does it."""
+    rows = weight.reshape(-1, weight.shape[-1])
+    if kind == "Q8_0":
+      import gguf  # It takes a fifth of a second to import.
 
-    return Blocks("Q8_0", gguf.quantize(weight.reshape(-1, weight.shape[-1]), gguf.GGMLQuantizationType.Q8_0))
+      return Blocks(kind, gguf.quantize(rows, gguf.GGMLQuantizationType.Q8_0))
+
+    blocks = rows.reshape(-1, FORMATS[kind].values)
+    slices = np.array_split(blocks, ceil_div(blocks.size, SLICE_VALUES))
+    with ThreadPoolExecutor(ROUNDING_THREADS) as threads:
+      parts = list(threads.map(lambda part: k_quants.quantize(part.astype(np.float32), kind), slices))
+    return Blocks(kind, np.concatenate(parts).reshape(len(rows), -1))
 
   @property
   def shape(self) -> tuple[int, int]:

@@ -1,5 +1,8 @@
 """Turns requests into tracks: checks them, plans them if asked, runs each on the model that it names, and decodes the result."""
 
+import base64
+import contextlib
+import html
 import itertools
 import logging
 import os
@@ -19,9 +22,11 @@ from ace_tiny.checkpoint.adapters import chosen_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.locate import is_on_disk, locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.kernels.quantization import ceil_div
 from ace_tiny.pipeline.extension import with_extension_region
+from ace_tiny.pipeline.lrc import timed_lyrics
 from ace_tiny.pipeline.resolve import (
   layout_of,
   request_warnings,
@@ -38,13 +43,14 @@ from ace_tiny.request import MAX_BATCH, Request
 from ace_tiny.request_files import request_json
 from ace_tiny.sampling.repaint import crossfade_region
 from ace_tiny.system.files import require_writable, sidecar_path, writing
-from ace_tiny.units import FRAME_SAMPLES, SAMPLE_RATE, Floats
+from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats
 
 if TYPE_CHECKING:
   from ace_tiny.engine.engine import Engine
 
 
 CROSSFADE_S = 0.05  # at a repaint strength of 0
+NOTEBOOK_FORMAT = AudioFormat("mp3", 192)  # Every browser plays it, and it adds only 2 MB a minute to the notebook.
 
 KEPT_CHECKPOINTS = 8  # A server meets ever new choices, and each holds a silence latent of 4 MB.
 PUBLISHED_DIT = re.compile(r"(?:acestep-v15-)?(?P<xl>xl-)?(?P<kind>turbo|sft|base)(?:-[\w.-]+)?", re.IGNORECASE)
@@ -60,6 +66,11 @@ def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | 
   return AudioFormat(name, bitrate_kbps or (request.mp3_bitrate if name == "mp3" else None))
 
 
+def lrc_path(path: Path) -> Path:
+  """Where players look for the lyrics of an audio file."""
+  return path.with_suffix(".lrc")
+
+
 class Track:
   """One result of a request. Each method decodes the latents afresh."""
 
@@ -67,14 +78,31 @@ class Track:
   latents: Floats  # [frames, 64]
 
   def __init__(
-    self, request: Request, latents: Floats, engine: "Engine", layout: SourceLayout, source: Floats | None, progress: Progress
+    self,
+    request: Request,
+    latents: Floats,
+    engine: "Engine",
+    layout: SourceLayout,
+    source: Floats | None,
+    progress: Progress,
+    inputs: DitInput | None = None,
   ):
     self.request = request
     self.latents = latents
     self._engine = engine
     self._layout = layout
     self._progress = progress
+    self._inputs = inputs  # None for latents that were not sampled here
     self._original = source if layout.region and source is not None and is_pcm(source) else None
+
+  def __repr__(self) -> str:
+    return f"<Track of {len(self.latents) / FRAME_RATE:g} s, seed {self.request.seed}: {self.request.caption!r:.80}>"
+
+  def _repr_html_(self) -> str:
+    """A player, which a notebook shows for a track. The sound is inside it, so it is saved with the notebook."""
+    sound = base64.b64encode(audio_bytes(self._blocks(raw=False), NOTEBOOK_FORMAT)).decode()
+    label = html.escape(f"{self.request.caption} (seed {self.request.seed})")
+    return f'<figure><audio controls src="data:audio/mpeg;base64,{sound}"></audio><figcaption>{label}</figcaption></figure>'
 
   def pcm(self) -> Floats:
     """48 kHz stereo, as [samples, 2]."""
@@ -84,8 +112,14 @@ class Track:
     """A file in the request's `output_format`."""
     return audio_bytes(self._blocks(raw=self.request.output_format == "wav32"), file_format(self.request))
 
+  def lrc(self) -> str:
+    """The lyrics as LRC, with the time at which each line begins."""
+    assert self._inputs
+    self._progress("timing the lyrics", 0, 0)
+    return timed_lyrics(self._engine, self.request, self._inputs, self.latents)
+
   def save(self, path: str | os.PathLike[str], *, bitrate_kbps: int | None = None) -> None:
-    """Write the audio, and the request beside it with `.json` added to the name.
+    """Write the audio, and the request beside it with `.json` added to the name. If that asks for `lrc`, also `song.lrc`.
 
     An earlier pair is moved aside, as `song.old-1.flac` and `song.old-1.flac.json`. A failure leaves it as it was.
     """
@@ -93,8 +127,11 @@ class Track:
     audio_format = file_format(self.request, path, bitrate_kbps)
     writer = AudioWriter(path, audio_format, keep_earlier=True)
     require_writable(sidecar_path(path))
-    with writing(sidecar_path(path)) as scratch:
-      scratch.write_bytes(request_json(self.request))
+    with contextlib.ExitStack() as outputs:
+      if self.request.lrc:
+        require_writable(lrc_path(path))
+        outputs.enter_context(writing(lrc_path(path))).write_bytes(self.lrc().encode())
+      outputs.enter_context(writing(sidecar_path(path))).write_bytes(request_json(self.request))
       with writer:
         for block in self._blocks(raw=audio_format.name == "wav32"):
           writer.write(block)
@@ -231,12 +268,12 @@ def _generate(
   for _, group in itertools.groupby(requests, lambda request: batch_key(request, source)):
     waiting = (each for batch in group for each in zip(split_batch(batch), itertools.repeat(builder.build(batch))))
     while tasks := list(itertools.islice(waiting, MAX_BATCH)):
-      for request, _, sampled in _sampled(engine, tasks, progress):
+      for request, inputs, sampled in _sampled(engine, tasks, progress):
         layout = layout_of(request, source)
         latents = sampled[: layout.frames].copy()
         new = slice(*layout.region or (0, None))
         latents[new] = latents[new] * np.float32(request.latent_rescale) + np.float32(request.latent_shift)
-        yield Track(request, latents, engine, layout, source, progress)
+        yield Track(request, latents, engine, layout, source, progress, inputs.first)
 
 
 def _sampled(

@@ -10,6 +10,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.config import default_sampling
 from ace_tiny.engine.dit_input import MIN_FRAMES
 from ace_tiny.errors import BadInput, Failure, Setting
+from ace_tiny.pipeline.lrc import require_lyric_heads
 from ace_tiny.pipeline.source_audio import DURATION_STEP_S, SourceLayout, names_region, samples_in
 from ace_tiny.prompt import LANGUAGES
 from ace_tiny.request import CODE_RATE, MAX_DURATION_S, MAX_SEED, STEM_TASKS, Request
@@ -83,6 +84,8 @@ def resolve(request: Request, checkpoint: Checkpoint, source: Floats | None = No
   request = resolve_without_model(request, source)
   dit = checkpoint.dit
   require_task_supported(request, dit.name, dit.config.is_turbo)
+  if request.lrc:
+    require_lyric_heads(checkpoint)
 
   prompt = request.prompt()
   sampling = default_sampling(dit.config, dit.name, repaint=request.task_type == "repaint")

@@ -139,6 +139,8 @@ def _json_array(requests: list[Request]) -> bytes:
 def _track_files(number: int, track: Track, request: Request) -> Files:
   yield f"{number}{file_format(track.request).suffix}", track.encoded()
   yield f"{number}.vae", latent_bytes(track.latents, "vae")
+  if track.request.lrc:
+    yield f"{number}.lrc", track.lrc().encode()
   # So that it can be sent again: the adapter goes by its name and not its path, and a null `peak_clip` is spelt out.
   fields = json.loads(request_json(track.request)) | {"adapter": request.adapter, "peak_clip": request.peak_clip}
   yield f"{number}.json", json.dumps({k: v for k, v in fields.items() if v != ""}, indent=2, ensure_ascii=False).encode()

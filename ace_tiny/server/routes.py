@@ -39,7 +39,14 @@ MAX_LOG_READERS = 32
 LOG_POLL_EVERY_S = 0.25
 
 BOUNDARY = "ace-batch-boundary"
-CONTENT_TYPES = {".mp3": "audio/mpeg", ".wav": "audio/wav", ".json": "application/json", ".vae": "application/octet-stream"}
+NOT_IN_MULTIPART = (".json", ".lrc")  # ace-server's clients take a track to be two parts.
+CONTENT_TYPES = {
+  ".mp3": "audio/mpeg",
+  ".wav": "audio/wav",
+  ".json": "application/json",
+  ".vae": "application/octet-stream",
+  ".lrc": "text/plain; charset=utf-8",
+}
 CLOSING_BOUNDARY = f"--{BOUNDARY}--\r\n".encode()
 CHUNK_BYTES = 256 << 10
 WARNINGS_HEADER = "Ace-Tiny-Warnings"
@@ -62,7 +69,9 @@ async def result_response(request: web.Request, job: Job) -> web.StreamResponse:
   if job.kind in ("lm", "vae"):
     return file_response(job, job.result.files[0])
 
-  paths = [job.folder / RESULTS / name for name in job.result.files if not (job.kind == "synth" and name.endswith(".json"))]
+  paths = [
+    job.folder / RESULTS / name for name in job.result.files if not (job.kind == "synth" and name.endswith(NOT_IN_MULTIPART))
+  ]
   with contextlib.ExitStack() as stack:
     parts = [(_part_header(path.suffix), stack.enter_context(path.open("rb"))) for path in paths]  # Open files outlast eviction.
     response = web.StreamResponse(headers=_headers(job, f"multipart/mixed; boundary={BOUNDARY}"))

@@ -1,6 +1,7 @@
 """The diffusion transformer: from noisy latents, their context and a condition to a velocity (noise minus clean)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,11 +88,14 @@ class DitLayer:
   def modulated(
     self, h_TW: Tensor, modulation_6W: Tensor, positions: Positions, kv: tuple[Tensor, Tensor], rows: Tensor
   ) -> Tensor:
-    shift1, gain1, gate1, shift2, gain2, gate2 = unstack(modulation_6W)
-    norm = self.ops.narrow_rms_norm
-    h_TW = self.self_attn(norm(h_TW, gain1, self.epsilon, shift1), positions, onto=h_TW, gate=gate1)
+    shift, gain, gate = unstack(modulation_6W)[3:]
+    h_TW = self.self_attended(h_TW, modulation_6W, positions)
     h_TW = self.cross_attn(self.cross_attn_norm.narrow(h_TW), kv, rows, onto=h_TW)
-    return self.mlp(norm(h_TW, gain2, self.epsilon, shift2), onto=h_TW, gate=gate2)
+    return self.mlp(self.ops.narrow_rms_norm(h_TW, gain, self.epsilon, shift), onto=h_TW, gate=gate)
+
+  def self_attended(self, h_TW: Tensor, modulation_6W: Tensor, positions: Positions) -> Tensor:
+    shift, gain, gate = unstack(modulation_6W)[:3]
+    return self.self_attn(self.ops.narrow_rms_norm(h_TW, gain, self.epsilon, shift), positions, onto=h_TW, gate=gate)
 
 
 class Dit:
@@ -142,6 +146,16 @@ class Dit:
       # Realized layer by layer, so that tinygrad schedules one layer and finds the others in its cache.
       h_TW = layer.modulated(h_TW, modulation_6W.contiguous(), positions, kv, cross_kv.length).realize()
     return self.output(h_TW, time)
+
+  def cross_queries(
+    self, x_FC: Tensor, context_FX: Tensor, time: TimeConditioning, positions: Positions, cross_kv: CrossKV
+  ) -> Iterator[Tensor]:
+    """Each layer's queries to the condition, as [heads, T, head size]. A layer runs only once the next is asked for."""
+    h_TW = self.patches(x_FC, context_FX).realize()
+    for layer, kv in zip(self.layers, cross_kv.layers, strict=True):
+      modulation_6W = layer.modulation(time)[0].contiguous().realize()
+      yield layer.cross_attn.queries(layer.cross_attn_norm.narrow(layer.self_attended(h_TW, modulation_6W, positions)))
+      h_TW = layer.modulated(h_TW, modulation_6W, positions, kv, cross_kv.length).realize()
 
   def output(self, h_TW: Tensor, time: TimeConditioning) -> Tensor:
     shift, scale = unstack(self.scale_shift_table[0] + time.embedding_W)

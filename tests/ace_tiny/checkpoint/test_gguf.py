@@ -15,7 +15,7 @@ from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.checkpoint import open_planner
 from ace_tiny.checkpoint.locate import locate, locate_planner, open_folder
 from ace_tiny.checkpoint.model_choice import ModelChoice
-from ace_tiny.checkpoint.seeded import seed_planner
+from ace_tiny.checkpoint.seeded import seed_checkpoint, seed_planner
 from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary
 from ace_tiny.cli.main import run
 from ace_tiny.engine.engine import Engine
@@ -129,6 +129,19 @@ def test_k_quants_run_as_their_dequantised_weights_and_stay_small(tmp_path, most
   assert rel_rmse(got, want) < 1e-4 and 0.14 < small_bytes / wide_bytes < 0.25  # 4.5 to 6.6 bits of 32
 
 
+def test_q4_k_m_has_the_mix_of_acestep_cpp_and_spares_the_small_networks(tmp_path):
+  source = shutil.copytree(MINIATURE, tmp_path / "source", ignore=shutil.ignore_patterns("acestep-v15-*"))
+  config = json.loads((MINIATURE / published.TURBO / "config.json").read_bytes())
+  config |= {"num_hidden_layers": 14, "intermediate_size": 256}
+  others = (json.loads((source / name / "config.json").read_bytes()) for name in (published.VAE_FOLDER, published.TEXT_FOLDER))
+  seed_checkpoint(source, {published.TURBO: config}, *others)
+  assert run(["quantize", "--model", str(source), "--type", "q4_k_m", "--out", str(out := tmp_path / "out")]) == 0
+  assert sorted(published.split_name(path.name)[1] for path in out.glob("*.gguf")) == ["BF16", "Q4_K_M", "Q8_0", "Q8_0"]
+  types = {each.name: each.tensor_type.name for each in gguf.GGUFReader(open_folder(out, "turbo").dit.store.path).tensors}
+  assert "".join(types[f"decoder.layers.{i}.mlp.down_proj.weight"][1] for i in range(14)) == "64464464464466"
+  assert types["decoder.layers.0.mlp.up_proj.weight"] == "BF16"  # Its rows are no whole blocks.
+
+
 def test_a_name_finds_the_nearest_file(ours, tmp_path, caplog):
   assert open_folder(ours, DIT).dit.store.path.name == DIT
   assert open_folder(ours, "turbo-Q4_K_M").dit.store.path.name == "acestep-v15-turbo-BF16.gguf" and "no Q4_K_M" in caplog.text
@@ -164,7 +177,7 @@ def test_a_damaged_file_is_refused(ours, tmp_path, damage, cause):
 
 
 @pytest.mark.parametrize(
-  ("arguments", "cause"), [(["--dit", DIT, "--type", "Q8_0"], "rounded twice"), ([], "is GGUF"), (["--type", "Q4_K_M"], "Q8_0")]
+  ("arguments", "cause"), [(["--dit", DIT, "--type", "Q8_0"], "rounded twice"), ([], "is GGUF"), (["--type", "Q3_K_M"], "Q8_0")]
 )
 def test_what_cannot_be_quantised_is_refused(ours, tmp_path, capsys, arguments, cause):
   assert run(["quantize", "--model", str(ours), "--out", str(tmp_path / "out"), *arguments]) == 2

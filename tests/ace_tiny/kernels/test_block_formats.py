@@ -1,4 +1,4 @@
-"""Matmuls straight from ggml's blocks, against the gguf package's dequantisation."""
+"""Quantizing to ggml's blocks, and matmuls straight from them, against the gguf package's dequantisation."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import pytest
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.cpu.runtime import native_isa
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.quantization import FORMATS
+from ace_tiny.kernels.quantization import FORMATS, Blocks
 from tests.ace_tiny.kernels.reference import normal, random_blocks
 from tests.material import rel_rmse
 
@@ -46,3 +46,17 @@ def test_joined_formats_keep_their_order_and_their_size(kernels):
   matrix = ops.block_matrix(parts)
   assert matrix.data.nbytes() + matrix.beside.data.nbytes() == sum(part.data.nbytes for part in parts)
   assert rel_rmse(ops.linear(ops.floats(x), matrix).numpy(), x @ np.concatenate(weights).T) < 3e-6
+
+
+# What ggml 0.21.0's own quantizer leaves in the three matrices below.
+GGML_ERRORS = {"Q4_K": [0.07139, 0.09325, 0.007732], "Q5_K": [0.03641, 0.04717, 0.00406], "Q6_K": [0.0178, 0.02526, 0.009129]}
+
+
+@pytest.mark.parametrize("kind", GGML_ERRORS)
+def test_a_k_quant_has_less_error_than_ggml_leaves(kind):
+  rng, shape = np.random.default_rng(0), (64, 512)
+  matrices = 0.02 * rng.standard_normal(shape), 0.02 * rng.standard_t(3, shape), rng.normal(-1, 0.1, shape)
+  for weight, limit in zip(map(np.float32, matrices), GGML_ERRORS[kind], strict=True):
+    assert rel_rmse(Blocks.of(weight, kind).widened(), weight) < limit
+  with np.errstate(invalid="raise", divide="raise"):
+    assert not Blocks.of(np.zeros(shape, np.float32), kind).widened().any()

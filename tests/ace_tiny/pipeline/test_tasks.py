@@ -1,4 +1,6 @@
 import importlib.util
+from urllib.request import urlopen
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 from ace_tiny import BadInput, Cancelled, Request
+from ace_tiny.audio.files import read_audio
 from ace_tiny.audio.levels import normalized
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.pipeline.extension import ending_frames
@@ -192,6 +195,14 @@ def test_cancelling_stops_at_once_and_leaves_the_model_fit(turbo, stage):
   assert seen[-1] == (stage, 1)
   [track] = turbo.generate(request, source=source)
   assert rel_rmse(track.latents[:, oracle.KEPT_CHANNELS], load_file(oracle.SAMPLE)["short_cover"]) < 1e-4
+
+
+def test_a_notebook_gets_a_player_with_the_track_in_it(turbo, tmp_path):
+  [track] = turbo.generate(Request("<b>x", duration=6, inference_steps=1))
+  figure = ElementTree.fromstring(track._repr_html_().replace(" controls", ""))
+  with urlopen(figure.find("audio").get("src")) as sound:
+    (tmp_path / "x.mp3").write_bytes(sound.read())
+  assert len(read_audio(tmp_path / "x.mp3")) == pytest.approx(6 * SECOND, rel=0.01) and figure[1].text.startswith("<b>x")
 
 
 def test_cancelling_a_save_writes_nothing(turbo, tmp_path):
