@@ -8,16 +8,21 @@ from ace_tiny.system.tinygrad_settings import rename_tinygrad_settings
 
 if TYPE_CHECKING:
   from ace_tiny.api import Model
+  from ace_tiny.checkpoint.quantizer import quantize
   from ace_tiny.pipeline.pipeline import Track
   from ace_tiny.progress import Cancelled
   from ace_tiny.request import Request
+  from ace_tiny.storage import clear_caches, download_models, list_models, remove_models
 
 __version__ = "0.1.0"
 __all__ = ["BadInput", "Cancelled", "Failure", "Model", "Request", "Track", "__version__"]
+__all__ += ["clear_caches", "download_models", "list_models", "quantize", "remove_models"]
 
 rename_tinygrad_settings()
 
 _LAZY_MODULES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.pipeline"}
+_LAZY_MODULES |= dict.fromkeys(("clear_caches", "download_models", "list_models", "remove_models"), "storage")
+_LAZY_MODULES |= {"quantize": "checkpoint.quantizer"}
 
 if not TYPE_CHECKING:  # A checker would take this to mean that any name exists.
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import msgspec
 
-KEYWORDS = ("model", "dit", "precision", "adapter", "adapter_scale", "source", "reference", "plan")  # of the Python API
+KEYWORDS = ("model", "dit", "precision", "adapter", "adapter_scale", "source", "reference", "plan", "type")  # in Python
 FLAGS = {"source": "--src-audio", "reference": "--ref-audio", "dit_override": "--dit"}  # Any other is its name after `--`.
 
 

@@ -165,6 +165,8 @@ OTHERS = [
   ("export lora --comfyui o.safetensors --adapter-scale inf", "finite"),
   ("train archive/latents --out run", "no audio"),
   ("train clips.csv --out archive", "other files"),
+  ("models remove ../cache", "no ../cache to remove"),
+  ("models clear hub", "no cache"),
   ("doctor --precision fp64", "fp32"),
   ("generate --request request.json words.txt --out o.flac", "not valid JSON"),
   ("play --out o.flac --score deep.toml", "16 parts"),

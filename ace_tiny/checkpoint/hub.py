@@ -4,6 +4,8 @@
 minutes. The two calls under it do neither, and only a hub that says it is busy is asked again.
 """
 
+import contextlib
+import functools
 import hashlib
 import logging
 import re
@@ -17,12 +19,12 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from ace_tiny.checkpoint import published
+from ace_tiny.checkpoint import official_app, published
 from ace_tiny.checkpoint.config import read_config
 from ace_tiny.checkpoint.model_choice import TRAINED
 from ace_tiny.checkpoint.published import DIT, NAME, PLANNER, SILENCE_FILE, SUFFIX, TEXT, VAE, NetworkKind, file_name, split_name
 from ace_tiny.checkpoint.safetensors_reader import ShardIndex
-from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
+from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, partial_path, require_space
 from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.system.files import link, rename, replacing, weights_folder
 
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 METADATA_TIMEOUT_S = 5.0  # Fixed, since HF_HUB_ETAG_TIMEOUT is often set to minutes for the sake of other tools.
 SHA256_DIGITS = 64
+PIN = "revision"  # the file that holds the revision of a repository that is not a published one
 BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 MAX_TRIES = 7  # The pauses double from 1 s.
 MAX_PAUSE_S = 300  # The hub's rate limits last five minutes.
@@ -76,13 +79,30 @@ class HubNetwork:
     return self.folder if self.name else self.root / self.weights
 
   def is_on_disk(self) -> bool:
-    weights = self._shards() if is_intact(self.folder / self._index) else [self.weights]
-    return all(is_intact(self.folder / name) for name in (*self.others, *weights))
+    return self.is_downloaded() or self.official_app_folder() is not None
+
+  def is_downloaded(self) -> bool:
+    return all(is_intact(self.folder / name) for name in self._files_in(self.folder))
+
+  def official_app_folder(self) -> Path | None:
+    """Where the official app has the whole of this network, if it is a published one."""
+    named = official_app.named_folders()
+    for root in [*named, *official_app.usual_folders()] if self.revision and self.name else []:
+      folder = root / self.name
+      with contextlib.suppress(OSError, BadInput):  # It may be another user's, or damaged.
+        files = self._files_in(folder)
+        is_published = root in named or official_app.is_as_downloaded(folder, files)
+        if is_published and all(is_intact(folder / name) for name in files):
+          return folder
+    return None
 
   def fetch(self) -> Path:
-    """Download the files that are missing or damaged, and return `path`."""
-    if self.is_on_disk():
+    """Download the files that are missing or damaged, and return `path`. The official app's copy spares the download."""
+    if self.is_downloaded():
       return self.path
+    if theirs := self.official_app_folder():
+      _tell_reuse(theirs.parent)
+      return theirs
     with locked(self.root):
       for name in self.others:
         self._fetch_file(name)
@@ -92,7 +112,7 @@ class HubNetwork:
         if not self.name:
           raise
         self._fetch_file(self._index)
-      for name in self._shards() if (self.folder / self._index).exists() else ():
+      for name in self._shards(self.folder) if (self.folder / self._index).exists() else ():
         self._fetch_file(name)
     return self.path
 
@@ -100,12 +120,15 @@ class HubNetwork:
   def _index(self) -> str:
     return f"{self.weights}.index.json"
 
-  def _shards(self) -> list[str]:
-    return sorted({Path(name).name for name in read_config(self.folder / self._index, ShardIndex).weight_map.values()})
+  def _files_in(self, folder: Path) -> list[str]:
+    return [*self.others, *(self._shards(folder) if is_intact(folder / self._index) else [self.weights])]
+
+  def _shards(self, folder: Path) -> list[str]:
+    return sorted({Path(name).name for name in read_config(folder / self._index, ShardIndex).weight_map.values()})
 
   def _fetch_file(self, name: str) -> None:
     path = self.folder / name
-    pin = self.root / "revision"
+    pin = self.root / PIN
     if is_intact(path):
       return
     if damaged := path.exists():
@@ -163,9 +186,14 @@ class HubNetwork:
     return metadata
 
 
+@functools.cache
+def _tell_reuse(folder: Path) -> None:
+  log.info("Using the weights that the official app downloaded to %s.", folder)
+
+
 def _download(url: str, path: Path, metadata: hub.HfFileMetadata) -> None:
   """Resume or start a download, and give the file its name only once it is whole and its checksum is right."""
-  partial = path.with_name(f"{path.name}.partial")
+  partial = partial_path(path)
   with partial.open("ab") as file:
     require_space(path.parent, (metadata.size or 0) - file.tell())
     if file.tell():

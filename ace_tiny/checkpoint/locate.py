@@ -28,6 +28,7 @@ from ace_tiny.checkpoint.published import (
   NetworkKind,
   split_name,
 )
+from ace_tiny.checkpoint.weights_cache import hold
 from ace_tiny.errors import BadInput, Setting, hint
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def locate(choice: ModelChoice) -> Checkpoint:
     checkpoint = open_folder(seeded.full_size(_seeded_name(DIT, choice.dit)), choice.dit, choice.vae)
   else:
     checkpoint = Checkpoint(*(network.fetch() for network in _hub_networks(choice)))
+  hold(checkpoint, (part.folder for part in (checkpoint.dit, checkpoint.vae, checkpoint.text)))
   if checkpoint.dit.is_seeded:
     warn_untrained(choice.model)
   return checkpoint
@@ -76,9 +78,20 @@ def locate_planner(choice: ModelChoice, name: str = "", requested: str = "") -> 
   else:
     path = _hub_network(choice, PLANNER, name).fetch()
   planner = open_planner(path)
+  hold(planner, [planner.folder])
   if planner.is_seeded:
     warn_untrained(choice.model)
   return planner
+
+
+def fetch_network(model: str, name: str) -> list[Path]:
+  """Download or seed a network by its short or full name, and check it. Any but a planner comes with a whole checkpoint."""
+  if re.fullmatch(rf"({PLANNER.prefix})?[\d.]+B", split_name(name)[0], re.IGNORECASE):
+    return [locate_planner(ModelChoice(model), name).store.path]
+  if name.lower() in (VAE.default.lower(), TEXT.default.lower()):
+    name = DIT.default
+  checkpoint = locate(ModelChoice(model, name))
+  return [part.store.path for part in (checkpoint.dit, checkpoint.vae, checkpoint.text)]
 
 
 def has_planner(choice: ModelChoice) -> bool:
@@ -93,7 +106,7 @@ def trained_planner_on_disk(choice: ModelChoice) -> NetworkWeights[TextConfig] |
   if root and networks_in(root, PLANNER):
     planner = open_planner(pick_network(root, PLANNER))
   elif not root and published.repository(choice.model) and _hub_network(choice, PLANNER, "").is_on_disk():
-    planner = open_planner(_hub_network(choice, PLANNER, "").path)
+    planner = open_planner(_hub_network(choice, PLANNER, "").fetch())
   else:
     return None
   return None if planner.is_seeded else planner

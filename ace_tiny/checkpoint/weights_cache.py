@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import json
 import logging
+import os
 import shutil
+import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -14,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 
 from ace_tiny.errors import Failure
 from ace_tiny.system.cache import read_entry, write_entry
+from ace_tiny.system.files import weights_folder
+from ace_tiny.system.locks import Lock
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +39,29 @@ def locked(folder: Path) -> Iterator[None]:
       yield
   except OSError as error:
     raise Failure(f"Cannot write {folder}: {error.strerror}. {DISK_ADVICE}") from error
+
+
+def hold(user: object, folders: Iterable[Path]) -> None:
+  """Keep `models remove` from these folders for as long as `user` lives, since it reads its weights only when it needs them."""
+  for folder in set(folders):
+    with contextlib.suppress(OSError, Failure):  # A cache that cannot be written cannot be removed from.
+      if any(folder.is_relative_to(weights_folder(name)) for name in ("hub", "seeded")):
+        weakref.finalize(user, Lock(folder, shared=True).close)
+
+
+def partial_path(path: Path) -> Path:
+  return path.with_name(f"{path.name}.partial")
+
+
+def marked_files(folder: Path) -> list[Path]:
+  """The files that were downloaded to this folder, or are on their way."""
+  whole = [path.name.removeprefix(".").removesuffix(".digest") for path in folder.glob(".?*.digest")]
+  return [folder / name for name in sorted({*whole, *(path.stem for path in folder.glob("?*.partial"))})]
+
+
+def files_of(path: Path) -> list[Path]:
+  """What there is of a downloaded file: itself, its partial download and its mark."""
+  return [each for each in (path, partial_path(path), _digest_path(path)) if os.path.lexists(each)]
 
 
 def mark_intact(path: Path) -> None:

@@ -22,6 +22,7 @@ COMMANDS = {
   "worker": "composer.cli.worker:worker",
   "generate": "ace_tiny.cli.generate:generate",
   "quantize": "ace_tiny.cli.weights:quantize",
+  "models": "ace_tiny.cli.models:models",
   "encode": "ace_tiny.cli.audio:encode",
   "decode": "ace_tiny.cli.audio:decode",
   "convert": "ace_tiny.cli.audio:convert",

@@ -74,7 +74,7 @@ def _q6_k(blocks_BV: Floats) -> Bytes:
   x_VGB = _grouped(blocks_BV, 16)
   peak_GB = _largest(x_VGB)
   largest_B = _largest(peak_GB)
-  unit_B = np.copysign(_unit(np.abs(largest_B) / (128 * 31)), largest_B)
+  unit_B = np.copysign(_unit(np.abs(largest_B) / np.float32(128 * 31)), largest_B)
 
   def stored(level: float) -> tuple[Floats, ...]:
     steps_GB = np.clip(np.rint(peak_GB / (-level * unit_B)), -128, 127)
@@ -102,7 +102,8 @@ def _largest(x: Floats) -> Floats:
 def _unit(wanted: Floats) -> Floats:
   """The next FP16 up, so that the largest multiple reaches."""
   half = wanted.astype(np.float16)
-  return np.maximum(np.where(half < wanted, np.nextafter(half, np.float16(np.inf)), half), SMALLEST_UNIT).astype(np.float32)
+  half = np.where(half < wanted, np.nextafter(half, np.float16(np.inf)), half)
+  return np.asarray(np.maximum(half, SMALLEST_UNIT), np.float32)
 
 
 def _levels(x_VGB: Floats, step_GB: Floats, low: int, high: int) -> Floats:
@@ -141,5 +142,5 @@ def _half_bytes(unit_B: Floats) -> Bytes:
   return unit_B.astype("<f2").view(np.uint8).reshape(-1, 2).T
 
 
-def _joined(*parts: Bytes) -> Bytes:
+def _joined(*parts: NDArray[Any]) -> Bytes:
   return np.concatenate(parts).T

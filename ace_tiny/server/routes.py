@@ -26,6 +26,7 @@ from ace_tiny.server.library import Library
 from ace_tiny.server.library_routes import JobLinks, LibraryRoutes, LinkedJob, parse_query
 from ace_tiny.server.live_piece import PieceRoutes
 from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
+from ace_tiny.server.model_routes import ModelRoutes
 from ace_tiny.server.training.routes import PAGE, TrainingRoutes
 from ace_tiny.system.logs import FlagFormatter
 from ace_tiny.system.private_files import jobs_folder
@@ -164,6 +165,7 @@ class ServerRoutes:
         web.get("/logs", self.logs.stream, allow_head=False),
         *self.library.routes(),
         *self.live.routes(),
+        *ModelRoutes(self.registry.settings.choice.model).routes(),
       ]
     )
     return app

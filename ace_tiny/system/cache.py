@@ -7,19 +7,23 @@ import contextlib
 import functools
 import hashlib
 import logging
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
+from ace_tiny.system.cache_limits import note_written
 from ace_tiny.system.files import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 
 
 def read_entry(path: Path) -> bytes | None:
-  """The entry's content, or None if it is absent or damaged."""
+  """The entry's content, or None if it is absent or damaged. Reading it counts as a use, which keeps it in a full cache."""
+  with contextlib.suppress(OSError):
+    os.utime(path)
   try:
     return zlib.decompress(path.read_bytes())
   except (OSError, zlib.error):
@@ -30,7 +34,8 @@ def write_entry(path: Path, data: bytes) -> None:
   """Store an entry. A failure is only a warning, since it costs no more than the time to compute the entry again."""
   try:
     with replacing(path) as scratch:
-      scratch.write_bytes(zlib.compress(data, 1))
+      size_bytes = scratch.write_bytes(zlib.compress(data, 1))
+    note_written(path, size_bytes)
   except OSError as error:
     _warn_unwritten(path.parent, error.strerror)
 
@@ -57,17 +62,13 @@ class FileCache:
 
   def find(self, key: object) -> bytes | None:
     """The content stored under `key`, or None."""
-    path = self._path(key)
-    if (content := read_entry(path)) is not None:
-      with contextlib.suppress(OSError):
-        path.touch()
-    return content
+    return read_entry(self._path(key))
 
   def keep(self, key: object, content: bytes) -> None:
     """Store `content`, and evict the least recently used entries past the limit."""
     write_entry(self._path(key), content)
     with contextlib.suppress(OSError):  # Another process may be clearing them too.
-      by_age = sorted(self._folder.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)
+      by_age = sorted(self._folder.glob("[0-9a-f]" * 32), key=lambda path: -path.stat().st_mtime)
       for path in by_age[self._max_files :]:
         path.unlink()
 

@@ -23,7 +23,7 @@ from ace_tiny.progress import Progress, no_progress
 from ace_tiny.prompt import BPM_RANGE, INSTRUMENTAL, Prompt
 from ace_tiny.request import Request
 from ace_tiny.system.cache import cached, read_entry
-from ace_tiny.system.files import cache_folder
+from ace_tiny.system.cache_limits import held_folder
 from ace_tiny.training.dataset import MIN_CLIP_S, Clip, Dataset
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import FRAME_RATE, SAMPLE_RATE, Floats
@@ -162,12 +162,12 @@ class Preprocessor:
 
   def _cached_tensor(self, key: Sequence[object], compute: Callable[[], Floats]) -> CachedTensor:
     """The fingerprint covers the weights and the configs of all the networks."""
-    path = cache_folder("training") / digest(self.engine.checkpoint.fingerprint, *key)
+    path = held_folder("training") / digest(self.engine.checkpoint.fingerprint, *key)
     entry = self._cached(path, lambda: safetensors.numpy.save({"rows": np.ascontiguousarray(compute(), np.float32)}))
     return CachedTensor(path, len(safetensors.numpy.load(entry)["rows"]))
 
   def _cached_tags(self, key: Sequence[object], compute: Callable[[], Tags]) -> Tags:
-    entry = self._cached(cache_folder("training") / digest(*key), lambda: msgspec.json.encode(compute()))
+    entry = self._cached(held_folder("training") / digest(*key), lambda: msgspec.json.encode(compute()))
     return msgspec.json.decode(entry, type=Tags)
 
   def _cached(self, path: Path, compute: Callable[[], bytes]) -> bytes:

@@ -3,13 +3,12 @@
 import json
 import subprocess
 import tempfile
-import time
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import gguf
 import numpy as np
-import psutil
 
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.checkpoint import Checkpoint
@@ -21,21 +20,24 @@ from ace_tiny.checkpoint.seeded import seed_checkpoint
 from ace_tiny.engine.dit_input import MIN_FRAMES, build_input
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure
-from ace_tiny.prompt import Prompt
 from ace_tiny.sampling.noise import philox_noise
 from ace_tiny.units import Floats
 from evidence.results import Report, measuring_command
 
 FILE_TYPES = ("Q4_K_M", "Q5_K_M", "Q6_K")
-NARROW = {"hidden_size": 512, "intermediate_size": 1536, "fsq_dim": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "fsq_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL |= {"num_hidden_layers": 4} | {
+  f"num_{name}_hidden_layers": 1 for name in ("lyric_encoder", "timbre_encoder", "attention_pooler")
+}
+CONDITION_ROWS = 64
 TIMES = np.linspace(1, 0.125, 8).tolist()
 
 
-def seeded_dit(root: Path) -> Checkpoint:
-  """The published DiT at a quarter of its width, with the miniature's other networks."""
+def seeded_dit(root: Path, seed: int) -> Checkpoint:
+  """A DiT as wide as one block, with the miniature's other networks."""
   vae, text = (json.loads((MINIATURE_FOLDER / name / "config.json").read_bytes()) for name in (VAE_FOLDER, TEXT_FOLDER))
-  config = published.TURBO_CONFIG | NARROW | {"text_hidden_dim": text["hidden_size"]}
-  return open_folder(seed_checkpoint(root, {TURBO: config}, vae, text), TURBO)
+  config = published.TURBO_CONFIG | SMALL | {"text_hidden_dim": text["hidden_size"]}
+  return open_folder(seed_checkpoint(root, {TURBO: config}, vae, text, seed), TURBO)
 
 
 def squared_errors(path: Path, original: Path) -> dict[str, tuple[str, float]]:
@@ -49,49 +51,69 @@ def squared_errors(path: Path, original: Path) -> dict[str, tuple[str, float]]:
 
 
 def velocities(dit: Path, others: Checkpoint) -> Floats:
-  """The condition's encoders and the DiT, in FP32, at some times."""
-  engine = Engine(Checkpoint(dit, others.vae.store.path, others.text.store.path), ModelChoice(precision="fp32"))
-  inputs = build_input(others.silence, engine.condition(Prompt("warm synthwave"), "text2music", 30), MIN_FRAMES)
+  """The DiT's output in FP32, for a random condition and noise at some times."""
+  choice = ModelChoice(precision="fp32", kernels="tuned")
+  engine = Engine(Checkpoint(dit, others.vae.store.path, others.text.store.path), choice)
+  inputs = build_input(others.silence, philox_noise(0, CONDITION_ROWS * 4).reshape(CONDITION_ROWS, -1), MIN_FRAMES)
   each = (engine.denoiser.velocity(philox_noise(i, MIN_FRAMES), inputs.context, inputs.condition, t) for i, t in enumerate(TIMES))
   return np.stack(list(each))
 
 
-def compared(program: Path, checkpoint: Checkpoint, original: Path, file_type: str, exact: Floats) -> Report:
+class Comparison(NamedTuple):
+  """One file of each quantizer. Pairs are ours, and then theirs."""
+
+  same_types: bool
+  squared_errors: list[tuple[float, float]]  # of each tensor that is rounded
+  dit_errors: tuple[float, float]
+
+
+def compared(program: Path, checkpoint: Checkpoint, original: Path, file_type: str, exact: Floats) -> Comparison:
   folder = original.parent / file_type
-  started_s = time.process_time()
   ours, theirs = folder / write_gguf({DIT: checkpoint.dit}, file_type, folder)[0], folder / "theirs.gguf"
-  cpu_s, started_s = time.process_time() - started_s, psutil.Process().cpu_times().children_user
   run = subprocess.run([program.absolute(), original, theirs, file_type], capture_output=True, text=True, check=False)
   if run.returncode:
     raise Failure(f"{program} wrote no {file_type} ({run.stderr.strip()[-200:]}). Give acestep.cpp's `quantize`.")
-  peer_cpu_s = psutil.Process().cpu_times().children_user - started_s
 
   errors, peer_errors = squared_errors(ours, original), squared_errors(theirs, original)
-  pairs = np.array([(errors[name][1], error) for name, (_, error) in peer_errors.items() if error])
-  moved, peer_moved = (np.linalg.norm(velocities(path, checkpoint) - exact) / np.linalg.norm(exact) for path in (ours, theirs))
+  moved = [float(np.linalg.norm(velocities(path, checkpoint) - exact) / np.linalg.norm(exact)) for path in (ours, theirs)]
+  return Comparison(
+    all(errors[name][0] == kind for name, (kind, _) in peer_errors.items()),
+    [(errors[name][1], error) for name, (_, error) in peer_errors.items() if error],
+    (moved[0], moved[1]),
+  )
+
+
+def summary(file_type: str, comparisons: list[Comparison]) -> Report:
+  tensors = np.concatenate([each.squared_errors for each in comparisons])
+  dit = np.array([each.dit_errors for each in comparisons])
   return {
     "name": file_type,
-    "same_types": all(errors[name][0] == kind for name, (kind, _) in peer_errors.items()),
-    "rounded_tensors": len(pairs),
-    "error_ratio": float(np.sqrt(pairs[:, 0].sum() / pairs[:, 1].sum())),
-    "worst_error_ratio": float(np.sqrt((pairs[:, 0] / pairs[:, 1]).max())),
-    "dit_rel_rmse": float(moved),
-    "peer_dit_rel_rmse": float(peer_moved),
-    "cpu_s": cpu_s,
-    "peer_cpu_s": peer_cpu_s,
+    "same_types": all(each.same_types for each in comparisons),
+    "tensors": len(tensors),
+    "error_ratio": float(np.sqrt(tensors[:, 0].sum() / tensors[:, 1].sum())),
+    "worst_error_ratio": float(np.sqrt((tensors[:, 0] / tensors[:, 1]).max())),
+    "dit_rel_rmse": float(dit[:, 0].mean()),
+    "peer_dit_rel_rmse": float(dit[:, 1].mean()),
+    "dit_difference_standard_error": float(np.diff(dit).std(ddof=1) / np.sqrt(len(dit))),
   }
 
 
 @measuring_command("evidence.benchmarks.quantizer")
 @click.argument("quantize", type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path))
-def main(quantize: Path) -> tuple[str, Report]:
-  """Quantize a seeded DiT beside acestep.cpp's program QUANTIZE. Exits with 1 if a tensor has another type or a larger error."""
-  with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-    checkpoint, folder = seeded_dit(Path(name, "seeded")), Path(name, "gguf")
-    original = folder / write_gguf({DIT: checkpoint.dit}, "BF16", folder)[0]
-    exact = velocities(original, checkpoint)
-    rows = [compared(quantize, checkpoint, original, file_type, exact) for file_type in FILE_TYPES]
-  return "k-quants", {"passed": all(row["same_types"] and row["worst_error_ratio"] <= 1 for row in rows), "rows": rows}
+@click.option("--models", type=click.IntRange(2, 1000), default=16, help="One model's output error is mostly chance.")
+def main(quantize: Path, models: int) -> tuple[str, Report]:
+  """Quantize seeded DiTs beside acestep.cpp's program QUANTIZE. Exits with 1 if a tensor has another type or a larger error."""
+  found: dict[str, list[Comparison]] = {file_type: [] for file_type in FILE_TYPES}
+  for seed in range(models):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+      checkpoint, folder = seeded_dit(Path(name, "seeded"), seed), Path(name, "gguf")
+      original = folder / write_gguf({DIT: checkpoint.dit}, "BF16", folder)[0]
+      exact = velocities(original, checkpoint)
+      for file_type, comparisons in found.items():
+        comparisons.append(compared(quantize, checkpoint, original, file_type, exact))
+  rows = [summary(*each) for each in found.items()]
+  passed = all(row["same_types"] and row["worst_error_ratio"] <= 1 for row in rows)
+  return "k-quants", {"passed": passed, "models": models, "rows": rows}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ace_tiny import BadInput, Model, Request
+from ace_tiny import BadInput, Model, Request, quantize
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.checkpoint import open_planner
 from ace_tiny.checkpoint.locate import locate, locate_planner, open_folder
@@ -20,6 +20,7 @@ from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary
 from ace_tiny.cli.main import run
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import memory
+from ace_tiny.kernels.devices import open_device
 from ace_tiny.planner.planner import Planner
 from ace_tiny.progress import cancellable
 from tests.ace_tiny.kernels.reference import random_blocks
@@ -75,6 +76,7 @@ def test_a_q8_0_dit_is_within_its_limit(folder, name, adapter):
 
 def last_logits(part, prompt):
   """And the bytes that the layers take on the device."""
+  open_device()
   gc.collect()  # Or an earlier network could be freed between the two readings.
   memory.release_spare()
   before = memory.resident_bytes()
@@ -135,7 +137,7 @@ def test_q4_k_m_has_the_mix_of_acestep_cpp_and_spares_the_small_networks(tmp_pat
   config |= {"num_hidden_layers": 14, "intermediate_size": 256}
   others = (json.loads((source / name / "config.json").read_bytes()) for name in (published.VAE_FOLDER, published.TEXT_FOLDER))
   seed_checkpoint(source, {published.TURBO: config}, *others)
-  assert run(["quantize", "--model", str(source), "--type", "q4_k_m", "--out", str(out := tmp_path / "out")]) == 0
+  quantize(out := tmp_path / "out", type="q4_k_m", model=source)
   assert sorted(published.split_name(path.name)[1] for path in out.glob("*.gguf")) == ["BF16", "Q4_K_M", "Q8_0", "Q8_0"]
   types = {each.name: each.tensor_type.name for each in gguf.GGUFReader(open_folder(out, "turbo").dit.store.path).tensors}
   assert "".join(types[f"decoder.layers.{i}.mlp.down_proj.weight"][1] for i in range(14)) == "64464464464466"

@@ -2,12 +2,14 @@
 
 import hashlib
 import http.server
+import json
+import os
 import shutil
 import threading
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, hf_hub_download
 
 from ace_tiny.checkpoint import hub as downloads
 from ace_tiny.checkpoint.locate import is_on_disk, locate, locate_planner, open_folder
@@ -227,3 +229,59 @@ def test_a_cut_file_with_no_mark_is_fetched_again(hub, name, unmark):
   hub.requests.clear()
   locate(ModelChoice())
   assert fetched(hub) == {name} and (root / name).read_bytes() == whole
+
+
+def models(capsys, *arguments):
+  assert run(["models", *arguments, "--json"]) == 0
+  return json.loads(capsys.readouterr().out)
+
+
+def states(capsys):
+  return {each["name"]: each["state"] for each in models(capsys)["weights"] if each["state"] != "absent"}
+
+
+def test_weights_are_downloaded_ahead_and_removed_unless_in_use(hub, cache, capsys):
+  models(capsys, "download", "xl-turbo")
+  models(capsys, "download", "--model", "someone/tune")
+  kept = dict.fromkeys(["vae", "Qwen3-Embedding-0.6B"], "downloaded")
+  assert states(capsys) == kept | {XL_TURBO: "downloaded", "someone/tune": "downloaded"}
+
+  hub.requests.clear()
+  checkpoint = locate(ModelChoice(dit="xl-turbo"))
+  (notes := checkpoint.dit.folder / "notes.txt").write_text("mine")
+  assert run(["models", "remove", "someone/tune", "xl-turbo"]) == 1 and "is using" in capsys.readouterr().err
+  assert run(["models", "remove", "someone/tune", "../.."]) == 2 and len(states(capsys)) == 4 and not hub.requests
+
+  del checkpoint
+  freed = models(capsys, "remove", "Someone/Tune", "XL-turbo")["freed_bytes"]
+  assert freed[XL_TURBO] == pytest.approx(sum(path.stat().st_size for path in (MINIATURE / XL_TURBO).iterdir()), rel=0.01)
+  assert states(capsys) == kept and list(notes.parent.iterdir()) == [notes] and not list(cache.glob("hub/someone--tune/*/*"))
+
+
+def test_what_the_official_app_downloaded_is_used_and_left_alone(hub, tmp_path, capsys, monkeypatch):
+  theirs = tmp_path / "ACE-Step-1.5" / "checkpoints"
+  names = "acestep-v15-turbo", "vae", "Qwen3-Embedding-0.6B"
+  for file in (f"{name}/{path.name}" for name in names for path in (MINIATURE / name).iterdir()):
+    hf_hub_download(TRAINED, file, revision=TRAINED_REVISION, local_dir=theirs)
+  before = {path: path.stat().st_mtime_ns for path in theirs.rglob("*")}
+
+  hub.requests.clear()
+  assert is_the_miniature(locate(ModelChoice())) and not hub.requests and states(capsys) == dict.fromkeys(names, "official app")
+  assert run(["models", "remove", "turbo"]) == 2 and str(theirs) in capsys.readouterr().err
+  assert before == {path: path.stat().st_mtime_ns for path in theirs.rglob("*")}
+
+  os.utime(theirs / WEIGHTS, (0, (theirs / WEIGHTS).stat().st_mtime + 60))  # as if a fine-tune had been saved over it
+  assert not is_on_disk(ModelChoice())
+  monkeypatch.setenv("ACESTEP_CHECKPOINTS_DIR", str(theirs))
+  assert is_on_disk(ModelChoice())
+  os.truncate(theirs / WEIGHTS, 1000)
+  assert is_the_miniature(locate(ModelChoice())) and WEIGHTS in fetched(hub) and (theirs / WEIGHTS).stat().st_size == 1000
+
+
+def test_a_linked_folder_is_not_emptied(hub, folder):
+  (ours := downloads.network(TRAINED, downloads.VAE, "", "").folder).parent.mkdir(parents=True)
+  try:
+    ours.symlink_to(folder / "vae")
+  except OSError:
+    pytest.skip("this user may make no links")
+  assert run(["models", "remove", "vae"]) == 2 and (folder / "vae" / "config.json").exists()

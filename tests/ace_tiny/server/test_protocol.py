@@ -165,6 +165,11 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
     ("synth", [b"x", {"Content-Type": "multipart/form-data"}], 400, "malformed"),
     ("synth", [b"x", {"Content-Length": str((256 << 20) + 1)}], 413, "limit"),
     ("synth", [BELL, {"Origin": "http://other.example"}], 403, "other sites"),
+    ("synth", [BELL | {"lrc": True}], 400, "cannot time them"),
+    ("synth", [BELL | {"extend": 5}], 400, "the form part `audio`"),
+    ("models/clear", [{"names": ["Prepared"]}], 400, "not cleared over HTTP"),
+    ("models/remove", [{"names": ["../library"]}], 400, "to remove"),
+    ("models/remove", [{"name": "sft"}], 400, "unknown field"),
     ("understand", [{}], 400, "nothing to understand"),
     ("vae", form(), 400, "exactly one"),
     ("vae", form(audio=b"x", src_latents=bytes(256)), 400, "exactly one"),
@@ -179,3 +184,8 @@ def test_a_refusal_is_json_with_its_cause_and_leaves_nothing(server, route, body
   assert code == status and cause in answer["error"]
   assert not re.search("--(dit|src-audio)", answer["error"])
   assert set(server.scratch.glob("ace-tiny-jobs-*/*")) <= before
+
+
+def test_models_are_listed_and_fetched_ahead(server):
+  assert "acestep-v15-sft" in [each["name"] for each in server.ask("models")[1]["weights"]]
+  assert server.ask("models/download", {"names": ["0.6B"]})[1]["paths"][0].endswith("acestep-5Hz-lm-0.6B")
