@@ -20,7 +20,7 @@ MAX_MULTIPLE = 63  # of a unit, in Q4_K and Q5_K
 TINY = np.float32(1e-30)
 SMALLEST_UNIT = np.finfo(np.float16).smallest_subnormal
 # The grids to start from: how many steps the least and the greatest weight lie beyond the first and the last level.
-OVERHANGS = tuple(product((-0.3, 0.1, 0.5), repeat=2))
+OVERHANGS = tuple(product((-0.6, -0.25, 0.1, 0.45), repeat=2))
 PEAK_LEVELS = (*np.linspace(32.6, 28.4, 15).tolist(), -31.3, -31, -30.7)  # where Q6_K tries to put a group's largest weight
 
 # V values of a group, G groups of a block, B blocks. Blocks are last, so that every sum runs along whole rows.

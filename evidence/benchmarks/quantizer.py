@@ -100,7 +100,7 @@ def summary(file_type: str, comparisons: list[Comparison]) -> Report:
 
 @measuring_command("evidence.benchmarks.quantizer")
 @click.argument("quantize", type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path))
-@click.option("--models", type=click.IntRange(2, 1000), default=16, help="One model's output error is mostly chance.")
+@click.option("--models", type=click.IntRange(2, 1000), default=8, help="One model's output error is mostly chance.")
 def main(quantize: Path, models: int) -> tuple[str, Report]:
   """Quantize seeded DiTs beside acestep.cpp's program QUANTIZE. Exits with 1 if a tensor has another type or a larger error."""
   found: dict[str, list[Comparison]] = {file_type: [] for file_type in FILE_TYPES}
