@@ -1,11 +1,13 @@
 """What ace-tiny keeps on disk, for every front end: lists, downloads and removes weights, and clears caches."""
 
 import os
+from pathlib import Path
 from typing import Any
 
-from ace_tiny.checkpoint import inventory, published
+from ace_tiny.checkpoint import inventory
 from ace_tiny.checkpoint.locate import fetch_network
-from ace_tiny.checkpoint.model_choice import TRAINED
+from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice, sa3_variant
+from ace_tiny.checkpoint.sa3 import locate as stable_audio
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.cache_limits import CACHES, files_in, trim
 from ace_tiny.system.files import weights_folder
@@ -28,8 +30,15 @@ def list_models() -> dict[str, Any]:
 
 def download_models(*names: str, model: str | os.PathLike[str] = TRAINED) -> list[str]:
   """Download DiTs or planners ahead of their use, and give the paths. A DiT, by default turbo, brings all that it needs."""
-  paths = [path for name in names or [published.DIT.default] for path in fetch_network(os.fspath(model), name)]
+  choices = [ModelChoice(os.fspath(model), name) for name in names or [ModelChoice().dit]]
+  paths = [path for choice in choices for path in _fetched(choice)]
   return list(map(str, dict.fromkeys(paths)))
+
+
+def _fetched(choice: ModelChoice) -> list[Path]:
+  if sa3_variant(choice.dit) or sa3_variant(choice.model):
+    return [stable_audio.locate(choice).folder]
+  return fetch_network(choice.model, choice.dit)
 
 
 def remove_models(*names: str) -> dict[str, int]:

@@ -11,6 +11,7 @@ from typing import Literal
 from ace_tiny.checkpoint import hub, published
 from ace_tiny.checkpoint.model_choice import SEEDED, TRAINED
 from ace_tiny.checkpoint.published import KINDS, SUFFIX, UNTRAINED_MARKER
+from ace_tiny.checkpoint.sa3.published import REPOSITORY_PREFIX
 from ace_tiny.checkpoint.weights_cache import files_of, locked, marked_files
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.files import weights_folder
@@ -37,6 +38,7 @@ class StoredWeights:
   def is_named(self, word: str) -> bool:
     """By its name, the short form of that, or the part before a slash."""
     names = {word.lower().rstrip("/"), *(kind.full_name(word).lower() for kind in KINDS)}
+    names |= {REPOSITORY_PREFIX + word.lower()}
     return any(f"{self.name.lower()}/".startswith(f"{name}/") for name in names)
 
 

@@ -9,6 +9,7 @@ import click
 from ace_tiny.checkpoint.model_choice import MINIATURE, ModelChoice, is_stable_audio
 from ace_tiny.cli.options import OUTPUT_FOLDER, json_option, model_options, print_json
 from ace_tiny.errors import BadInput
+from ace_tiny.system.cache_limits import keep_within_limit
 from ace_tiny.system.files import cache_folder
 from composer.cli.options import model_composer_option
 from evidence.cli.gated_models import AceGates, StableAudioGates
@@ -56,6 +57,7 @@ def gate(
     folder = save_cases or cache_folder("cases") / gates.checkpoint.fingerprint
     if not save_cases:
       shutil.rmtree(folder, ignore_errors=True)
+      keep_within_limit("cases")
     folder.mkdir(parents=True, exist_ok=True)
     chosen = gates.make_cases(folder, only)
     cases = read_cases(folder)

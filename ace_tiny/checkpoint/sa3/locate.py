@@ -14,6 +14,7 @@ from ace_tiny.checkpoint.sa3.published import (
   TEXT_FOLDER,
   WEIGHTS_FILE,
 )
+from ace_tiny.checkpoint.weights_cache import hold
 from ace_tiny.errors import BadInput, Failure, Setting
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def locate(choice: ModelChoice) -> StableAudioCheckpoint:
   else:
     folder = _local_folder(choice) or _download(choice)
   checkpoint = StableAudioCheckpoint(folder)
+  hold(checkpoint, [folder])
   if checkpoint.model.is_seeded:
     warn_untrained(choice.model)
   return checkpoint
