@@ -5,14 +5,14 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from ace_tiny.audio.formats import INPUT_SUFFIXES
 from ace_tiny.errors import BadInput
 from ace_tiny.prompt import Prompt
-from ace_tiny.training import metadata
+from ace_tiny.training import edits, metadata
 from ace_tiny.training.metadata import NotATable, Tags
 from ace_tiny.training.run_folder import RunFolder
 
@@ -81,7 +81,7 @@ class ClipFolder:
 
   def tables(self) -> list[Path]:
     sidecars = {_folded(f"{stem}.json") for path in self._all_audio for stem in (path, path.with_suffix(""))}
-    found = (path for key, path in self._files.items() if key not in sidecars and not key.endswith(metadata.EDITED))
+    found = (path for key, path in self._files.items() if key not in sidecars and not key.endswith(edits.ENDING))
     return [path for path in found if path.suffix.lower() in TABLES]
 
   def sidecars(self, audio: Path) -> list[tuple[str, Path]]:
@@ -90,16 +90,15 @@ class ClipFolder:
     found = ((ending, self._files.get(_folded(path), path)) for ending, path in named)
     return [(ending, path) for ending, path in found if os.path.isfile(path)]  # noqa: PTH113
 
-  def dataset(self, table: Path | None = None) -> Dataset:
-    """All of its clips, or those that `table` lists."""
+  def dataset(self, table: Path | None = None, only: Callable[[Path], bool] = lambda path: True) -> Dataset:
+    """All of its clips, or those that `table` lists. With `only`, the sidecars of the others are not read."""
     dataset = Dataset()
     listed = self._read_tables([table] if table else self.tables(), dataset, strict=bool(table))
-    for path in sorted(listed if table else {*self.audio.values(), *listed}):
+    for path in filter(only, sorted(listed if table else {*self.audio.values(), *listed})):
       try:
-        if os.path.isfile(edited := edited_tags_path(path)):  # noqa: PTH113
-          dataset.clips.append(Clip(path, self._name(path), *metadata.read_edited(edited)))
-        else:
-          dataset.clips.append(Clip(path, self._name(path), metadata.with_sidecars(listed.get(path, {}), self.sidecars(path))))
+        edited = edits.Edits.read(path)
+        given = edited.given(metadata.with_sidecars(listed.get(path, {}), self.sidecars(path)))
+        dataset.clips.append(Clip(path, self._name(path), edited.guessed | given, sorted(edited.guessed.keys() - given.keys())))
       except BadInput as error:
         dataset.skip(self._name(path), error)
     return dataset
@@ -135,10 +134,6 @@ class ClipFolder:
         if differing := [name for name, value in tags.items() if earlier.setdefault(name, value) != value]:
           raise BadInput(f"{written} is listed again in {table}, with another {differing[0]}. Keep one of the two.")
     return listed
-
-
-def edited_tags_path(audio: Path) -> Path:
-  return audio.with_name(audio.name + metadata.EDITED)
 
 
 def _walk(root: Path) -> Iterator[Path]:

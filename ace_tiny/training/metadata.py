@@ -6,7 +6,7 @@ import json
 import logging
 import random
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from ace_tiny import lyric_files
 from ace_tiny.errors import BadInput
 from ace_tiny.lyric_files import SECTION, read_lyrics, without_timing
 from ace_tiny.prompt import INSTRUMENTAL, Prompt, plain_hint, require_key, require_time_signature
-from ace_tiny.system.files import replacing
 from ace_tiny.system.text_files import read_text
 
 log = logging.getLogger(__name__)
@@ -44,8 +43,6 @@ TIMED = (".vtt", ".srt", ".lrc")
 CAPTIONS = ("_prompt.txt", ".caption.txt")
 LYRICS = ("_lyrics.txt", ".lyrics.txt")
 SIDECAR_ENDINGS = (*TIMED, ".json", ".txt", *CAPTIONS, *LYRICS)  # The later ones win.
-EDITED = ".tags.json"  # All of a clip's tags, as the page saves them. With one, no other source is read.
-EDITED_FORMAT, EDITED_VERSION = "ace-tiny tags", 1
 MIN_SUNG_LINES, MAX_SUNG_CHARACTERS = 4, 70  # the shape of lyrics that have no tags
 TAG_LINE = re.compile(r"\[[^\[\]]*\]")
 # Captions are made of such words, and songs seldom have them.
@@ -229,22 +226,7 @@ def _csv_records(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
     raise BadInput(f"Cannot read line {skipped + reader.line_num} of {path}: {error}. Check its quotes.") from error
 
 
-def read_edited(path: Path) -> tuple[Tags, list[str]]:
-  """The tags in a file that `write_edited` wrote, and the names of those that were guessed."""
-  record = _json_object(path)
-  if (version := record.get("version", EDITED_VERSION)) != EDITED_VERSION:
-    raise BadInput(f"{path} is of version {version!r:.20}, and this release reads {EDITED_VERSION}. Upgrade ace-tiny.")
-  tags, guessed = tags_of(record, str(path)), record.get("guessed")
-  return tags, [name for name in tags if isinstance(guessed, list) and name in guessed]
-
-
-def write_edited(path: Path, tags: Tags, guessed: Collection[str] = ()) -> None:
-  record = {"format": EDITED_FORMAT, "version": EDITED_VERSION, **tags, "guessed": [name for name in tags if name in guessed]}
-  with replacing(path) as scratch:
-    scratch.write_text(json.dumps(record, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _json_object(path: Path) -> dict[str, Any]:
+def json_object(path: Path) -> dict[str, Any]:
   record = _parse_json(read_text(path, MAX_BYTES), path)
   if not isinstance(record, dict):
     raise BadInput(f'{path} is not one JSON object. Write it as {{"caption": "..."}}.')
@@ -257,7 +239,7 @@ def with_sidecars(listed: Tags, sidecars: list[tuple[str, Path]]) -> Tags:
   fallback_lyrics: Tags = {}
   for ending, path in sidecars:
     if ending == ".json":
-      tags |= tags_of(_json_object(path), str(path))
+      tags |= tags_of(json_object(path), str(path))
     elif ending in LYRICS:
       tags |= tags_of({"lyrics": read_lyrics(path)}, str(path))
     elif ending in TIMED:

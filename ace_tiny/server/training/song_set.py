@@ -17,7 +17,8 @@ from ace_tiny.errors import BadInput
 from ace_tiny.prompt import require_text
 from ace_tiny.server.training.folders import Trash, existing, without_folder
 from ace_tiny.training import metadata
-from ace_tiny.training.dataset import MIN_CLIP_S, TABLES, Clip, ClipFolder, edited_tags_path
+from ace_tiny.training.dataset import MIN_CLIP_S, TABLES, Clip, ClipFolder
+from ace_tiny.training.edits import Edits, edits_path
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import SAMPLE_RATE
 
@@ -86,13 +87,25 @@ class SongSet:
     replaced = self.trash.put([earlier]) if earlier else None
     path = upload.replace(self.path / name)
     try:
-      if path.suffix.lower() in TABLES:
-        self._folder().dataset()
+      if not is_audio(name):
+        self._require_readable(path)
     except BadInput as error:
       path.unlink()
       if replaced:
         self.trash.restore(replaced)
       raise BadInput(without_folder(str(error), self.path)) from error
+
+  def _require_readable(self, text: Path) -> None:
+    """Refuses a table with a fault, or a sidecar that makes its song unusable."""
+    folder = self._folder()
+
+    def is_its_song(audio: Path) -> bool:
+      return text.name.casefold().startswith(audio.stem.casefold())
+
+    if text.suffix.lower() in TABLES or any(map(is_its_song, folder.audio.values())):
+      for name, reason in folder.dataset(only=is_its_song).skipped.items():
+        if name in folder.audio and str(text) in reason:
+          raise BadInput(reason)
 
   def remove(self, name: str) -> str:
     """Moves a table, or a song with the sidecars that are its alone, to the trash. Returns the id that undoes it."""
@@ -103,29 +116,28 @@ class SongSet:
     namesakes = [other for other in folder.audio.values() if other != audio and other.stem.casefold() == audio.stem.casefold()]
     shared = {path for other in namesakes for _, path in folder.sidecars(other)}
     own = {path for _, path in folder.sidecars(audio)} - shared
-    return self.trash.put([audio, *own, *filter(Path.exists, [edited_tags_path(audio)])])
+    return self.trash.put([audio, *own, *filter(Path.exists, [edits_path(audio)])])
 
   def edit(self, name: str, typed: dict[str, str]) -> Tags:
-    """Sets some of a song's tags, and returns them all. Empty text removes one."""
+    """Sets some of a song's tags, and returns them as they are stored. Empty text clears one."""
     for field, text in typed.items():
       if field not in EDITABLE:
         raise BadInput(f"A song has no {field!r:.40}. It has {', '.join(EDITABLE)}.")
       require_text(field, text)
-    clip = self._clip(name)
-    tags = {field: value for field, value in clip.tags.items() if field not in typed} | metadata.typed_tags(typed)
-    metadata.write_edited(edited_tags_path(clip.path), tags, set(clip.guessed) - typed.keys())
+    audio, tags = self.audio(name), dict.fromkeys(typed, "") | metadata.typed_tags(typed)
+    earlier = Edits.read(audio)
+    Edits(earlier.typed | tags, {field: value for field, value in earlier.guessed.items() if field not in tags}).write(audio)
     return tags
 
   def fill_in(self, name: str, guesses: Tags) -> None:
-    """Adds the guesses for what the song still lacks. It may have been edited or removed by now."""
-    try:
-      guesses = metadata.tags_of(guesses, f"the guesses for {name}")
-    except BadInput as error:
-      log.warning("%s They are left out.", error)
+    """Keeps the guesses for a song, if it is still there. They show wherever it has no tag of its own."""
+    if not (guesses and (audio := self._folder().audio.get(name))):
       return
-    clip = next((clip for clip in self._folder().dataset().clips if clip.name == name), None)
-    if clip and (new := guesses.keys() - clip.tags.keys()):
-      metadata.write_edited(edited_tags_path(clip.path), guesses | clip.tags, new.union(clip.guessed))
+    try:
+      earlier = Edits.read(audio)
+      Edits(earlier.typed, metadata.tags_of(guesses, f"the guesses for {name}") | earlier.guessed).write(audio)
+    except BadInput as error:
+      log.warning("%s The guesses are left out.", error)
 
   def copy_to(self, target: Path, trigger: str) -> None:
     """Makes a data set of the songs as they are now, which later edits leave alone. With hard links it takes no room."""
@@ -143,7 +155,7 @@ class SongSet:
         copy.hardlink_to(clip.path.resolve())
       except OSError:
         shutil.copyfile(clip.path, copy)
-      metadata.write_edited(edited_tags_path(copy), clip.tags | metadata.typed_tags({"custom_tag": trigger}))
+      Edits(clip.tags | metadata.typed_tags({"custom_tag": trigger})).write(copy)
 
   def _folder(self) -> ClipFolder:
     return ClipFolder(self.path, confined=True)
@@ -155,14 +167,6 @@ class SongSet:
     if name not in folder.audio:
       raise web.HTTPNotFound(text=f"The set has no song named {name!r:.100}. It may have been removed.")
     return folder.audio[name]
-
-  def _clip(self, name: str) -> Clip:
-    """One whose sidecars cannot be read has no tags, so that an edit mends it. Edited tags that cannot be read are kept."""
-    folder = self._folder()
-    path = self._song(folder, name)
-    if edited_tags_path(path).exists():
-      return Clip(path, name, *metadata.read_edited(edited_tags_path(path)))
-    return next((clip for clip in folder.dataset().clips if clip.name == name), Clip(path, name, {}))
 
 
 def _stated_s(path: Path) -> float | None:

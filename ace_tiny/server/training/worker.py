@@ -41,7 +41,7 @@ def work(spec: TaskSpec, progress: Progress, send: Callable[[Report], None]) -> 
     songs = len(preprocessor.clips(dataset, frames_of_crop(checkpoint, CROPS_S[0]), None))
   else:
     for clip, tags in preprocessor.guesses(dataset):
-      send(Guess(clip.name, tags))
+      send(Guess(clip.name, {name: value for name, value in tags.items() if name not in clip.tags}))
       songs += 1
   return Outcome("finished", songs=songs, skipped=_without_paths(dataset.skipped, Path(spec.folder)))
 

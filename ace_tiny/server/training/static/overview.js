@@ -49,6 +49,7 @@ async function update() {
     const training = runs.find(({ task }) => isActive(task));
     view.choose(training ? "run" : "set", (training ?? sets[0])?.name);
   }
+  setText($("training-folder"), `Kept in ${overview.folder}`);
   showList($("sets"), "set", sets, setWords);
   showList($("runs"), "run", runs, shortRunWords);
   const chosen = view.current;

@@ -95,7 +95,6 @@ export class Song {
     try {
       const { tags } = await ask("PATCH", this.route, { [input.dataset.tag]: text }, { keepalive: text.length < KEEPALIVE_CHARACTERS });
       this.#problems.delete(input);
-      this.#fault = "";
       this.#savedAt = performance.now();
       if (input.value === text) this.#typed.delete(input);
       if (input.value === text && input !== document.activeElement) input.value = tags[input.dataset.tag] ?? "";

@@ -89,7 +89,7 @@ def files_in(folder):
   return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() and ".upload-" not in str(path)}
 
 
-def test_edits_win_over_every_sidecar_and_train_reads_them(client):
+def test_what_is_typed_wins_over_files_and_they_over_guesses_for_train_too(client):
   client.ok("PUT", file("a.caption.txt"), b"first")
   client.ok("PUT", file("songs.csv"), b"My songs\r\nFile;Tempo;Key\r\nC:\\music\\A.wav;90;Am\r\n")
   assert client.songs()["a.wav"]["tags"] == {"caption": "first", "bpm": 90, "keyscale": "A minor"}
@@ -102,9 +102,10 @@ def test_edits_win_over_every_sidecar_and_train_reads_them(client):
     assert cause in client.refused("PATCH", file("a.wav"), typed)
 
   folder = client.root / "songs" / "s"
-  SongSet(folder, None).fill_in("a.wav", {"caption": "guessed", "bpm": 120})
+  SongSet(folder, None).fill_in("a.wav", {"caption": "guessed", "bpm": 120, "language": "en"})
+  client.ok("PUT", file("a.json"), b'{"language": "fr"}')
   [clip] = find_clips(folder).clips
-  assert clip.prompt({}, None) == Prompt("<b>été</b>", "la la", bpm=120, keyscale="F# minor")
+  assert clip.prompt({}, None) == Prompt("<b>été</b>", "la la", "fr", bpm=120, keyscale="F# minor")
   assert client.songs()["a.wav"]["guessed"] == ["bpm"] and (folder / "a.caption.txt").read_text() == "first"
   client.ok("PATCH", file("a.wav"), {"bpm": "121"})
   assert client.songs()["a.wav"]["guessed"] == []
@@ -119,6 +120,7 @@ def test_an_upload_that_is_refused_changes_nothing(client):
     ("short.wav", wav(np.zeros(100), 8000), "shorter than 1 s"),
     ("page.html", b"<script>", "neither audio nor text"),
     ("metadata.csv", b"file,bpm\na.wav,fast\n", "In line 2 of metadata.csv"),
+    ("A.lyrics.txt", b"{\\rtf1 la la}", "A.lyrics.txt is rich text"),
     ("x" * 300 + ".wav", OTHER, "too long"),
   ]
   for name, content, cause in refusals:
@@ -177,11 +179,11 @@ def test_a_deletion_is_undone_whole_and_kept_for_a_week(client, monkeypatch):
 def test_a_run_keeps_its_songs_as_they_were(client, monkeypatch):
   for options, cause in [({"rank": 0}, "`rank` is 0"), ({"planner": "4B"}, "unknown field"), ({"steps": "9"}, "Expected `int")]:
     assert cause in client.refused("POST", "/runs", {"name": "r", "song_set": "s", "options": options})
-  client.ok("PUT", file("a.json"), b"{")
+  (broken := client.root / "songs" / "s" / "a.json").write_text("{")
   assert "a.wav cannot be used" in client.refused("POST", "/runs", {"name": "r", "song_set": "s"})
   assert not client.tasks and not client.ok("GET", "")["runs"]
 
-  client.ok("PATCH", file("a.wav"), {"caption": "calm"})
+  broken.write_text('{"caption": "calm"}')
   monkeypatch.setattr(os, "link", lambda *_, **__: (_ for _ in ()).throw(OSError()))  # as on a memory card
   client.ok("POST", "/runs", {"name": "r", "song_set": "s", "trigger": "zork", "options": {"mlp": True, "caption": " "}})
   client.ok("PATCH", file("a.wav"), {"caption": "wild"})
