@@ -150,7 +150,10 @@ class LossFunction:
     return float(np.mean(losses))
 
   def _accumulate(self, batch: Sequence[Example], count: int, earlier: int, now_and_then: Callable[[], None]) -> list[float]:
-    passes = [self._forward(example) for example in batch]
+    passes = []
+    for example in batch:
+      now_and_then()
+      passes.append(self._forward(example))
     losses = [self._loss(run) for run in passes]
     # The mean is taken last, which keeps the gradients on the way large enough for FP16.
     scalars = [self._ops.floats(np.array([2 / (count * run.values), earlier + i])) for i, run in enumerate(passes)]

@@ -298,8 +298,13 @@ class TrainingRun:
     """Generates music with the DiT that is in training, and its current adapters. The decoder is loaded for this call alone."""
     engine = Engine(self.checkpoint, self.choice)
     engine.denoiser = denoiser
-    self.progress("previewing", 0, 0)
-    blocks = list(engine.decode(engine.compose(condition.read(), frames_in(self.options.preview_s), self.options.seed)))
+
+    def report(*_: object) -> None:
+      self.progress("previewing", 0, 0)
+
+    report()
+    latents = engine.compose(condition.read(), frames_in(self.options.preview_s), self.options.seed, on_step=report)
+    blocks = list(engine.decode(latents))
     del engine
     memory.collect_garbage()
 

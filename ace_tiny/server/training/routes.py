@@ -26,7 +26,7 @@ from ace_tiny.server.library import outline
 from ace_tiny.server.messages import ServerSettings
 from ace_tiny.server.training.folders import Trash, file_name, find_folder, folders_in, new_folder_path
 from ace_tiny.server.training.messages import Guess, Outcome, TaskKind, TaskSpec
-from ace_tiny.server.training.runs import RANGES, Run, RunOptions, RunRequest
+from ace_tiny.server.training.runs import OTHER_MODEL, RANGES, Run, RunOptions, RunRequest
 from ace_tiny.server.training.song_set import SongSet, is_audio, require_song
 from ace_tiny.server.training.tasks import Task, TaskQueue
 from ace_tiny.training.run_folder import TrainingOptions
@@ -280,6 +280,8 @@ class TrainingRoutes:
     self._require_idle(run.path)
     if (earlier := run.request()) is None:
       raise BadInput(f"`ace-tiny train` began this run, and knows its songs. Resume it there, with --out {run.path}.")
+    if run.folder.is_run() and run.folder.record().weights != self._model.fingerprint:
+      raise BadInput(OTHER_MODEL)
     if (options := earlier.options | changes)["steps"] < (reached := max(run.folder.checkpoints(), default=0)):
       raise BadInput(f"The run is at step {reached} already. Ask for more `steps`.")
     with _disk_errors():

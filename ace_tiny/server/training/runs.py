@@ -29,6 +29,7 @@ from ace_tiny.training.run_folder import OPTION_RANGES, RunFolder, StepEntry
 PAGE_FILES = ".page"
 VERSION = 1
 PEFT_FILES = (PEFT_CONFIG, PEFT_WEIGHTS)
+OTHER_MODEL = "This run was trained on another model than the server's. Start the server with that --model and --dit."
 MAX_POINTS = 400  # of a curve
 RECENT_STEPS = 20
 RANGES = OPTION_RANGES | {
@@ -194,7 +195,7 @@ class Run:
     """Writes a whole model with the checkpoint merged in, in a new folder of `models`."""
     adapter = read_adapter(self.checkpoint(step), model.dit.shapes)
     if self.folder.record().weights != model.fingerprint:
-      raise BadInput("This run was trained on another model than the server's. Start the server with that --model and --dit.")
+      raise BadInput(OTHER_MODEL)
     target = next(path for path in _numbered(models / self.export_name(step)) if not path.exists())
     models.mkdir(parents=True, exist_ok=True)
     write_merged(model, adapter, target)

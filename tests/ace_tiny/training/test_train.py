@@ -80,7 +80,7 @@ def test_a_run_that_is_paused_and_killed_equals_an_unbroken_one_even_with_anothe
     save(folder, state, temporary)
 
   def pause_within_step_2(stage, done, total):
-    if (stage, done) == ("training", 1) and next(reports) == 3:
+    if (stage, done) == ("training", 1) and next(reports) == 5:
       raise Paused
 
   reports, given = itertools.count(), {"steps": 4, "rank": 4, "learning_rate": 3e-3, "crop_s": 1, "batch": 2, "preview_s": 0}

@@ -31,12 +31,20 @@ export class Song {
   #saving = Promise.resolve();
   #savedAt = 0;
   #timer;
+  #flashTimer;
+  #watcher;
+  #player;
   #fault = "";
 
   constructor(set, { name, seconds }, onSaved) {
     Object.assign(this, { name, route: fileRoute(set, name), onSaved });
-    this.player = playerOf(this.route, fileRoute(set, name, "waveform"), seconds ?? 0);
-    this.root.querySelector(".sound-slot").append(this.player.root);
+    // A set may have more songs than a browser has players, so each gets one as it comes near the view.
+    this.#watcher = new IntersectionObserver((entries) => {
+      if (this.#player || !entries.some(({ isIntersecting }) => isIntersecting)) return;
+      this.#player = playerOf(this.route, fileRoute(set, name, "waveform"), seconds ?? 0);
+      this.root.querySelector(".sound-slot").append(this.#player.root);
+    }, { rootMargin: "100% 0px" });
+    this.#watcher.observe(this.root);
     Object.assign(this.root.querySelector("h3"), { textContent: name, title: name });
     this.root.ariaLabel = name;
     this.root.querySelector(".heading button").onclick = acting(async () => {
@@ -73,7 +81,8 @@ export class Song {
 
   close() {
     this.save();
-    this.player.close();
+    this.#watcher.disconnect();
+    this.#player?.close();
   }
 
   save() {
@@ -111,8 +120,8 @@ export class Song {
   #flash(text) {
     const note = this.root.querySelector(".saved");
     note.textContent = text;
-    clearTimeout(this.flashTimer);
-    this.flashTimer = setTimeout(() => (note.textContent = ""), SAVED_MS);
+    clearTimeout(this.#flashTimer);
+    this.#flashTimer = setTimeout(() => (note.textContent = ""), SAVED_MS);
   }
 
   #showWords() {

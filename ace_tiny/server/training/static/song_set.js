@@ -1,7 +1,7 @@
 // A set of songs: its name, adding files to it, tagging and preparing it, and its cards.
 
-import { $, element, request, showError } from "../shell/shell.js";
-import { ask, count, duration, fileRoute, isActive, setProgress, setRoute, setText, stageWords, syncChildren } from "./api.js";
+import { $, clock, element, request, showError } from "../shell/shell.js";
+import { ask, count, fileRoute, isActive, setProgress, setRoute, setText, stageWords, syncChildren } from "./api.js";
 import { Song, saveAll } from "./song.js";
 import { acting, deleteWithUndo, view } from "./view.js";
 
@@ -68,7 +68,7 @@ async function load(set, state) {
 function showFacts() {
   const [all, seconds] = [songs(), shown?.detail.songs.reduce((sum, song) => sum + (song.seconds ?? 0), 0)];
   const uncaptioned = all.filter((song) => !song.hasCaption).length;
-  const facts = [count(all.length, "song"), duration(seconds), uncaptioned && `${uncaptioned} with no caption`];
+  const facts = [count(all.length, "song"), clock(Math.round(seconds)), uncaptioned && `${uncaptioned} with no caption`];
   setText($("set-facts"), all.length ? facts.filter(Boolean).join(" · ") : "");
   $("to-training").hidden = all.length < 3;
   $("add-songs").classList.toggle("primary", !all.length);

@@ -6,15 +6,10 @@ import { ask } from "./api.js";
 
 let queue = Promise.resolve();
 
-/** It plays at once, and its waveform follows when it comes near the view. */
+/** It plays at once, and its waveform follows. */
 export function playerOf(route, waveformRoute, seconds) {
   const player = new Player({ url: url(route), seconds, peaks: new Float32Array(1) });
-  const watcher = new IntersectionObserver((entries) => {
-    if (!entries.some(({ isIntersecting }) => isIntersecting)) return;
-    watcher.disconnect();
-    queue = queue.then(() => player.root.isConnected && draw(player, waveformRoute)).catch(() => {}); // It stays flat.
-  }, { rootMargin: "100% 0px" });
-  watcher.observe(player.root);
+  queue = queue.then(() => player.root.isConnected && draw(player, waveformRoute)).catch(() => {}); // Then it stays flat.
   return player;
 }
 

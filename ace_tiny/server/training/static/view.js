@@ -4,6 +4,7 @@ import { $, showError } from "../shell/shell.js";
 import { ask } from "./api.js";
 
 const KEY = "ace-tiny-training-view";
+const UNDO_MS = 30_000;
 
 function remembered() {
   try {
@@ -73,7 +74,13 @@ export async function deleteWithUndo(route, words) {
     $(kind === "run" ? "run-name" : "add-songs").focus();
   });
   button.focus();
+  clearTimeout(undoTimer);
 }
+
+// It stays while it has the focus, and for a while after.
+let undoTimer;
+$("undone").addEventListener("focusin", () => clearTimeout(undoTimer));
+$("undone").addEventListener("focusout", () => (undoTimer = setTimeout(() => ($("undone").hidden = true), UNDO_MS)));
 
 $("undone").lastElementChild.onclick = () => {
   $("undone").hidden = true;

@@ -21,7 +21,7 @@ from ace_tiny.prompt import Prompt
 from ace_tiny.server.messages import ServerSettings
 from ace_tiny.server.training import folders
 from ace_tiny.server.training.routes import TrainingRoutes
-from ace_tiny.server.training.runs import Run, curve
+from ace_tiny.server.training.runs import Run, RunRequest, curve
 from ace_tiny.server.training.song_set import SongSet
 from ace_tiny.training.dataset import find_clips
 from ace_tiny.training.run_folder import RunFolder, StepEntry
@@ -215,7 +215,16 @@ def test_a_run_of_the_command_line_is_shown_and_exported(client):
   assert client("POST", f"{route}/checkpoints/3/use")[0] == 404 and "Resume it there" in client.refused("POST", f"{route}/resume")
   with folder.claimed():
     assert "Another run is training" in client.refused("DELETE", route)
-  (folder.path / "run.json").write_text('{"format": "ace-tiny training", "version": 9}')
+  Run(folder.path).songs.mkdir(parents=True)
+  Run(folder.path).save_request(RunRequest(song_set="s", trigger="", options={"steps": 2}, error="It failed."))
+  assert "at step 2 already" in client.refused("POST", f"{route}/resume", {"steps": 1}) and not client.tasks
+  client.ok("POST", f"{route}/resume", {"steps": 5})
+  assert [client.ok("GET", "")["runs"][0][key] for key in ("state", "steps")] == ["stopped", 5] and len(client.tasks) == 1
+
+  record = folder.path / "run.json"
+  record.write_text(record.read_text().replace(folder.record().weights, "0" * 32))
+  assert all("another model" in client.refused("POST", f"{route}/{action}") for action in ("resume", "checkpoints/2/merge"))
+  record.write_text('{"format": "ace-tiny training", "version": 9}')
   assert "Upgrade" in client.ok("GET", "")["runs"][0]["error"] and client.ok("DELETE", route)
 
 
