@@ -19,7 +19,7 @@ from ace_tiny.cli.main import run
 from ace_tiny.engine.engine import Engine
 from ace_tiny.training import run as training_run
 from ace_tiny.training import trainer
-from ace_tiny.training.lora import factor_shapes
+from ace_tiny.training.lora import Lora, factor_shapes
 from ace_tiny.training.loss import LossFunction
 from ace_tiny.training.optimizer import AdamW
 from ace_tiny.training.run_folder import Paused, RunFolder
@@ -150,11 +150,14 @@ def test_both_exports_hold_the_same_change(unbroken, tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs the reference extra")
-def test_peft_loads_the_result(unbroken):
+@pytest.mark.parametrize("mlp", [False, True])
+def test_peft_loads_the_result(unbroken, tmp_path, mlp):
   import peft
   import torch
 
-  decoder = torch.nn.Module()
+  if mlp:
+    Lora.fresh(DIT.shapes, 4, 8, seed=0, mlp=True).write(tmp_path)
+  folder, decoder = tmp_path if mlp else unbroken, torch.nn.Module()
   for name, shape in DIT.shapes.items():
     if name.startswith("decoder.layers.") and name.endswith("_proj.weight"):
       parent, (*path, last) = decoder, name.split(".")[1:-1]
@@ -162,8 +165,8 @@ def test_peft_loads_the_result(unbroken):
         parent.add_module(part, child := getattr(parent, part, None) or torch.nn.Module())
         parent = child
       parent.add_module(last, torch.nn.Linear(shape[1], shape[0], bias=False))
-  model = peft.PeftModel.from_pretrained(decoder, unbroken)
-  loaded, written = peft.get_peft_model_state_dict(model), load_file(unbroken / ADAPTER)
+  model = peft.PeftModel.from_pretrained(decoder, folder)
+  loaded, written = peft.get_peft_model_state_dict(model), load_file(folder / ADAPTER)
   assert loaded.keys() == written.keys() and all(np.array_equal(loaded[key].numpy(), written[key]) for key in written)
   assert model.get_submodule("base_model.model.layers.0.self_attn.q_proj").scaling == {"default": 2}
 
