@@ -46,7 +46,8 @@ form.oninput = () => {
   $("run-problem").textContent = "";
 };
 
-form.onsubmit = acting(async () => {
+form.onsubmit = async (event) => {
+  event.preventDefault();
   const wrong = options.find(({ validity }) => !validity.valid);
   if (wrong) {
     const range = `from ${wrong.min} to ${Number(wrong.max).toLocaleString("en")}`;
@@ -54,7 +55,10 @@ form.onsubmit = acting(async () => {
   }
   const unsaved = await saveAll();
   if (unsaved) return refuse(unsaved, "A song has text that is not saved. Correct it first.");
+  start();
+};
 
+const start = acting(async () => {
   const given = options.filter(({ value }) => value).map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
   const body = {
     name: inputs.name.value.trim() || inputs.name.placeholder,

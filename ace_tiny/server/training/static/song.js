@@ -107,10 +107,11 @@ export class Song {
       this.#savedAt = performance.now();
       if (input.value === text) this.#typed.delete(input);
       if (input.value === text && input !== document.activeElement) input.value = tags[input.dataset.tag] ?? "";
-      this.#flash("Saved");
+      this.#flash(this.#problems.size ? "" : "Saved");
       this.onSaved();
     } catch (error) {
       this.#problems.set(input, `${error.message} It is not saved.`);
+      this.#flash("");
     }
     if (!this.#typed.size) unsaved.delete(this);
     input.ariaInvalid = this.#problems.has(input) || null;

@@ -7,22 +7,28 @@ import json
 import os
 import shutil
 import zipfile
+from unittest.mock import Mock
 from urllib.parse import quote
 
 import aiohttp
 import numpy as np
 import pytest
 import yarl
+from msgspec.structs import replace
 from safetensors.numpy import load, load_file
 
+from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.tokenizer import Tokenizer
 from ace_tiny.errors import BadInput
+from ace_tiny.progress import no_progress
 from ace_tiny.prompt import Prompt
 from ace_tiny.server.messages import ServerSettings
-from ace_tiny.server.training import folders
+from ace_tiny.server.training import folders, worker
 from ace_tiny.server.training.routes import TrainingRoutes
 from ace_tiny.server.training.runs import Run, RunRequest, curve
 from ace_tiny.server.training.song_set import SongSet
+from ace_tiny.training import preprocessing
 from ace_tiny.training.dataset import find_clips
 from ace_tiny.training.run_folder import RunFolder, StepEntry
 from ace_tiny.web.address import ListenAddress
@@ -226,6 +232,28 @@ def test_a_run_of_the_command_line_is_shown_and_exported(client):
   assert all("another model" in client.refused("POST", f"{route}/{action}") for action in ("resume", "checkpoints/2/merge"))
   record.write_text('{"format": "ace-tiny training", "version": 9}')
   assert "Upgrade" in client.ok("GET", "")["runs"][0]["error"] and client.ok("DELETE", route)
+
+
+def test_tagging_guesses_only_the_gaps_and_preparing_encodes_nothing_twice(client, tmp_path, monkeypatch):
+  """The pocket has no planner. Its encoders are left out, since test_train.py runs them."""
+  monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path / "cache"))
+  engine = Mock(checkpoint=locate(choice := ModelChoice("pocket", precision="fp32")), choice=choice, ops=Mock(precision="fp32"))
+  engine.tokenizer = Tokenizer(engine.checkpoint.text)
+  engine.encode.return_value = engine.condition.return_value = np.ones((28, 64), np.float32)
+  monkeypatch.setattr(worker, "Engine", lambda *_: engine)
+  monkeypatch.setattr(preprocessing, "_analysed", lambda clip: {"bpm": 90, "keyscale": "C major"})
+  (client.root / "songs" / "s" / "cut.mp3").write_bytes(b"no")
+  client.ok("PATCH", file("a.wav"), {"bpm": "120"})
+
+  for kind in ("tag", "prepare"):
+    client.ok("POST", f"/sets/s/{kind}")
+    guesses = []
+    outcome = worker.work(replace(client.tasks[-1].spec, choice=choice), no_progress, guesses.append)
+    assert (outcome.songs, list(outcome.skipped)) == (1, ["cut.mp3"]) and "Cannot read cut.mp3" in outcome.skipped["cut.mp3"]
+    for guess in guesses:
+      client.run(client.tasks[-1].on_guess(guess))
+  assert [client.songs()["a.wav"][key] for key in ("tags", "guessed")] == [{"bpm": 120, "keyscale": "C major"}, ["keyscale"]]
+  assert engine.encode.call_count == 1 and engine.condition.call_args.args[0] == Prompt("a", bpm=120, keyscale="C major")
 
 
 def test_a_long_curve_is_thinned_to_means():
