@@ -65,20 +65,20 @@ def test_version_1_opens_and_what_cannot_be_read_is_named_and_left_alone(studio)
 
 def test_a_job_takes_its_sounds_from_the_library_and_keeps_its_tracks_there(studio):
   add(studio, A)
-  add(studio, B, audio=wav(np.sin(np.arange(8000) / 2) / 4, 8000))
+  add(studio, B, audio=(timbre := wav(np.sin(np.arange(8000) / 2) / 4, 8000)))
   request = BELL | {"seed": 3, "extend": 0.4, "shift": 2, "synth_batch_size": 2, "user": "me"}
-  job = studio.submit(f"synth?id={C[1:]}0&keep=1&source={A}&reference={B}&name=%3Cb%3E", request)
+  with studio.frozen():
+    job = studio.submit(f"synth?id={C[1:]}0&keep=1&source={A}&reference={B}&name=%3Cb%3E", request)
+    [inputs] = studio.scratch.glob(f"*/{C[1:]}0/inputs")
+    assert [(inputs / part).read_bytes() for part in ("audio", "ref_audio")] == [TONE, timbre]
   ids = studio.ended(job)["takes"]
   take = studio.ask(f"library/{ids[1]}")[1]
   assert (len(ids), take["name"], take["parent"], take["reference"], take["seconds"]) == (2, "<b>", A, B, 1.4)
   assert (take["extend"], take["left_open"]) == (0.4, ["inference_steps", "guidance_scale", "solver"])
   assert "`user`" in take["warnings"][0] and json.loads(take["request"])["seed"] == 4
-
-  sounds = {"audio": TONE, "ref_audio": studio.open(f"library/{B}/audio.wav").read()}
-  assert "takes" not in studio.ended(uploaded := studio.submit("synth", *form(request=request, **sounds)))
   for kept, name in (("audio.wav", "1.wav"), ("latents.vae", "1.vae"), ("request.json", "1.json")):
-    assert studio.open(f"library/{ids[1]}/{kept}").read() == studio.open(f"{uploaded}&result=1&file={name}").read()
-  assert len(listed(studio)) == 4
+    assert studio.open(f"library/{ids[1]}/{kept}").read() == studio.open(f"{job}&result=1&file={name}").read()
+  assert "takes" not in studio.ended(studio.submit("synth", BELL)) and len(listed(studio)) == 4
 
 
 def test_a_track_that_cannot_be_kept_stays_with_its_job(studio):

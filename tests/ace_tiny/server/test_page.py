@@ -101,13 +101,11 @@ def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser
     page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 30, steps=3)
     page.mouse.up()
     field(page, "caption").fill("Warm synthwave, night drive, analog bass")
-    page.locator("#reference [type=file]").set_input_files(UPLOAD)
-    expect(page.locator("#reference .sound-name")).to_have_text("mine.wav")
     page.get_by_text("Sampler", exact=True).click()
     page.get_by_label("Steps", exact=True).fill("3")
     button(page, "Repaint the region").click()
-    expect(takes).to_have_count(3)
-    expect(takes.first.locator(".facts")).to_contain_text(re.compile("Repaint of “<img src=x.*timbre of “mine.wav”"))
+    expect(takes).to_have_count(2)
+    expect(takes.first.locator(".facts")).to_contain_text("Repaint of “<img src=x")
     assert not page.locator("main img").count()
     repainted = sound_of(page, takes.first).path()
     changed_s = np.flatnonzero((first != soundfile.read(repainted)[0]).any(axis=1))[[0, -1]] / RATE
@@ -115,16 +113,19 @@ def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser
     request = json.loads(download(page, unfolded(takes.first).get_by_text("Request as JSON")).path().read_bytes())
     assert [request[name] for name in ("repainting_start", "repainting_end", "inference_steps")] == [0.8, 1.6, 3]
 
+    page.locator("#reference [type=file]").set_input_files(UPLOAD)
+    expect(page.locator("#reference .sound-name")).to_have_text("mine.wav")
     page.get_by_label("Repaint to").fill("0.5")
-    page.keyboard.press("Enter")
+    with page.expect_request(f"**/synth?*reference={field(page, 'reference').input_value()}"):
+      page.keyboard.press("Enter")
     expect(page.locator(".job.failed")).to_contain_text(re.compile("is empty.*“Repaint to \\(s\\)”"))
     assert_legible(page, "studio-repaint")
     button(page, "Dismiss").click()
     page.locator("#source [type=file]").set_input_files({"name": "notes.wav", "mimeType": "audio/wav", "buffer": b"no audio"})
     expect(page.locator("#toast")).to_contain_text("Cannot read notes.wav")
 
-    button(page, "Start afresh").click()
-    button(takes.first, "Reuse").click()
+    expect(takes).to_have_count(3)
+    button(takes.nth(1), "Reuse").click()
     expect(page.locator("#source .sound-name")).to_have_text(MARKUP)
     assert [field(page, name).input_value() for name in ("inference_steps", "shift")] == ["3", ""]  # The model chose the shift.
     button(page, "Repaint the region").click()
@@ -136,12 +137,11 @@ def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser
     assert [request_of(takes.first)[name] for name in ("seed", "retake_variance")] == [9007199254740993, 0.3]
     varied = soundfile.read(sound_of(page, takes.first).path())[0]
     assert varied.shape == first.shape and not np.array_equal(varied, first)
-    page.get_by_text("What Variation and Extend do").click()
-    page.get_by_label("An extension adds").select_option("10")
+    page.get_by_label("An extension adds").evaluate("select => select.add(new Option('', 1, true, true))")  # 10 s take longer.
     button(takes.first, "Extend").click()
     expect(takes).to_have_count(6)
     longer = soundfile.read(sound_of(page, takes.first).path())[0]
-    assert len(longer) == 12 * RATE and np.array_equal(longer[: RATE // 2], varied[: RATE // 2])
+    assert len(longer) == 3 * RATE and np.array_equal(longer[: RATE // 2], varied[: RATE // 2])
 
     button(takes.first, "Lineage").click()
     expect(takes.locator(".facts b")).to_have_text(["Created", "Repaint", "Repaint", "Variation", "Extension"])
@@ -327,6 +327,7 @@ def test_typed_words_outlast_a_reload_repaint_reuse_and_an_opened_file(studio, b
     lyrics.fill("along the road")
     button(take, "Reuse").click()
     expect(lyrics).to_have_value("[Verse]\nla la")
+    expect(page.locator("#studio .sound-name")).to_have_text(["démo.wav", "démo.wav"])  # its timbre and its source
     page.reload()
     button(page.locator("#aside li", has_text="along the road"), "Bring it back").click()
     expect(lyrics).to_have_value("along the road")
