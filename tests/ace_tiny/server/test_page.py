@@ -291,6 +291,8 @@ def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
     page.reload()
     page.get_by_text("Favourites").click()
     expect(titles).to_have_text(["Été", MARKUP])
+    lyrics = download(page, unfolded(page.locator(".take").first).get_by_text("Timed lyrics"))
+    assert (lyrics.suggested_filename, lyrics.path().read_text()) == ("été-7.lrc", "[00:00.00]la la\n")
     button(unfolded(page.locator(".take").last), "Delete").click()
     expect(button(page, "Restore")).to_be_visible()
     with page.context.expect_page() as opened:
@@ -313,7 +315,7 @@ def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
     assert len(list(studio.library.glob("[!.]*"))) == 21
 
 
-def test_typed_words_outlast_a_reload_repaint_reuse_and_an_opened_file(studio, browser):
+def test_typed_words_are_never_lost_and_a_bad_value_is_named_by_its_label(studio, browser):
   shutil.copytree(SAMPLES / "library-v1", studio.library)
   with open_page(studio.url, browser) as page:
     take, lyrics, seed = page.locator(".take").first, field(page, "lyrics"), field(page, "seed")
@@ -339,9 +341,7 @@ def test_typed_words_outlast_a_reload_repaint_reuse_and_an_opened_file(studio, b
     assert [field(page, name).input_value() for name in ("keyscale", "solver")] == ["A minor", "sde"]
     expect(page.locator("#aside li", has_text="along the road")).to_have_count(1)
 
-
-def test_a_bad_value_is_unfolded_and_named_by_its_label(studio, browser):
-  with open_page(studio.url, browser) as page:
+    button(page, "Start afresh").click()
     fold, tempo = page.get_by_text("Tempo, key"), page.get_by_label("Tempo")
     fold.click()
     tempo.fill("20")
