@@ -67,6 +67,7 @@ export function showForm() {
   const has = {
     planner: hasPlanner,
     codes: inputs.audio_codes.value || document.activeElement === inputs.audio_codes,
+    lyrics: inputs.lyrics.value.replace(/\[.*?\]/g, "").trim() || inputs.plan.checked,
     mp3: inputs.output_format.value === "mp3",
   };
   [$("make").textContent, $("task-hint").textContent] = TASKS[task];

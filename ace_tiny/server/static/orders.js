@@ -28,6 +28,7 @@ export function formOrder(given) {
   fields.task_type = stem_task ?? { extend: "repaint", cover: nofsq ? "cover-nofsq" : "cover" }[task] ?? task;
   if (task === "extend") fields.extend = Number(fields.extend) || DEFAULT_EXTENSION_S;
   if (Number(fields.retake_variance)) fields.retake_seed ??= newSeed();
+  if (fields.lrc) fields.lrc = true;
   if (keep_codes) fields.audio_codes = audio_codes;
   if (plan && keep_caption) fields.use_cot_caption = false;
   return { route: plan ? "lm" : "synth", fields, title: take_name || titleOf(fields), name: take_name, sourceId: source, referenceId: reference };
