@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import TracebackType
 
 if sys.platform == "win32":
   from ace_tiny.system import windows
@@ -75,6 +76,7 @@ def exit_on_sigterm() -> None:
     else:
       sys.__unraisablehook__(event)
 
+  sys.excepthook = _report_unless_exit
   sys.unraisablehook = on_dropped
   signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
@@ -85,6 +87,12 @@ def raise_sigterm() -> None:
     signal.raise_signal(signal.SIGTERM)
   else:
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _report_unless_exit(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+  """Python 3.11 wraps a SystemExit in a RuntimeError if it is raised while a class is being defined, as during an import."""
+  if not isinstance(error.__cause__, SystemExit):
+    sys.__excepthook__(kind, error, traceback)
 
 
 @functools.cache
