@@ -141,6 +141,8 @@ class Trainer:
     while True:
       if self._step % checkpoint_every == 0 or self._step == steps:
         self._save()
+      if self._step == steps and self._is_saved():  # before its preview, which may be stopped
+        self._loss_function.adapters.lora().write(self._folder.path)
       preview = self._folder.preview(self._step)
       if write_preview and self._is_saved() and not (preview.exists() or self._folder.is_temporary(self._step)):
         write_preview(self._loss_function.denoiser, preview)
@@ -152,7 +154,6 @@ class Trainer:
         raise self._stopped(f"{MAX_SKIPS} steps in a row had gradients that were not finite")
     if not self._is_saved():
       raise self._stopped("the loss is no longer finite")
-    self._loss_function.adapters.lora().write(self._folder.path)
 
   def _take_step(self, report: Callable[[], None]) -> None:
     settings = self._settings

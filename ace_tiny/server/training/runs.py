@@ -130,7 +130,7 @@ class Run:
       recorded = self.folder.record().settings.steps if self.folder.is_run() else None
     except BadInput as error:
       return {"name": self.path.name, "state": "failed", "step": step, "steps": None, "error": str(error)}
-    steps, error_text = (request.options["steps"], request.error) if request else (recorded, "")
+    steps, error_text = (max(request.options["steps"], step), request.error) if request else (recorded, "")
     state = "failed" if error_text else "finished" if step == steps else "stopped" if request else "unfinished"
     return {"name": self.path.name, "state": state, "step": step, "steps": steps, "error": error_text}
 

@@ -71,7 +71,8 @@ export function showCheckpoints(name, detail, isNew, onChoice) {
 function show() {
   const { checkpoints, preview_caption } = run.detail;
   for (const side of [a, b]) side.show(checkpoints);
-  setText($("heard-caption"), `Every preview is “${preview_caption}”, from the same seed.`);
+  const hasPreviews = checkpoints.some(({ preview }) => preview);
+  setText($("heard-caption"), hasPreviews ? `Every preview is “${preview_caption}”, from the same seed.` : "");
   $("swap").disabled = !a.player || !b.player;
 
   $("results").hidden = !b.step;

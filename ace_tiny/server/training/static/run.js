@@ -18,6 +18,7 @@ const STATES = {
   finished: ["Finished", "good"],
   failed: ["Failed", "bad"],
 };
+const FIRST_AXIS_STEPS = 50;
 const NO_DETAIL = { curves: { loss: [], grad_norm: [], learning_rate: [] }, checkpoints: [], log: [] };
 
 let shown = null; // { view, summary, detail }
@@ -114,7 +115,10 @@ function showFigures(run, { checkpoints, step_s }) {
 function showGraph(run, { curves, checkpoints }) {
   const name = $("curves").querySelector(":checked").value;
   const fixed = name === "loss" ? checkpoints.filter(({ loss }) => loss !== null).map(({ step, loss }) => [step, loss]) : [];
-  drawGraph({ points: curves[name], fixed, steps: run.steps ?? 1, chosen: chosenStep(), isNoisy: name !== "learning_rate" });
+  // The axis doubles as the run goes on, so that the start of a long one can be read.
+  const reached = Math.max(1, curves.loss.at(-1)?.[0] ?? 0, run.step);
+  const steps = Math.max(reached, Math.min(run.steps ?? 1, FIRST_AXIS_STEPS * 2 ** Math.max(0, Math.ceil(Math.log2(reached / FIRST_AXIS_STEPS)))));
+  drawGraph({ points: curves[name], fixed, steps, chosen: chosenStep(), isNoisy: name !== "learning_rate" });
   $("legend").hidden = name === "learning_rate";
   $("legend").querySelector(".fixed").hidden = name !== "loss";
 }
