@@ -16,12 +16,13 @@ from ace_tiny.units import Floats
 
 if TYPE_CHECKING:
   from ace_tiny.engine.engine import Engine
+  from ace_tiny.engine.sa3.engine import StableAudioEngine
 
 Sound = Floats | str | os.PathLike[str]
 
 
 class Model:
-  """ACE-Step 1.5. The arguments are those of the command line.
+  """ACE-Step 1.5, or with `dit="small-music"` Stable Audio 3. The arguments are those of the command line.
 
   Weights load on first use and stay loaded. Use it from one thread.
   """
@@ -40,7 +41,7 @@ class Model:
     path = str(Path(adapter).resolve()) if adapter else None
     choice = ModelChoice(os.fspath(model), dit, precision, adapter=path, adapter_scale=adapter_scale)
     self._pipeline = Pipeline(choice)
-    self._pipeline.checkpoint(choice)
+    self._pipeline.require_model(choice)
 
   def generate(
     self,
@@ -65,6 +66,6 @@ class Model:
     return list(self._pipeline.tracks(requests, source, reference, report))
 
 
-def engine_of(model: Model) -> "Engine":
+def engine_of(model: Model) -> "Engine | StableAudioEngine":
   """The engine behind a model, for the project's other packages."""
-  return model._pipeline.engine(Request())
+  return model._pipeline.any_engine(Request())

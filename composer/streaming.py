@@ -21,9 +21,13 @@ def stream(model: "Model", captions: str | Iterable[str], *, seed: int = 0) -> I
 
   from ace_tiny.api import engine_of
   from ace_tiny.audio.levels import limited
+  from ace_tiny.engine.engine import Engine
   from ace_tiny.prompt import Prompt
   from composer.backends.ace import AceBackend
+  from composer.backends.sa3 import StableAudioBackend
   from composer.daemon.in_process import sections
 
   wanted = itertools.repeat(captions) if isinstance(captions, str) else captions
-  return limited(sections(AceBackend(engine_of(model)), map(Prompt, wanted), seed))
+  engine = engine_of(model)
+  backend = AceBackend(engine) if isinstance(engine, Engine) else StableAudioBackend(engine)
+  return limited(sections(backend, map(Prompt, wanted), seed))

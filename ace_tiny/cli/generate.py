@@ -21,7 +21,7 @@ from ace_tiny.audio.files import require_audio_output
 from ace_tiny.audio.formats import AudioFormat, FormatName
 from ace_tiny.audio.latent_files import write_latents
 from ace_tiny.checkpoint.locate import locate_planner
-from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice, is_stable_audio
 from ace_tiny.cli.options import (
   INPUT_FILE,
   OUTPUT_FILE,
@@ -47,7 +47,7 @@ from ace_tiny.prompt import StemPrompt
 from ace_tiny.request import CODE_RATE, FLAG_NAMES, MAX_DURATION_S, STEM_TASKS, Request, TaskType
 from ace_tiny.request_files import fields_of, read_requests, request_json
 from ace_tiny.system.files import sidecar_path, writing
-from ace_tiny.units import FRAME_RATE, Floats
+from ace_tiny.units import Floats
 
 MAX_TRACKS = 1000
 FIELD_FLAGS = ("duration", "seed", "task_type", "retake_variance", "retake_seed", "extend")
@@ -183,6 +183,8 @@ def generate(
 
   source, reference = read_sound(src_audio), read_sound(ref_audio)
   pipeline = Pipeline(choice, adapters)
+  if (plan or save_latents) and any(is_stable_audio(pipeline.choose_model(request)) for request in requests):
+    raise BadInput("Stable Audio 3 has no planner and no latent files. Leave out --plan and --save-latents, or use ACE-Step.")
   requests = pipeline.checked(requests, source, reference)
   started_s = time.monotonic()
   with progress_bar() as progress:
@@ -194,7 +196,7 @@ def generate(
     from ace_tiny.kernels.memory import peak_host_bytes  # It imports tinygrad.
 
     costs = {"wall_s": time.monotonic() - started_s, "stages_s": progress.stages_s, "peak_host_bytes": peak_host_bytes()}
-    print_json({"passed": True, **written[0], "tracks": written, **costs, **pipeline.engine(requests[-1]).provenance()})
+    print_json({"passed": True, **written[0], "tracks": written, **costs, **pipeline.any_engine(requests[-1]).provenance()})
 
 
 def _model_fields(choice: ModelChoice) -> dict[str, Any]:
@@ -224,7 +226,7 @@ def _write_track(track: Track, out: Path, latents_path: Path | None, bitrate_kbp
     if latents_path:
       write_latents(track.latents, outputs.enter_context(writing(latents_path)))
     track.save(out, bitrate_kbps=bitrate_kbps)
-  seconds = len(track.latents) / FRAME_RATE
+  seconds = track.seconds
   seeds = {"seed": track.request.seed} | ({"retake_seed": track.request.retake_seed} if track.request.retake_variance else {})
   log.info("Wrote %s: %g s from %s.", out, seconds, " and ".join(f"{name.replace('_', ' ')} {n}" for name, n in seeds.items()))
   lyrics = {"lrc": str(lrc_path(out))} if track.request.lrc else {}

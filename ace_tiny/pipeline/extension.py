@@ -23,13 +23,17 @@ SILENT_BELOW_DB = 35.0  # under the loud parts
 FADED_BELOW_DB = 12.0  # under the median of what sounds
 
 
-def with_extension_region(request: Request, source: Floats, engine: "Engine") -> Request:
-  """The same request with a region in place of `extend`, so that it reproduces the track and does not extend it again."""
+def with_extension_region(request: Request, source: Floats, engine: "Engine | None" = None) -> Request:
+  """The same request with a region in place of `extend`, so that it reproduces the track and does not extend it again.
+
+  `engine` decodes a source that is latents.
+  """
   frames = samples_in(source) // FRAME_SAMPLES
   start, stop = (max(0, frames - JUDGED_FRAMES), frames) if request.extend > 0 else (0, min(frames, JUDGED_FRAMES))
   if is_pcm(source):
     pcm = source[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
   else:
+    assert engine
     pcm = np.concatenate(list(engine.decode(source, start, stop)))
 
   if request.extend > 0:

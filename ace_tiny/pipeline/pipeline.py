@@ -21,10 +21,12 @@ from ace_tiny.audio.levels import limited, normalized
 from ace_tiny.checkpoint.adapters import chosen_adapter, require_adapter
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.locate import is_on_disk, locate
-from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.model_choice import ModelChoice, is_stable_audio
+from ace_tiny.checkpoint.sa3 import locate as sa3_locate
 from ace_tiny.engine.dit_input import DitInput
 from ace_tiny.errors import BadInput, Failure, Setting, hint
 from ace_tiny.kernels.quantization import ceil_div
+from ace_tiny.pipeline import sa3
 from ace_tiny.pipeline.extension import with_extension_region
 from ace_tiny.pipeline.lrc import timed_lyrics
 from ace_tiny.pipeline.resolve import (
@@ -47,6 +49,7 @@ from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats
 
 if TYPE_CHECKING:
   from ace_tiny.engine.engine import Engine
+  from ace_tiny.engine.sa3.engine import StableAudioEngine
 
 
 CROSSFADE_S = 0.05  # at a repaint strength of 0
@@ -75,13 +78,13 @@ class Track:
   """One result of a request. Each method decodes the latents afresh."""
 
   request: Request  # resolved, with this track's own seed
-  latents: Floats  # [frames, 64]
+  latents: Floats  # [frames, 64], or Stable Audio 3's own [latents, 256]
 
   def __init__(
     self,
     request: Request,
     latents: Floats,
-    engine: "Engine",
+    engine: "Engine | sa3.WindowDecoder",
     layout: SourceLayout,
     source: Floats | None,
     progress: Progress,
@@ -95,8 +98,12 @@ class Track:
     self._inputs = inputs  # None for latents that were not sampled here
     self._original = source if layout.region and source is not None and is_pcm(source) else None
 
+  @property
+  def seconds(self) -> float:
+    return self._layout.frames / FRAME_RATE
+
   def __repr__(self) -> str:
-    return f"<Track of {len(self.latents) / FRAME_RATE:g} s, seed {self.request.seed}: {self.request.caption!r:.80}>"
+    return f"<Track of {self.seconds:g} s, seed {self.request.seed}: {self.request.caption!r:.80}>"
 
   def _repr_html_(self) -> str:
     """A player, which a notebook shows for a track. The sound is inside it, so it is saved with the notebook."""
@@ -114,6 +121,8 @@ class Track:
 
   def lrc(self) -> str:
     """The lyrics as LRC, with the time at which each line begins."""
+    if isinstance(self._engine, sa3.WindowDecoder):
+      raise BadInput(sa3.NO_LYRICS)
     assert self._inputs
     self._progress("timing the lyrics", 0, 0)
     return timed_lyrics(self._engine, self.request, self._inputs, self.latents)
@@ -140,7 +149,7 @@ class Track:
     """Floats cannot clip, so a file of them is `raw`."""
     peak_clip = None if raw else self.request.peak_clip
     limit = not raw and peak_clip is None
-    blocks = self._decoded(0, len(self.latents), limit) if self._original is None else self._spliced(self._original, limit)
+    blocks = self._decoded(0, self._layout.frames, limit) if self._original is None else self._spliced(self._original, limit)
     return blocks if peak_clip is None else normalized(blocks, peak_clip)
 
   def _decoded(self, start: int, stop: int, limit: bool) -> Iterator[Floats]:
@@ -148,29 +157,31 @@ class Track:
     return limited(blocks) if limit else blocks
 
   def _checked_blocks(self, start: int, stop: int) -> Iterator[Floats]:
-    frames = 0
+    samples = 0
     self._progress("decoding", 0, stop - start)
     for block in self._engine.decode(self.latents, start, stop):
       if not np.isfinite(block).all():
         used, cure = Setting("precision", self._engine.ops.precision), Setting("precision", "fp32")
         raise Failure("The model gave non-finite audio at ", used, ". Try ", cure, ".")
-      frames += len(block) // FRAME_SAMPLES
-      self._progress("decoding", frames, stop - start)
+      samples += len(block)
+      self._progress("decoding", samples // FRAME_SAMPLES, stop - start)
       yield block
 
   def _spliced(self, source: Floats, limit: bool) -> Iterator[Floats]:
     """Only the region and its crossfades are decoded. All else is the source's own samples, which no limiter touches."""
-    original = self._layout.placed(source, self._engine.checkpoint.silence)
-    start, stop = self._layout.region or (0, len(self.latents))
+    original = self._layout.placed_pcm(source)
+    start, stop = self._layout.region or (0, self._layout.frames)
     fade = round(CROSSFADE_S * (1 - self.request.repaint_strength) * SAMPLE_RATE)
     margin = -(-fade // FRAME_SAMPLES)
-    first, last = max(0, start - margin), min(len(self.latents), stop + margin)
+    first, last = max(0, start - margin), min(self._layout.frames, stop + margin)
 
     at = first * FRAME_SAMPLES
     yield original[:at]
     for block in self._decoded(first, last, limit):
       old = original[at : at + len(block)]
-      yield crossfade_region(block, old, start * FRAME_SAMPLES, stop * FRAME_SAMPLES, fade, at, len(self.latents) * FRAME_SAMPLES)
+      yield crossfade_region(
+        block, old, start * FRAME_SAMPLES, stop * FRAME_SAMPLES, fade, at, self._layout.frames * FRAME_SAMPLES
+      )
       at += len(block)
     yield original[at:]
 
@@ -183,6 +194,7 @@ class Pipeline:
   adapters: Path = Path()  # the folder in which a request's adapter is looked for
   _checkpoints: dict[ModelChoice, Checkpoint] = field(default_factory=dict, init=False)
   _engine: "Engine | None" = field(default=None, init=False)
+  _stable_audio: "StableAudioEngine | None" = field(default=None, init=False)  # At most one of the two is loaded.
 
   def checked(self, requests: Sequence[Request], source: Floats | None, reference: Floats | None) -> list[Request]:
     """The requests with their tasks and seeds chosen. Any that cannot be run is refused now, before the first is begun."""
@@ -195,6 +207,10 @@ class Pipeline:
 
     for request in requests:
       choice = self.choose_model(request)
+      if is_stable_audio(choice):
+        sa3.require_supported(request, source, reference)
+        sa3.resolve(request, sa3_locate.locate(choice).config, choice, source)
+        continue
       if _is_turbo_name(choice.dit) and choice.model == ModelChoice().model and not is_on_disk(choice):  # Spare the download.
         require_task_supported(request, choice.dit, is_turbo=True)
       resolve(request, self.checkpoint(choice), source)
@@ -214,9 +230,15 @@ class Pipeline:
     """
     require_sound("source", source)
     require_sound("reference", reference)
-    for _, group in itertools.groupby(requests, self.choose_model):
+    for choice, group in itertools.groupby(requests, self.choose_model):
       alike = list(group)
-      yield from _generate(self.engine(alike[0]), alike, source, reference, progress)
+      if is_stable_audio(choice):
+        for request in alike:
+          sa3.require_supported(resolve_without_model(request, source), source, reference)
+        sampled = sa3.sampled(self._stable_audio_engine(choice), alike, source, progress)
+        yield from (Track(*parts, source, progress) for parts in sampled)
+      else:
+        yield from _generate(self.engine(alike[0]), alike, source, reference, progress)
 
   def choose_model(self, request: Request) -> ModelChoice:
     """The model that a request names by `synth_model`, `vae` and `adapter`. Its adapter is a name in `adapters`, or a path."""
@@ -224,6 +246,18 @@ class Pipeline:
     if request.adapter:
       choice = replace(choice, adapter=str(_find_adapter(request.adapter, self.adapters)), adapter_scale=1.0)
     return choice if request.adapter_scale is None or not choice.adapter else replace(choice, adapter_scale=request.adapter_scale)
+
+  def require_model(self, choice: ModelChoice) -> None:
+    """Fetch either model if need be, and refuse one that is wrong. No weight is read."""
+    (sa3_locate.locate if is_stable_audio(choice) else self.checkpoint)(choice)
+
+  def is_on_disk(self, choice: ModelChoice) -> bool:
+    return (sa3_locate.is_on_disk if is_stable_audio(choice) else is_on_disk)(choice)
+
+  def any_engine(self, request: Request) -> "Engine | StableAudioEngine":
+    """As `engine`, for work that Stable Audio 3 can do too."""
+    choice = self.choose_model(request)
+    return self._stable_audio_engine(choice) if is_stable_audio(choice) else self.engine(request)
 
   def checkpoint(self, choice: ModelChoice) -> Checkpoint:
     """Locate a checkpoint, and check that the choice's adapter fits it. The last few are kept."""
@@ -239,17 +273,26 @@ class Pipeline:
     checkpoint = self.checkpoint(choice)
     from ace_tiny.engine.engine import Engine  # Only now, so that a bad model is refused before tinygrad loads.
 
-    if self._engine and _weights_key(self._engine.checkpoint, self._engine.choice) != _weights_key(checkpoint, choice):
+    if not self._engine or _weights_key(self._engine.checkpoint, self._engine.choice) != _weights_key(checkpoint, choice):
       self.unload()
     self._engine = self._engine or Engine(checkpoint, choice)
     return self._engine
 
   def unload(self) -> None:
-    if self._engine:
+    if self._engine or self._stable_audio:
       from ace_tiny.kernels import memory
 
-      self._engine = None
+      self._engine = self._stable_audio = None
       memory.collect_garbage()
+
+  def _stable_audio_engine(self, choice: ModelChoice) -> "StableAudioEngine":
+    checkpoint = sa3_locate.locate(choice)
+    from ace_tiny.engine.sa3.engine import StableAudioEngine
+
+    if not self._stable_audio or self._stable_audio.checkpoint.folder != checkpoint.folder:
+      self.unload()
+    self._stable_audio = self._stable_audio or StableAudioEngine(checkpoint, choice)
+    return self._stable_audio
 
 
 def _generate(

@@ -91,10 +91,14 @@ class SourceLayout:
     return SourceLayout(frames, lead, (start, max(stop, start + 1)))
 
   def placed(self, source: Floats, silence: Floats) -> Floats:
-    """The source, cut or with silence around it. PCM keeps what follows its last whole frame, unless the region ends there."""
+    """The source, cut or with silence around it."""
     if not is_pcm(source):
       source = source[: self.frames]
       return np.concatenate([silence[: self.lead_frames], source, silence[: self.frames - self.lead_frames - len(source)]])
+    return self.placed_pcm(source)
+
+  def placed_pcm(self, source: Floats) -> Floats:
+    """It keeps what follows its last whole frame, unless the region ends there."""
     lead, whole = self.lead_frames * FRAME_SAMPLES, self.frames * FRAME_SAMPLES
     if lead or len(source) < whole:
       source = np.pad(source, ((lead, max(0, whole - lead - len(source))), (0, 0)))

@@ -16,6 +16,8 @@ from ace_tiny.audio.files import read_audio
 from ace_tiny.audio.latent_files import latent_bytes, read_latents
 from ace_tiny.checkpoint import tokenizer
 from ace_tiny.checkpoint.locate import locate_planner
+from ace_tiny.checkpoint.model_choice import sa3_variant
+from ace_tiny.checkpoint.sa3 import tokenizer as sa3_tokenizer
 from ace_tiny.errors import Failure
 from ace_tiny.pipeline.pipeline import Pipeline, Track, file_format
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
@@ -38,7 +40,12 @@ from ace_tiny.system.child_process import end_with_parent, read_spec
 from ace_tiny.system.logs import collect_warnings
 from ace_tiny.units import Floats
 
-REQUEST_LOGS = (pipeline.__name__, planner.__name__, tokenizer.__name__)  # Their warnings go to the client too.
+REQUEST_LOGS = (
+  pipeline.__name__,
+  planner.__name__,
+  tokenizer.__name__,
+  sa3_tokenizer.__name__,
+)  # Their warnings go to the client.
 
 Files = Iterator[tuple[str, bytes]]  # names and contents
 
@@ -138,7 +145,8 @@ def _json_array(requests: list[Request]) -> bytes:
 
 def _track_files(number: int, track: Track, request: Request) -> Files:
   yield f"{number}{file_format(track.request).suffix}", track.encoded()
-  yield f"{number}.vae", latent_bytes(track.latents, "vae")
+  if not sa3_variant(track.request.synth_model):  # The format holds only ACE-Step's latents.
+    yield f"{number}.vae", latent_bytes(track.latents, "vae")
   if track.request.lrc:
     yield f"{number}.lrc", track.lrc().encode()
   # So that it can be sent again: the adapter goes by its name and not its path, and a null `peak_clip` is spelt out.

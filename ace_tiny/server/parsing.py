@@ -22,8 +22,10 @@ from ace_tiny.audio.files import MAX_SECONDS, AudioReader
 from ace_tiny.audio.latent_files import read_latents
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.adapters import adapters_in, chosen_adapter
-from ace_tiny.checkpoint.locate import is_on_disk, locate, locate_planner, names
+from ace_tiny.checkpoint.locate import locate, locate_planner, names
+from ace_tiny.checkpoint.model_choice import is_stable_audio
 from ace_tiny.checkpoint.published import DIT, PLANNER, TEXT, VAE, NetworkKind, split_name
+from ace_tiny.checkpoint.sa3 import locate as sa3_locate
 from ace_tiny.errors import BadInput
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import resolve_without_model
@@ -59,6 +61,9 @@ class ModelRegistry:
   def open(self) -> None:
     """Fetch the default model if need be, and refuse one that is wrong. No weight is read."""
     settings = self.settings
+    if is_stable_audio(settings.choice):
+      self._open_stable_audio()
+      return
     checkpoint = locate(settings.choice)
     chosen_adapter(settings.choice, checkpoint.dit.shapes)
 
@@ -66,6 +71,14 @@ class ModelRegistry:
     self._names = names(settings.choice)
     self._defaults = {DIT: checkpoint.dit.store.path.name, VAE: checkpoint.vae.store.path.name}
     self._defaults[PLANNER] = locate_planner(settings.choice, settings.planner).store.path.name if settings.planner else ""
+
+  def _open_stable_audio(self) -> None:
+    choice = self.settings.choice
+    if self.settings.planner:
+      raise BadInput("Stable Audio 3 has no planner. Leave out --planner, or serve ACE-Step.")
+    self._untrained = sa3_locate.locate(choice).model.is_seeded
+    self._names = {DIT.key: sa3_locate.variants(choice), VAE.key: [], TEXT.key: [], PLANNER.key: []}
+    self._defaults = {DIT: sa3_locate.variant(choice)}
 
   @property
   def has_planner(self) -> bool:
@@ -191,7 +204,7 @@ class RequestParser:
     with self._pipeline_lock:
       try:
         choice = self._pipeline.choose_model(request)
-        here = is_on_disk(choice)
+        here = self._pipeline.is_on_disk(choice)
       except BadInput as error:
         raise BadInput("The request's model cannot be used. ", *error.parts) from error
       if here and kind == "synth":  # What has yet to be downloaded is checked when the job runs.

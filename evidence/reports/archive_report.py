@@ -11,6 +11,7 @@ from ace_tiny.checkpoint.model_choice import MINIATURE, SEEDED
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
 from composer.archive.reader import DamagedArchive, RunHistory, Take
+from composer.backends.base import MODEL_BACKENDS
 from composer.drive.schema import EventKind
 from composer.protocol.control import Status
 from composer.status import shortcomings
@@ -87,7 +88,7 @@ def read(take: Take, name: str) -> RunReport:
     notices.append(
       f"The sound before {clock(take.start_sample / SAMPLE_RATE)} has been deleted, and some counts may start there."
     )
-  if opened.composer == "ace" and opened.model in (MINIATURE, SEEDED):
+  if opened.composer in MODEL_BACKENDS and opened.model in (MINIATURE, SEEDED):
     notices.append("These weights are untrained. They make noise, not music.")
   some = f"{len(excerpts)} of the {len(joins)} joins" if len(excerpts) < len(joins) else "Each join"
   return RunReport(

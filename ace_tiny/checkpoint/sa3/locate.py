@@ -53,10 +53,19 @@ def variant(choice: ModelChoice) -> str:
   return sa3_variant(choice.dit) or sa3_variant(choice.model) or SA3_SMALL
 
 
+def variants(choice: ModelChoice) -> list[str]:
+  """What can be asked for, the chosen one first. A folder or another's repository holds only one."""
+  has_all = choice.model.lower() in (MINIATURE, SEEDED) or _is_published(choice)
+  return list(dict.fromkeys([variant(choice), *(SA3_VARIANTS if has_all else ())]))
+
+
+def _is_published(choice: ModelChoice) -> bool:
+  return choice.model == TRAINED or choice.model.lower() in (REPOSITORY_PREFIX + name for name in SA3_VARIANTS)
+
+
 def repository(choice: ModelChoice) -> str:
   """The hub id. ACE-Step's is every command's default, so here it leaves the repository to the variant."""
-  is_published = choice.model == TRAINED or choice.model.lower().removeprefix(REPOSITORY_PREFIX) in SA3_VARIANTS
-  return REPOSITORY_PREFIX + variant(choice) if is_published else choice.model
+  return REPOSITORY_PREFIX + variant(choice) if _is_published(choice) else choice.model
 
 
 def _local_folder(choice: ModelChoice) -> Path | None:

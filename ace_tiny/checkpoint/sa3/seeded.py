@@ -52,19 +52,24 @@ SPREADS = {
 
 
 def has_full_size(variant: str) -> bool:
-  return _is_complete(weights_folder("seeded") / RECIPE / variant)
+  return _is_complete(_full_size(variant))
 
 
 def seeded_folder(variant: str, *, miniature: bool) -> Path:
   """The cached checkpoint, made on first use. At full size it is in FP32, as the published one is."""
-  folder = cache_folder("miniatures") / RECIPE / variant if miniature else weights_folder("seeded") / RECIPE / variant
+  folder = cache_folder("seeded") / RECIPE / f"{variant}-miniature" if miniature else _full_size(variant)
   if not _is_complete(folder):
-    with locked(folder):
+    with locked(folder.parent):
+      folder.parent.mkdir(exist_ok=True)
       if not _is_complete(folder):
         if not miniature:
           log.info("making a full-size untrained checkpoint in %s, once", folder)
         _write(folder, variant, miniature)
   return folder
+
+
+def _full_size(variant: str) -> Path:
+  return weights_folder("seeded") / RECIPE / variant
 
 
 def _files(folder: Path) -> list[Path]:

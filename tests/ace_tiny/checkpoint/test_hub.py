@@ -15,6 +15,7 @@ from ace_tiny.checkpoint import hub as downloads
 from ace_tiny.checkpoint.locate import is_on_disk, locate, locate_planner, open_folder
 from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.checkpoint.published import TRAINED_REVISION, VARIANT_REVISIONS, XL_TURBO
+from ace_tiny.checkpoint.sa3 import locate as stable_audio
 from ace_tiny.cli.main import run
 from ace_tiny.errors import BadInput, Failure, as_flag
 from tests.material import MINIATURE
@@ -285,3 +286,15 @@ def test_a_linked_folder_is_not_emptied(hub, folder):
   except OSError:
     pytest.skip("this user may make no links")
   assert run(["models", "remove", "vae"]) == 2 and (folder / "vae" / "config.json").exists()
+
+
+def test_stable_audio_says_how_to_get_past_its_gate_and_then_downloads(hub, monkeypatch):
+  miniature, choice = stable_audio.locate(ModelChoice("miniature", "small-music")), ModelChoice(dit="small-music")
+  monkeypatch.setitem(REPOS, ("stabilityai/stable-audio-3-small-music", NEWEST), miniature.folder)
+  for hub.fault, token, cure in (401, None, "run `hf auth login`"), (403, "a-token", "the account that your token belongs to"):
+    monkeypatch.setattr("huggingface_hub.get_token", lambda token=token: token)
+    with pytest.raises(Failure, match=f"Accept its licence at https://huggingface.co/stabilityai/.*{cure}"):
+      stable_audio.locate(choice)
+  hub.fault = None
+  assert not stable_audio.is_on_disk(choice)
+  assert stable_audio.locate(choice).fingerprint == miniature.fingerprint and stable_audio.is_on_disk(choice)
