@@ -23,7 +23,7 @@ from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
 from composer.backends import sa3
 from composer.backends.adapter_library import AdapterLibrary, require_adapters
-from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
+from composer.backends.base import CACHED_ROWS, GEOMETRY, Backend, BackendSpec, Progress
 from composer.backends.identity_file import Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
 from composer.music.roles import with_role
@@ -34,8 +34,6 @@ if TYPE_CHECKING:  # The daemon imports this module too, and must stay clear of 
   from ace_tiny.engine.engine import Conditioning, Engine
 
 log = logging.getLogger(__name__)
-
-CACHED_TENSORS = 512  # about 350 MB at full size
 
 # The preview is one fine window of the decoder. On the turbo schedule, the two levels of noise leave 5 and 7 steps.
 REVISION = Revision(window_frames=384, prefix_frames=50, guard_frames=75, preview_frames=44, noise_small=0.83, noise_large=0.95)
@@ -221,7 +219,7 @@ class CachedConditions:
     self._geometry = geometry
     self._provenance = engine.provenance()
     self._builder = dataclasses.replace(engine.conditions, source=self._stored_rows)
-    self._cache = FileCache("conditions", CACHED_TENSORS)
+    self._cache = FileCache("conditions", CACHED_ROWS)
     # By part and token ids. These stay out of the cache, as a file may say anything.
     self._identity_rows: dict[tuple[str | int, ...], Floats] = {}
 
