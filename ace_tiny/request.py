@@ -33,6 +33,7 @@ TaskType = Literal["", "text2music", "cover", "cover-nofsq", "repaint", "lego", 
 STEM_TASKS = ("lego", "extract", "complete")
 MAX_DURATION_S = 600
 MAX_BATCH = 64
+MAX_EARLIER_RETAKES = 100
 MAX_SEED = 2**63 - 1
 CODE_RATE = 5
 CODEBOOK_SIZE = 64_000
@@ -103,6 +104,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
   synth_batch_size: int = 1
   retake_variance: float = 0  # 0 is the take of `seed`, and 1 that of `retake_seed`.
   retake_seed: int = -1
+  earlier_retakes: str = ""  # those that led from `seed` to the take that this one varies, as "SEED:VARIANCE, …"
 
   task_type: TaskType = ""  # Left open, it is text2music; or with a source, repaint if there is a region and else cover.
   track: str = ""
@@ -170,6 +172,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
     require_time_signature(self.timesignature)
     self.codes()
     self.timesteps()
+    self.retakes_before()
     force_setattr(self, "lyrics", without_timing(self.lyrics))
 
   def prompt(self) -> Prompt:
@@ -190,6 +193,18 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
     if len(words) > MAX_DURATION_S * CODE_RATE:
       raise BadInput(f"`audio_codes` lasts {len(words) / CODE_RATE:g} s, and the limit is {MAX_DURATION_S} s. Cut it shorter.")
     return [int(word) for word in words]
+
+  def retakes_before(self) -> tuple[tuple[int, float], ...]:
+    """`earlier_retakes` as seeds and variances, the oldest first."""
+    if len(words := _words(self.earlier_retakes)) > MAX_EARLIER_RETAKES:
+      raise BadInput(f"`earlier_retakes` has {len(words)}, and the limit is {MAX_EARLIER_RETAKES}. Vary an earlier take.")
+    retakes = []
+    for word in words:
+      found = re.fullmatch(r"([0-9]{1,19}):([0-9]*\.?[0-9]+(?:e-[0-9]+)?)", word[:100])
+      if not found or int(found[1]) > MAX_SEED or float(found[2]) > 1:
+        raise BadInput(f'`earlier_retakes` holds {word!r:.40}. Give each one\'s seed and variance, as in "41:0.3, 7:0.1".')
+      retakes.append((int(found[1]), float(found[2])))
+    return tuple(retakes)
 
   def timesteps(self) -> list[float]:
     """The time at which each custom step starts, and then 0, which takes the place of the last entry."""

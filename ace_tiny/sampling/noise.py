@@ -1,7 +1,7 @@
 """The starting noise: what PyTorch's CUDA `randn` gives in BF16, so a seed means what it means in the official model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -19,14 +19,15 @@ class Noise:
   seed: int = 0
   retake_seed: int = 0
   retake_variance: float = 0  # 1 is a right angle, which leaves nothing of the first seed
+  earlier: tuple[tuple[int, float], ...] = field(default=(), kw_only=True)  # the seed and variance of each retake before this one
 
   def draw(self, frames: int, number: int = 0) -> Floats:
     """Draw 0 is the starting noise. A solver that adds noise takes the next ones."""
     noise = philox_noise(self.seed + number, frames)
-    if not self.retake_variance:
-      return noise
-    angle = self.retake_variance * math.pi / 2
-    return math.cos(angle) * noise + math.sin(angle) * philox_noise(self.retake_seed + number, frames)
+    for seed, variance in (*self.earlier, (self.retake_seed, self.retake_variance)):
+      if angle := variance * math.pi / 2:
+        noise = math.cos(angle) * noise + math.sin(angle) * philox_noise(seed + number, frames)
+    return noise
 
 
 def philox_noise(seed: int, frames: int, rounded: bool = True) -> Floats:

@@ -68,6 +68,7 @@ class ModelRegistry:
     chosen_adapter(settings.choice, checkpoint.dit.shapes)
 
     self._untrained = checkpoint.dit.is_seeded
+    self._times_lyrics = bool(checkpoint.dit.config.lyric_heads())
     self._names = names(settings.choice)
     self._defaults = {DIT: checkpoint.dit.store.path.name, VAE: checkpoint.vae.store.path.name}
     self._defaults[PLANNER] = locate_planner(settings.choice, settings.planner).store.path.name if settings.planner else ""
@@ -114,6 +115,7 @@ class ModelRegistry:
       "default": msgspec.structs.asdict(Request(task_type="text2music", peak_clip=PEAK_CLIP, adapter_scale=scale)),
       "presets": PRESETS,
       "untrained": self._untrained,
+      "times_lyrics": self._times_lyrics,
     }
 
   def _listed(self, kind: NetworkKind) -> list[str]:

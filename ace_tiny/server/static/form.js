@@ -19,6 +19,7 @@ const named = [...inputs].filter((input) => input.name);
 const names = [...new Set(named.map((input) => input.name))];
 const property = (name) => (inputs[name].type === "checkbox" ? "checked" : "value");
 let hasPlanner = false;
+let untimedModels = []; // the choices of model that are known not to time lyrics
 
 /** Those of hidden inputs too. */
 export const values = () => Object.fromEntries(names.map((name) => [name, inputs[name][property(name)]]));
@@ -47,7 +48,8 @@ function choose(select, value) {
   select.value = value;
 }
 
-export function offer({ models, adapters }) {
+export function offer({ models, adapters, times_lyrics }) {
+  untimedModels = times_lyrics ? [] : ["", models.dit[0]];
   hasPlanner = document.body.classList.toggle("has-planner", models.lm.length > 0);
   const lists = { synth_model: models.dit, vae: models.vae, lm_model: models.lm, adapter: adapters };
   for (const [name, choices] of Object.entries(lists)) {
@@ -64,10 +66,12 @@ const codesSeconds = () => (inputs.audio_codes.value.match(/\d+/g)?.length ?? 0)
 /** Bring all that follows from the values up to date. */
 export function showForm() {
   const task = inputs.task.value;
+  const hasLyrics = inputs.lyrics.value.replace(/\[.*?\]/g, "").trim() || inputs.plan.checked;
   const has = {
     planner: hasPlanner,
     codes: inputs.audio_codes.value || document.activeElement === inputs.audio_codes,
-    lyrics: inputs.lyrics.value.replace(/\[.*?\]/g, "").trim() || inputs.plan.checked,
+    timing: hasLyrics && !untimedModels.includes(inputs.synth_model.value),
+    retakes: inputs.earlier_retakes.value || document.activeElement === inputs.earlier_retakes,
     mp3: inputs.output_format.value === "mp3",
   };
   [$("make").textContent, $("task-hint").textContent] = TASKS[task];

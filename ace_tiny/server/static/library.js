@@ -8,8 +8,10 @@ export const SAMPLER_CHOICES = ["inference_steps", "guidance_scale", "shift", "s
 
 export const json = async (route, options) => (await request(route, options)).json();
 
+const isInexact = (value) => typeof value === "number" && value > Number.MAX_SAFE_INTEGER;
+
 /** A seed may have more digits than a number holds, and then stays text, which the server takes too. */
-export const parseRequest = (text) => JSON.parse(text, (_, value, context) => (value > 2 ** 53 - 1 && context?.source) || value);
+export const parseRequest = (text) => JSON.parse(text, (_, value, context) => (isInexact(value) && context?.source) || value);
 
 function parsed(take) {
   const peaks = Float32Array.from(atob(take.peaks), (peak) => peak.charCodeAt(0) / 255);

@@ -7,7 +7,7 @@ const PLANNER_SETTINGS = ["lm_model", "lm_temperature", "lm_cfg_scale", "lm_top_
 // What made a take's own frames, and has no bearing on new ones that are added to it.
 const OWN_FIELDS = [
   "task_type", "track", "duration", "audio_codes", "audio_cover_strength", "cover_noise_strength", "repainting_start",
-  "repainting_end", "extend", "seed", "retake_variance", "retake_seed",
+  "repainting_end", "extend", "seed", "retake_variance", "retake_seed", "earlier_retakes",
 ];
 
 const newSeed = () => Math.floor(Math.random() * 2 ** 32);
@@ -46,8 +46,11 @@ export function understandOrder(given, take) {
   return { route: "understand", fields: { ...fields, seed: newSeed() }, title: `Describe: ${take.title}`, sourceId: take.id, showsPlan: true };
 }
 
+/** If the take is itself a variation, its own retake joins the earlier ones. */
 export function variationOrder(take, retake_variance) {
-  const fields = { ...askedFields(take), retake_variance, retake_seed: newSeed() };
+  const varied = askedFields(take);
+  const retakes = [varied.earlier_retakes, varied.retake_variance && `${varied.retake_seed}:${varied.retake_variance}`];
+  const fields = { ...varied, earlier_retakes: retakes.filter(Boolean).join(", "), retake_variance, retake_seed: newSeed() };
   const links = { parentId: take.id, sourceId: take.source, referenceId: take.reference };
   return { route: "synth", fields, title: `Variation of ${take.title}`, name: inheritedName(take), ...links };
 }

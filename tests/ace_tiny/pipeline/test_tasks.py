@@ -15,7 +15,9 @@ from ace_tiny.pipeline.extension import ending_frames
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import request_warnings, resolve_without_model
 from ace_tiny.pipeline.source_audio import SourceLayout
+from ace_tiny.pipeline.task_inputs import noise_of
 from ace_tiny.request_files import parse_requests, request_json
+from ace_tiny.sampling.noise import philox_noise
 from tests.ace_tiny.pipeline import oracle
 from tests.material import rel_rmse
 
@@ -61,6 +63,15 @@ def test_a_batch_of_retakes_varies_one_take_and_a_whole_retake_is_the_other_seed
   retakes = turbo.generate(replace(request, retake_variance=1, retake_seed=4, synth_batch_size=2))
   assert [(track.request.seed, track.request.retake_seed) for track in retakes] == [(5, 4), (5, 6)]
   assert rel_rmse(retakes[1].latents, turbo.generate(replace(request, seed=6))[0].latents) < 1e-5
+
+
+def test_a_retake_of_a_retake_turns_the_noise_of_that_one():
+  request = Request(seed=5, earlier_retakes=f"6:1, 7:{1 / 3}", retake_seed=8, retake_variance=2 / 3)  # 90, 30 and 60 degrees
+  six, seven, eight = (philox_noise(seed, 4) for seed in (6, 7, 8))
+  np.testing.assert_allclose(noise_of(request).draw(4), 3**0.5 / 4 * six + seven / 4 + 3**0.5 / 2 * eight, atol=1e-6)
+  for wrong in ("6", "6:1.5", "-1:0.3", "6:0.3," * 101):
+    with pytest.raises(BadInput, match="`earlier_retakes`"):
+      Request(earlier_retakes=wrong)
 
 
 @pytest.mark.parametrize(("extend", "region", "kept"), [(1, (2, 4), slice(0, 90_000)), (-1, (-1, 1), slice(-90_000, None))])
@@ -170,6 +181,7 @@ def test_the_region_on_ten_seconds(start_s, end_s, want):
     ({"extend": 5}, None, "`extend` lengthens a recording"),
     ({"extend": 595}, (150, 64), "`extend` make 601 s"),
     ({"seed": 3, "retake_seed": 3, "retake_variance": 0.5}, None, "both 3"),
+    ({"earlier_retakes": "4:0.5", "retake_seed": 4, "retake_variance": 0.5}, None, "used twice"),
     ({}, (15_001, 64), "lasts 600.04 s"),
     ({}, (2, SECOND), r"as \[samples, 2\]"),
     ({"synth_model": "acestep-v15-sft-Q8_0.gguf"}, None, "`synth_model` cannot be used"),
