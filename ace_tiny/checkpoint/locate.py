@@ -192,7 +192,7 @@ def pick_network(root: Path, kind: NetworkKind, wanted: str = "") -> Path:
   return found[0]
 
 
-def local_root(choice: ModelChoice, contents: str = CONTENTS, hub_id: str = TRAINED) -> Path | None:
+def local_root(choice: ModelChoice, contents: str = CONTENTS, others: str = f"{TRAINED}, pocket") -> Path | None:
   """The folder that the chosen model names, or None if it is `seeded` or a hub id. The other two are for messages."""
   if choice.model.lower() in BUILT_IN_FOLDERS:
     return BUILT_IN_FOLDERS[choice.model.lower()]
@@ -210,7 +210,7 @@ def local_root(choice: ModelChoice, contents: str = CONTENTS, hub_id: str = TRAI
     return None
   raise BadInput(
     Setting("model", choice.model),
-    f": there is no such folder. Give a folder, a hub id such as {hub_id}, pocket, miniature or seeded.",
+    f": there is no such folder. Give a folder, a hub id such as {others}, miniature or seeded.",
   )
 
 
