@@ -6,7 +6,7 @@ from typing import Any
 
 from ace_tiny.checkpoint import inventory
 from ace_tiny.checkpoint.locate import fetch_network
-from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice, sa3_variant
+from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice, is_stable_audio
 from ace_tiny.checkpoint.sa3 import locate as stable_audio
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.cache_limits import CACHES, files_in, trim
@@ -36,7 +36,7 @@ def download_models(*names: str, model: str | os.PathLike[str] = TRAINED) -> lis
 
 
 def _fetched(choice: ModelChoice) -> list[Path]:
-  if sa3_variant(choice.dit) or sa3_variant(choice.model):
+  if is_stable_audio(choice):
     return [stable_audio.locate(choice).folder]
   return fetch_network(choice.model, choice.dit)
 

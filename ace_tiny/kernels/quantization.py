@@ -19,6 +19,7 @@ Storage = Literal["f32", "f16", "bf16", "int16", "int8"]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 HALF_INFINITY_BITS = 0x7C00
 SLICE_VALUES = 1 << 17  # A slice of this many stays in cache through the several passes that it takes.
+K_SLICE_VALUES = 1 << 18  # K-quants take many short steps, between which the threads would wait for the GIL.
 ROUNDING_THREADS = 2  # More would wait for the GIL.
 
 
@@ -56,7 +57,7 @@ class Blocks:
       return Blocks(kind, gguf.quantize(rows, gguf.GGMLQuantizationType.Q8_0))
 
     blocks = rows.reshape(-1, FORMATS[kind].values)
-    slices = np.array_split(blocks, ceil_div(blocks.size, SLICE_VALUES))
+    slices = np.array_split(blocks, ceil_div(blocks.size, K_SLICE_VALUES))
     with ThreadPoolExecutor(ROUNDING_THREADS) as threads:
       parts = list(threads.map(lambda part: k_quants.quantize(part.astype(np.float32), kind), slices))
     return Blocks(kind, np.concatenate(parts).reshape(len(rows), -1))
