@@ -9,7 +9,7 @@ from ace_tiny.system.tinygrad_settings import rename_tinygrad_settings
 if TYPE_CHECKING:
   from ace_tiny.api import Model
   from ace_tiny.checkpoint.quantizer import quantize
-  from ace_tiny.pipeline.pipeline import Track
+  from ace_tiny.pipeline.track import Track
   from ace_tiny.progress import Cancelled
   from ace_tiny.request import Request
   from ace_tiny.storage import clear_caches, download_models, list_models, remove_models
@@ -20,7 +20,7 @@ __all__ += ["clear_caches", "download_models", "list_models", "quantize", "remov
 
 rename_tinygrad_settings()
 
-_LAZY_MODULES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.pipeline"}
+_LAZY_MODULES = {"Cancelled": "progress", "Model": "api", "Request": "request", "Track": "pipeline.track"}
 _LAZY_MODULES |= dict.fromkeys(("clear_caches", "download_models", "list_models", "remove_models"), "storage")
 _LAZY_MODULES |= {"quantize": "checkpoint.quantizer"}
 

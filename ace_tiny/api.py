@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, get_args
 from ace_tiny.checkpoint.model_choice import TRAINED, ModelChoice
 from ace_tiny.errors import BadInput
 from ace_tiny.kernels.precision import Precision
-from ace_tiny.pipeline.pipeline import Pipeline, Track
+from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.source_audio import read_sound
+from ace_tiny.pipeline.track import Track
 from ace_tiny.progress import Progress, cancellable
 from ace_tiny.request import Request
 from ace_tiny.units import Floats

@@ -40,8 +40,9 @@ from ace_tiny.cli.options import (
 )
 from ace_tiny.cli.progress import ProgressMeter, progress_bar
 from ace_tiny.errors import BadInput
-from ace_tiny.pipeline.pipeline import Pipeline, Track, lrc_path
+from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.source_audio import is_pcm, names_region, read_sound, require_sound
+from ace_tiny.pipeline.track import Track, lrc_path
 from ace_tiny.planner.planner import Planner, plan_all
 from ace_tiny.prompt import StemPrompt
 from ace_tiny.request import CODE_RATE, FLAG_NAMES, MAX_DURATION_S, STEM_TASKS, Request, TaskType
@@ -96,8 +97,8 @@ def _overridden(saved: Request, overrides: dict[str, Any]) -> Request:
   sets_region = not overrides.keys().isdisjoint({"repainting_start", "repainting_end"}) and names_region(request)
   if sets_region and "task_type" not in overrides and saved.task_type != "lego":
     request = replace(request, task_type="repaint")
-  if sets_region and overrides.get("extend"):
-    raise BadInput("`extend` and a region both say what to compose. Keep one: a region may reach past the source's end.")
+  if overrides.get("extend") and (sets_region or overrides.get("duration") or overrides.get("task_type", "repaint") != "repaint"):
+    raise BadInput("--extend sets the task, the region and the duration, and one of those is given too. Keep one of the two.")
   if sets_region:
     request = replace(request, extend=0)
   if "retake_variance" in overrides and "retake_seed" not in overrides and not request.retake_variance:

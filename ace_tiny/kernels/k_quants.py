@@ -74,7 +74,7 @@ def _q6_k(blocks_BV: Floats) -> Bytes:
   x_VGB = _grouped(blocks_BV, 16)
   peak_GB = _largest(x_VGB)
   largest_B = _largest(peak_GB)
-  unit_B = np.copysign(_unit(np.abs(largest_B) / np.float32(128 * 31)), largest_B)
+  unit_B = np.copysign(_unit(np.divide(np.abs(largest_B), 128 * 31, dtype=np.float32)), largest_B)
 
   def stored(level: float) -> tuple[Floats, ...]:
     steps_GB = np.clip(np.rint(peak_GB / (-level * unit_B)), -128, 127)
@@ -96,7 +96,7 @@ def _grouped(blocks_BV: Floats, values: int) -> Floats:
 def _largest(x: Floats) -> Floats:
   """The value of the largest magnitude along the first axis."""
   low, high = x.min(axis=0), x.max(axis=0)
-  return np.where(-low > high, low, high)
+  return np.asarray(np.where(-low > high, low, high))
 
 
 def _unit(wanted: Floats) -> Floats:

@@ -19,8 +19,9 @@ from ace_tiny.checkpoint.locate import locate_planner
 from ace_tiny.checkpoint.model_choice import sa3_variant
 from ace_tiny.checkpoint.sa3 import tokenizer as sa3_tokenizer
 from ace_tiny.errors import Failure
-from ace_tiny.pipeline.pipeline import Pipeline, Track, file_format
+from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.source_audio import SourceLayout, is_pcm
+from ace_tiny.pipeline.track import Track, file_format
 from ace_tiny.planner.planner import Planner
 from ace_tiny.progress import Progress, cancellable
 from ace_tiny.request import Request
