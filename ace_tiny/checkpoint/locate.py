@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ace_tiny.checkpoint import published, seeded
+from ace_tiny.checkpoint import download_memory, published, seeded
 from ace_tiny.checkpoint.checkpoint import Checkpoint, NetworkWeights, open_planner
 from ace_tiny.checkpoint.config import TextConfig
 from ace_tiny.checkpoint.gguf_reader import architecture
@@ -52,6 +52,8 @@ def locate(choice: ModelChoice) -> Checkpoint:
   elif choice.model.lower() == SEEDED:
     checkpoint = open_folder(seeded.full_size(_seeded_name(DIT, choice.dit)), choice.dit, choice.vae)
   else:
+    if published.repository(choice.model) and not is_on_disk(choice):
+      download_memory.require_memory(choice)
     checkpoint = Checkpoint(*(network.fetch() for network in _hub_networks(choice)))
   hold(checkpoint, (part.folder for part in (checkpoint.dit, checkpoint.vae, checkpoint.text)))
   if checkpoint.dit.is_seeded:

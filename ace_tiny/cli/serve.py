@@ -38,6 +38,7 @@ ADAPTERS = Path("adapters")
 @click.option("--live-port", type=PORT, default=0, help="For the Live page of a take that goes on without end. 0 takes any.")
 @click.option("--planner", default="", help="For requests that name none.  [default: 1.7B, or the one that is there]")
 @click.option("--keep-loaded", is_flag=True, help="Keep the weights in memory while no job waits.")
+@click.option("--open", "opens", is_flag=True, help="Open the Studio in a browser, once it is ready.")
 @model_options()
 def serve(
   port: int,
@@ -49,6 +50,7 @@ def serve(
   live_port: int,
   planner: str,
   keep_loaded: bool,
+  opens: bool,
   choice: ModelChoice,
 ) -> None:
   """Serve the Studio and Training page, and jobs as acestep.cpp's ace-server does."""
@@ -58,4 +60,4 @@ def serve(
   settings = messages.ServerSettings(choice, str((adapters or ADAPTERS).absolute()), planner, keep_loaded)
   data = platformdirs.user_data_path("ace-tiny", appauthor=False)
   library, training = (folder.expanduser().absolute() for folder in (library or data / "library", training or data / "training"))
-  routes.serve(settings, listen, library, training, live_port)
+  routes.serve(settings, listen, library, training, live_port, opens=opens)

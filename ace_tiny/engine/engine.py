@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
@@ -23,6 +24,7 @@ from ace_tiny.errors import Setting
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.kernels.plain import Kernels
+from ace_tiny.kernels.precision import SMALLEST
 from ace_tiny.models.switchable_weights import SwitchableWeights
 from ace_tiny.models.weights import Weights
 from ace_tiny.progress import Progress, no_progress
@@ -34,6 +36,8 @@ from ace_tiny.units import LATENT_CHANNELS, Floats
 
 # The share of a revision's steps that see the source. With fewer the beat slips, and with more the old sound stays.
 COVER_STRENGTH = 0.6
+
+log = logging.getLogger(__name__)
 
 Conditioning = tuple[Floats, Blend | None]
 
@@ -51,6 +55,20 @@ def provenance(ops: Kernels, fingerprint: str, adapter: Adapter | None = None) -
   }
 
 
+def _fitting(checkpoint: Checkpoint, choice: ModelChoice, ops: Kernels) -> Kernels:
+  """These kernels, or those of the smallest precision if the model fits only at that."""
+  if (free_bytes := memory.free_bytes()) is None:
+    return ops
+  free_bytes += memory.resident_bytes()  # An earlier model goes before this one loads.
+  if not resident_bytes(checkpoint, ops.at(SMALLEST)) <= free_bytes < (needed_bytes := resident_bytes(checkpoint, ops)):
+    return ops
+  log.warning(
+    "Using %s, since at %s this model needs %.1f GB, and %.1f GB is free.",
+    *(Setting("precision", SMALLEST), ops.precision, needed_bytes / 1e9, free_bytes / 1e9),
+  )
+  return open_kernels(SMALLEST, choice.kernels, choice.graphs)
+
+
 class Engine:
   """The networks of one checkpoint. Use it from one thread: tinygrad's compile cache belongs to the thread that opened it."""
 
@@ -64,6 +82,8 @@ class Engine:
 
     precision = "int8-storage" if choice.precision == "auto" and checkpoint.dit.is_int8 else choice.precision
     self.ops = open_kernels(precision, choice.kernels, choice.graphs)
+    if precision == "auto":
+      self.ops = _fitting(checkpoint, choice, self.ops)
     self.codec = Codec(Weights(checkpoint.vae, vae_kernels(self.ops)), checkpoint.vae.config)
     self.encoders = Encoders(checkpoint, self.ops)
     self.conditions = ConditionBuilder(self.encoders, self.codec)

@@ -84,23 +84,34 @@ def cached_times(ops: Kernels, work: object, measure: Callable[[], tuple[float, 
 
 def _forward_s(ops: Kernels, config: DitConfig, frames: int) -> float:
   """The time of one evaluation of the DiT."""
+  return best_s(ops, *dit_layer(ops, config, frames)) * config.num_hidden_layers
+
+
+def dit_layer(ops: Kernels, config: DitConfig, frames: int) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+  """One layer with random weights, and an input for it."""
   one_layer = msgspec.structs.replace(config, num_hidden_layers=1)
   dit = Dit(Weights(RandomTensors(dit_shapes(one_layer)), ops) / "decoder", one_layer)
   rows = ops.bucket(-(-frames // config.patch_size), TOKENS_STEP)
   [kv] = dit.project_kv(normal(ops, CONDITION_ROWS, config.condition_width))
   time, positions = dit.time(1, 1), Positions.of(ops, config, rows, rows)
   length = ops.tensor(np.array([CONDITION_ROWS], np.int32))
-  layer_s = best_s(ops, lambda h: dit.layers[0](h, time, positions, kv, length), normal(ops, rows, config.hidden_size))
-  return layer_s * config.num_hidden_layers
+  return lambda h: dit.layers[0](h, time, positions, kv, length), normal(ops, rows, config.hidden_size)
+
+
+def _last_block(config: VaeConfig) -> str:
+  return f"decoder.block.{len(config.downsampling_ratios) - 1}."
+
+
+def decoder_block(ops: Kernels, config: VaeConfig) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+  """The decoder's last block with random weights, and an input for it."""
+  shapes, prefix = vae_shapes(config), _last_block(config)
+  x = normal(ops, DECODED_FRAMES * FRAME_SAMPLES // config.downsampling_ratios[0], shapes[f"{prefix}conv_t1.weight_v"][0])
+  return DecoderBlock(Weights(RandomTensors(shapes), ops, prefix)), x
 
 
 def _decode_s(ops: Kernels, config: VaeConfig) -> float:
   """The time of decoding one frame. The other blocks are taken to multiply as fast as the last."""
-  shapes = vae_shapes(config)
-  prefix = f"decoder.block.{len(config.downsampling_ratios) - 1}."
-  block = DecoderBlock(Weights(RandomTensors(shapes), ops, prefix))
-  x = normal(ops, DECODED_FRAMES * FRAME_SAMPLES // config.downsampling_ratios[0], shapes[f"{prefix}conv_t1.weight_v"][0])
-
+  shapes, prefix = vae_shapes(config), _last_block(config)
   rows, multiplies = 1, {}
   for name, shape in shapes.items():  # in the order in which they run
     if name.startswith("decoder.") and name.endswith("weight_v"):
@@ -108,7 +119,7 @@ def _decode_s(ops: Kernels, config: VaeConfig) -> float:
       multiplies[name] = rows * math.prod(shape[:2]) * (fft.PRODUCTS / fft.HOP if by_fft else shape[2])
       rows *= shape[2] // 2 if "conv_t1" in name else 1
   share = sum(count for name, count in multiplies.items() if name.startswith(prefix)) / sum(multiplies.values())
-  return best_s(ops, block, x) / DECODED_FRAMES / share * DECODER_OVERLAP
+  return best_s(ops, *decoder_block(ops, config)) / DECODED_FRAMES / share * DECODER_OVERLAP
 
 
 def normal(ops: Kernels, *shape: int) -> Tensor:

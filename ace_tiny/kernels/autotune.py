@@ -76,11 +76,12 @@ def _fastest_variants(tuned: Kernels, path: Path) -> dict[str, str]:
 @functools.cache
 def version() -> str:
   """A cache key that changes with the device and with the source of the kernels."""
+  return hashlib.sha256(f"{internals.target()} {machine.processor_key()} {source_digest()}".encode()).hexdigest()[:12]
+
+
+def source_digest() -> str:
   sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
-  digest = hashlib.sha256(f"{internals.target()} {machine.processor_key()}".encode())
-  for path in sources:
-    digest.update(path.read_bytes())
-  return digest.hexdigest()[:12]
+  return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _compare(tuned: Kernels) -> str:

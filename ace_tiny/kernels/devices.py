@@ -8,13 +8,14 @@ import logging
 import os
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 from tinygrad import Device, Tensor, dtypes
 
 from ace_tiny.errors import BadInput, Failure, Setting, hint
-from ace_tiny.kernels import autotune, internals
+from ace_tiny.kernels import autotune, device_trial, internals
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.cpu.runtime import ThreadPool, clang
 from ace_tiny.kernels.gpu.kernels import GpuKernels
@@ -25,15 +26,15 @@ from ace_tiny.system.files import cache_folder
 
 log = logging.getLogger(__name__)
 
-# CUDA comes before NV, which lacks Hopper. OpenCL and WebGPU run only when DEV names them: they are often a slow CPU in disguise.
+# CUDA comes before NV, which lacks Hopper. OpenCL and WebGPU are often a slow CPU in disguise, so they must win a trial.
 # PTX needs only the driver, where NVRTC may lack its headers or be too new for it. AMD and NV name the kernel's driver, or else
 # tinygrad would go on to take the card from that driver, and the display with it. A card on USB was plugged in to be used, so it
 # comes before an AMD GPU that may be the processor's own.
-PREFERRED = ("METAL", "CUDA", "CUDA:PTX", usb_cards.TARGET, "KFD+AMD", "NVK+NV", "CPU")
+PREFERRED = ("METAL", "CUDA", "CUDA:PTX", usb_cards.TARGET, "KFD+AMD", "NVK+NV")
 # Where one of these exists there is a card, even if its back end does not open.
 GPU_FILES = {
   "METAL": ("/System/Library/Frameworks/Metal.framework",),
-  "CUDA": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so"),
+  "CUDA": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so", os.path.expandvars(r"%SystemRoot%\System32\nvcuda.dll")),
   "AMD": ("/dev/kfd",),
 }
 SIMULATED = ("NULL", "PYTHON")  # Autotuning there would prove nothing about speed.
@@ -52,7 +53,7 @@ def open_device() -> str:
   fault = ""
   explained = False  # whether the fault is a message of ours, with its cure
   failed_gpus = dict[str, str]()
-  for target in [requested] if requested else PREFERRED:
+  for target in [requested] if requested else _targets():
     on_usb = target == usb_cards.TARGET
     if on_usb and not usb_cards.find_cards():
       continue
@@ -92,6 +93,14 @@ def open_device() -> str:
     raise Failure(fault)
   cure = "Unset DEV to use the best device that works." if requested else "Name a working clang in ACE_TINY_CC."
   raise Failure(f"Cannot open the device {fault:.300}. {cure}")
+
+
+def _targets() -> Iterator[str]:
+  """From the best. The trial runs only if nothing before it works, and only where a card can have no back end of its own."""
+  yield from PREFERRED
+  if (drivers := machine.windows_graphics_drivers()) and (portable := device_trial.faster_than_cpu(drivers)):
+    yield portable
+  yield "CPU"
 
 
 def gpu_fallback_warning() -> str | None:

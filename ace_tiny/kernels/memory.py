@@ -9,7 +9,7 @@ from ace_tiny.errors import Failure, Part, Setting
 from ace_tiny.kernels import internals
 from ace_tiny.system import machine
 
-SHARING_HOST_MEMORY = ("CPU", "METAL", "QCOM")
+SHARING_HOST_MEMORY = ("CPU", "QCOM")
 
 
 def resident_bytes() -> int:
@@ -38,7 +38,7 @@ def collect_garbage() -> None:
 
 def free_bytes() -> int | None:
   """What the device could still hold, or None where its driver does not say."""
-  return psutil.virtual_memory().available if Device.DEFAULT in SHARING_HOST_MEMORY else internals.free_device_bytes()
+  return machine.free_memory_bytes() if Device.DEFAULT in SHARING_HOST_MEMORY else internals.free_device_bytes()
 
 
 def require(needed_bytes: int, *what: Part) -> None:

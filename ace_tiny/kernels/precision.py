@@ -24,5 +24,6 @@ PRECISIONS = {
   "int8-storage": PrecisionInfo(1, 3e-3),
   "int8": PrecisionInfo(1, 3e-2),
 }
+SMALLEST: Precision = "int8-storage"  # what `auto` falls back to, where memory is short
 INT8_PRECISIONS = ("int8", "int8-storage")
 INTEGER_PRECISIONS = ("int16", *INT8_PRECISIONS)

@@ -31,7 +31,7 @@ from msgspec.structs import replace
 from ace_tiny.audio.files import MAX_SECONDS, AudioReader
 from ace_tiny.audio.transforms import in_blocks
 from ace_tiny.errors import BadInput, Failure, Setting
-from ace_tiny.system.files import replacing
+from ace_tiny.system.files import rename, replacing
 from ace_tiny.units import SAMPLE_RATE
 
 FORMAT, VERSION = "ace-tiny take", 1
@@ -169,7 +169,7 @@ class Library:
           if self._holds(free, audio, others):
             break
           if not (self.folder / free).exists():
-            scratch.rename(self.folder / free)
+            rename(scratch, self.folder / free)
             _flush_folder(self.folder)
             break
     return self.find(free)
@@ -191,7 +191,7 @@ class Library:
     with self._as_failure("write"), self._scratch() as scratch, FileLock(self.folder / LOCK):
       if not self.find(id).record.deleted_at:
         raise BadInput(f"The take {id} is not in the trash. Delete it first.")
-      (self.folder / id).rename(scratch / id)
+      rename(self.folder / id, scratch / id)
       self._read_before.pop(id, None)
 
   def clear_out(self) -> None:

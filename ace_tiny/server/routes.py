@@ -10,6 +10,8 @@ import json
 import logging
 import os
 import re
+import threading
+import webbrowser
 from collections import deque
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -238,8 +240,16 @@ class ServerRoutes:
     return self.jobs.find(request.query["id"])
 
 
-def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path, training_folder: Path, live_port: int) -> None:
-  """Run the server until SIGINT, SIGTERM or SIGHUP."""
+def serve(
+  settings: ServerSettings,
+  listen: ListenAddress,
+  library_folder: Path,
+  training_folder: Path,
+  live_port: int,
+  *,
+  opens: bool = False,
+) -> None:
+  """Run the server until it is asked to stop. It `opens` its page without the token, which a command line would give away."""
   with (
     jobs_folder() as root,
     ThreadPoolExecutor(PARSER_THREADS) as threads,
@@ -265,6 +275,8 @@ def serve(settings: ServerSettings, listen: ListenAddress, library_folder: Path,
 
     registry.open()  # After the port is ours, since it may download gigabytes. The loop stands still, so early callers wait.
     threads.submit(library.clear_out)
+    if opens:  # on a thread, since starting a browser may last as long as the browser does
+      threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
     loop.run(_work_until_stopped(jobs, f"{url}{'?token=TOKEN' if listen.token else ''}"))
 
 

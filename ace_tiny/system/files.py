@@ -19,6 +19,9 @@ import tenacity
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.private_files import private_folder
 
+if sys.platform == "darwin":
+  import fcntl
+
 IN_USE_WAIT_S = 2.0  # A virus scanner or another reader keeps a file open for a moment.
 
 log = logging.getLogger(__name__)
@@ -101,6 +104,9 @@ def sync_to_disk(path: Path) -> None:
     descriptor = os.open(part, mode)
     try:
       os.fsync(descriptor)
+      if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
+        with contextlib.suppress(OSError):  # Not every file system has this.
+          fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
       os.close(descriptor)
 

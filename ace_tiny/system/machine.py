@@ -17,6 +17,7 @@ else:
   import resource
 
 REPORTED_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16", "i8mm")
+MAC_USABLE_SHARE = 2 / 3  # about what Metal recommends as its working set on a small Mac
 
 
 @functools.cache
@@ -39,8 +40,35 @@ def describe() -> dict[str, Any]:
     "instructions": [flag for flag in REPORTED_FLAGS if flag in flags.split()],
     "cores": os.cpu_count(),
     "memory_bytes": psutil.virtual_memory().total,
-    "system": f"{platform.system()} {platform.machine()}",
+    "system": f"{wine_version() or platform.system()} {platform.machine()}",
   }
+
+
+def windows_graphics_drivers() -> list[str]:
+  """The name and the driver's version of each graphics card. There are none on another system."""
+  if sys.platform == "win32":
+    return windows.graphics_drivers()
+  return []
+
+
+def wine_version() -> str | None:
+  """Such as "Wine 8.0", if this is Wine and not a real Windows, so that a report can say so."""
+  if sys.platform == "win32":
+    return windows.wine_version()
+  return None
+
+
+def usable_memory_bytes() -> int:
+  """The most memory that a model could have, with other programs closed."""
+  return int(psutil.virtual_memory().total * (MAC_USABLE_SHARE if sys.platform == "darwin" else 1))
+
+
+def free_memory_bytes() -> int:
+  """What this process could still take. macOS keeps memory full, and compresses what is idle once more is asked for."""
+  available_bytes = psutil.virtual_memory().available
+  if sys.platform == "darwin":
+    return max(available_bytes, usable_memory_bytes() - psutil.Process().memory_info().rss)
+  return available_bytes
 
 
 def peak_host_bytes() -> int:

@@ -140,6 +140,13 @@ def processor() -> tuple[str, str]:
   return name, " ".join([model, *features])
 
 
+def wine_version() -> str | None:
+  if (version := getattr(ctypes.CDLL("ntdll"), "wine_get_version", None)) is None:
+    return None
+  version.restype = ctypes.c_char_p
+  return f"Wine {version().decode()}"
+
+
 def graphics_drivers() -> list[str]:
   """The name and the driver's version of each graphics card."""
   drivers = []

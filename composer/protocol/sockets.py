@@ -11,13 +11,14 @@ import os
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import zmq
-from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
 
 from ace_tiny.errors import BadInput
 from ace_tiny.system.private_files import create_private, private_folder
@@ -47,9 +48,21 @@ class CurveKey:
   def of(cls, secret: bytes) -> Self:
     return cls(zmq.curve_public(secret), secret)
 
-  def callback(self, domain: str, key: bytes) -> bool:
-    """Whether to admit a client. pyzmq's authenticator calls it by this name."""
-    return key == self.public
+
+def _admit_only(key: CurveKey, context: zmq.Context[Any]) -> None:
+  """Answer ZeroMQ's questions about each client (RFC 27) until the context ends. pyzmq's authenticator fails on Windows."""
+  handler = context.socket(zmq.REP)
+  handler.linger = 0
+  handler.bind("inproc://zeromq.zap.01")
+
+  def answer() -> None:
+    with handler, contextlib.suppress(zmq.ContextTerminated):
+      while True:
+        version, request, _, _, _, mechanism, *credentials = handler.recv_multipart()
+        is_known = mechanism == b"CURVE" and credentials == [z85.decode(key.public)]
+        handler.send_multipart([version, request, b"200" if is_known else b"400", b"", b"", b""])
+
+  threading.Thread(target=answer, name="authenticator", daemon=True).start()
 
 
 def read_key(path: Path, *, make: bool = False) -> CurveKey:
@@ -155,7 +168,7 @@ class Server(_Endpoint):
   """The listening end of a link, a ROUTER socket. It answers what it cannot read with `Refused`."""
 
   def __init__(self, address: str, expected: Any, key: CurveKey | None = None, max_bytes: int = MAX_FRAME_BYTES):
-    self._file, self._authenticator = socket_file(address), None
+    self._file = socket_file(address)
     if self._file and self._file.exists() and not is_socket(self._file):
       raise BadInput(f"{self._file} exists and is not a socket. Name another address.")
     if self._file and is_served(address):
@@ -166,9 +179,7 @@ class Server(_Endpoint):
     super().__init__(zmq.ROUTER, address, expected, key, max_bytes)
     self.socket.router_handover = True
     if key:
-      self._authenticator = ThreadAuthenticator(self._context)
-      self._authenticator.start()
-      self._authenticator.configure_curve_callback(credentials_provider=key)
+      _admit_only(key, self._context)
       self.socket.curve_server = True
     try:
       self.socket.bind(entry.address if entry else address)
@@ -193,9 +204,8 @@ class Server(_Endpoint):
     self.socket.send_multipart([peer, *encode(message)])
 
   def close(self, linger_ms: int = LINGER_MS) -> None:
-    if self._authenticator:
-      self._authenticator.stop()
-    super().close(linger_ms)
+    self.socket.close(linger_ms)
+    self._context.term()  # An authenticator closes its own socket.
     if self._file and is_socket(self._file):
       with contextlib.suppress(FileNotFoundError, PermissionError):  # On Windows a peer may be reading it.
         self._file.unlink()

@@ -44,7 +44,7 @@ def shared_memory_bytes() -> int:
 
 
 def free_device_bytes() -> int | None:
-  """For a card with memory of its own, where its driver tells."""
+  """For a GPU, where its driver tells."""
   device: Any = Device.default
   if Device.DEFAULT == "CUDA":
     from tinygrad.runtime.autogen import cuda
@@ -52,6 +52,14 @@ def free_device_bytes() -> int | None:
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     cuda.cuCtxSetCurrent(device.context)
     return free.value if cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0 else None
+  if Device.DEFAULT == "METAL":  # Memory is shared with the host, and past this much of it Metal slows down.
+    return max(0, int(device.sysdevice.recommendedMaxWorkingSetSize()) - allocated_bytes())
+  if Device.DEFAULT == "CL":
+    from tinygrad.runtime.autogen import opencl
+
+    whole = ctypes.c_uint64()
+    failed = opencl.clGetDeviceInfo(device.cl_dev, opencl.CL_DEVICE_GLOBAL_MEM_SIZE, 8, ctypes.byref(whole), None)
+    return None if failed else whole.value - allocated_bytes()
   size = getattr(getattr(getattr(device, "iface", None), "dev_impl", None), "vram_size", None)
   return None if size is None else int(size) - allocated_bytes()
 

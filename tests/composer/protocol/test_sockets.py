@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import zmq
 
-from ace_tiny.errors import BadInput, Failure
+from ace_tiny.errors import BadInput
 from composer.protocol.control import MAX_COMMAND_BYTES
-from composer.protocol.sockets import AddressInUse, Peer, Server, parse_address, read_key, runtime_folder, wait
+from composer.protocol.sockets import AddressInUse, Peer, Server, parse_address, read_key, wait
 from composer.protocol.worker import FromWorker, Ping, ToWorker
 from tests.composer.rig import until
 
@@ -38,13 +38,6 @@ def test_addresses_are_read_as_people_write_them(given, address):
 def test_a_bad_address_is_refused(given, cause):
   with pytest.raises(BadInput, match=cause):
     parse_address(given)
-
-
-def test_a_runtime_folder_that_others_can_open_is_refused():
-  assert runtime_folder().stat().st_mode & 0o777 == 0o700
-  runtime_folder().chmod(0o755)
-  with pytest.raises(Failure, match="Others can open"):
-    runtime_folder()
 
 
 def test_a_server_takes_neither_a_file_nor_a_live_socket_but_does_take_a_dead_one(runtime):

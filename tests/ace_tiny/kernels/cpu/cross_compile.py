@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from ace_tiny.kernels.cpu.runtime import clang, probe_isa
+from ace_tiny.kernels.cpu.runtime import WINDOWS_FLAGS, clang, probe_isa
 
 TARGETS = {
   "haswell": ["--target=x86_64-none-unknown-elf", "-march=haswell"],
@@ -16,6 +16,10 @@ TARGETS = {
   "neoverse-n1": ["--target=aarch64-none-unknown-elf", "-mcpu=neoverse-n1"],
   "cortex-a53": ["--target=aarch64-none-unknown-elf", "-mcpu=cortex-a53"],
   "neoverse-v2": ["--target=aarch64-none-unknown-elf", "-mcpu=neoverse-v2"],
+  # As tinygrad compiles on those systems: to ELF, which it loads itself.
+  "macos-m1": ["--target=arm64-none-unknown-elf", "-ffixed-x18", "-mcpu=apple-m1"],
+  "macos-m4": ["--target=arm64-none-unknown-elf", "-ffixed-x18", "-mcpu=apple-m4"],
+  "windows": ["--target=x86_64-none-unknown-elf", "-march=haswell", *WINDOWS_FLAGS],
 }
 
 # Reads the inputs from stdin, runs every job, and writes the output to stdout.

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 from tinygrad import Tensor
+from tinygrad.runtime.support.elf import jit_loader
 
 from ace_tiny.kernels import autotune, internals
 from ace_tiny.kernels.cpu.kernels import CpuKernels
@@ -56,6 +57,28 @@ def test_every_kernel_compiles_to_one_function_with_the_right_instruction(monkey
     assert assembly.count("@function") == 1
     assert not re.search(r"^\t(callq?|bl)\t\w", assembly, re.MULTILINE)
     assert kernel != "matmul" or re.search(instruction, assembly)
+
+
+@pytest.mark.parametrize(("target", "precision"), [("macos-m1", "fp32"), ("macos-m4", "int8"), ("windows", "fp32")])
+def test_every_kernel_loads_on_macos_and_windows(monkeypatch, target, precision):
+  sources = {"pool": source("pool.c", NAME="work")}
+
+  def collect(name, text, shape, *_):
+    sources[name.partition("_")[0]] = text
+    return Tensor.empty(*shape)
+
+  monkeypatch.setattr(internals, "call_c", collect)
+  autotune._workload(CpuKernels(precision, isa=cross_compile.isa_of(target)))()
+  for kernel in ["matmul"] if precision == "int8" else sources:
+    if target != "windows":  # tinygrad's loader refuses a symbol from outside, and a relocation that it does not know.
+      assert jit_loader(cross_compile.compile_for(target, sources[kernel], "-c", "-fPIC"))
+      continue
+    assembly = cross_compile.compile_for(target, sources[kernel], "-S").decode()
+    assert not re.search(r"^\tcallq\t\w", assembly, re.MULTILINE)
+    # Wine would forgive a stack that grows by more than a page at a time, and Windows would not.
+    steps = [int(size) for size in re.findall(r"subq\t\$(\d+), %rsp", assembly)]
+    assert max(steps) <= 4096 and (kernel != "matmul" or 4096 in steps)
+    assert "pushq\t%rsi" in assembly  # which only Windows' convention has a function save
 
 
 def check_all(ops):
