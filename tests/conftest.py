@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,11 @@ def pytest_collection_finish():
   """tinygrad makes millions of objects, and each full collection would walk every module and test that is loaded."""
   gc.freeze()
   gc.set_threshold(20_000)
+
+
+def pytest_runtest_setup(item):
+  if sys.platform == "win32" and item.get_closest_marker("posix"):
+    pytest.skip("needs POSIX's signals, links, modes or limits. `python -m evidence.end_to_end` checks their like on Windows.")
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,8 @@ from huggingface_hub import constants
 from ace_tiny.cli.main import COMMANDS, run
 from tests.material import CASES, ROOT
 
+pytestmark = pytest.mark.posix
+
 HUGE_BYTES = 5 << 30  # sparse, and past every limit
 ARCHIVE = ROOT / "tests/composer/archive/version_1"
 

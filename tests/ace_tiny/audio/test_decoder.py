@@ -194,6 +194,7 @@ def test_a_cut_m4a_is_refused(tmp_path, options):
     decoded(by_ffmpeg(tmp_path / "a.m4a", sweep(1), "aac", options).read_bytes()[:-5000])
 
 
+@pytest.mark.posix
 def test_a_pipe_is_read(tmp_path):
   os.mkfifo(pipe := tmp_path / "pipe")
   threading.Thread(target=pipe.write_bytes, args=[by_libsndfile(sweep(1), *FLAC)], daemon=True).start()

@@ -1,6 +1,5 @@
 import contextlib
 import io
-import resource
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ NAMES = ["a.flac", "a.wav", "a.ogg", "a.opus", "a.mp3"]
 @contextlib.contextmanager
 def room_for(size):
   """As on a full disk, the write that meets the limit is cut short, and the next one fails."""
+  resource = pytest.importorskip("resource", reason="Only POSIX can limit the size of a file.")
   before = resource.getrlimit(resource.RLIMIT_FSIZE)
   resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
   try:

@@ -279,6 +279,7 @@ def test_what_the_official_app_downloaded_is_used_and_left_alone(hub, tmp_path, 
   assert is_the_miniature(locate(ModelChoice())) and WEIGHTS in fetched(hub) and (theirs / WEIGHTS).stat().st_size == 1000
 
 
+@pytest.mark.posix
 def test_a_linked_folder_is_not_emptied(hub, folder):
   (ours := downloads.network(TRAINED, downloads.VAE, "", "").folder).parent.mkdir(parents=True)
   try:

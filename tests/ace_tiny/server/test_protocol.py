@@ -186,6 +186,7 @@ def test_a_refusal_is_json_with_its_cause_and_leaves_nothing(server, route, body
   assert set(server.scratch.glob("ace-tiny-jobs-*/*")) <= before
 
 
+@pytest.mark.posix
 def test_models_are_listed_and_fetched_ahead(server):
   assert "acestep-v15-sft" in [each["name"] for each in server.ask("models")[1]["weights"]]
   assert server.ask("models/download", {"names": ["0.6B"]})[1]["paths"][0].endswith("acestep-5Hz-lm-0.6B")

@@ -41,6 +41,7 @@ def test_a_scale_of_1_wins_over_the_servers_own(server, tmp_path):
     assert scaled.ask(f"{job}&result=1&file=0.json")[1]["adapter_scale"] == 1
 
 
+@pytest.mark.posix
 def test_a_token_no_planner_and_a_clean_exit(tmp_path):
   model = shutil.copytree(MINIATURE, tmp_path / "model", ignore=shutil.ignore_patterns("*-lm-*", "*-xl-*"))
   bearer = {"Authorization": f"Bearer {TOKEN}"}
@@ -56,8 +57,10 @@ def test_a_token_no_planner_and_a_clean_exit(tmp_path):
     assert server.process.wait() == 0 and is_gone(child) and not list(server.scratch.glob("ace-tiny-jobs-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
-def test_neither_the_model_process_nor_an_upload_outlives_the_server(tmp_path, number):
+@pytest.mark.posix
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGKILL"])
+def test_neither_the_model_process_nor_an_upload_outlives_the_server(tmp_path, name):
+  number = signal.Signals[name]
   usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
   with serving(tmp_path, "--keep-loaded") as server:
     signal.signal(signal.SIGHUP, usual)

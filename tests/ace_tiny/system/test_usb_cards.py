@@ -8,6 +8,8 @@ import pytest
 from ace_tiny.system import usb_cards
 from ace_tiny.system.usb_cards import UsbCard, find_cards, has_card_open, is_usb
 
+pytestmark = pytest.mark.posix
+
 
 @pytest.fixture
 def sysfs(monkeypatch, tmp_path):

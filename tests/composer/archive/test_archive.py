@@ -3,7 +3,6 @@ import errno
 import hashlib
 import json
 import os
-import resource
 import shutil
 import threading
 from dataclasses import replace
@@ -203,6 +202,7 @@ def test_resume_takes_up_the_music_where_its_sound_was_cut_off(archive, played, 
   assert np.array_equal(read(tmp_path / "all.wav"), np.concatenate([played[2][: 30 * RATE], more]))
 
 
+@pytest.mark.posix
 def test_one_command_line_serves_every_start_and_resumes_the_state(replay, tmp_path):
   line = "--score", "adventure", "--state", "town", "--archive", tmp_path / "a", "--out", tmp_path / "out.wav"
   with command("play", *line, "--realtime") as process:
@@ -278,8 +278,11 @@ def test_damaged_latents_give_a_fresh_opening_and_nothing_stored_is_lost(archive
   assert replay(archive)[1]["seconds"] == 80
 
 
+@pytest.mark.posix
 def test_a_restart_on_a_full_disk_plays_without_the_archive(archive):
   def fill_disk():
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(stored), len(stored)))
 
   stored, line = (archive / "log.jsonl").read_bytes(), ("play", "--resume", "--archive", archive, "--seconds", 2, "--out", "-")

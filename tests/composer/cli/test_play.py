@@ -64,6 +64,7 @@ def test_only_the_worker_imports_tinygrad():
   subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'tinygrad' not in sys.modules"], check=True)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("pace", [["--realtime"], []], ids=["paced", "unpaced"])
 def test_ctrl_c_ends_with_a_fade_a_whole_file_and_no_process_left(cache, runtime, tmp_path, pace):
   with command("play", CALM, "--out", tmp_path / "out.flac", "--json", *pace) as play:
@@ -77,6 +78,7 @@ def test_ctrl_c_ends_with_a_fade_a_whole_file_and_no_process_left(cache, runtime
   assert levels_db(pcm[-RATE:])[0] > -25 and levels_db(pcm[-RATE:])[-1] < -50
 
 
+@pytest.mark.posix
 def test_if_the_daemon_is_killed_the_renderer_plays_out_and_nothing_is_orphaned(cache, runtime, tmp_path):
   with command("play", CALM, "--out", tmp_path / "out.flac", "--realtime", "--seconds", 4) as play:
     os.kill(heard(0.1).worker_pid, signal.SIGSTOP)
@@ -101,6 +103,7 @@ def with_sitecustomize(folder, code):
   return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
 
 
+@pytest.mark.posix
 def test_a_freeze_of_the_whole_run_is_held_against_no_process(cache, tmp_path):
   """As after a paused VM, every process wakes to find that 1000 s have passed. The worker is in mid-section."""
   environment = with_sitecustomize(tmp_path, CLOCK_THAT_JUMPS)
@@ -120,6 +123,7 @@ def test_a_freeze_of_the_whole_run_is_held_against_no_process(cache, tmp_path):
   assert (report["error"], report["worker_restarts"], report["predicted_dry_s"]) == (None, 0, None) and report["rtf"] < 2
 
 
+@pytest.mark.posix
 def test_a_run_of_loops_fails_but_one_that_was_stopped_is_not_started_again(cache, tmp_path):
   slow = ("play", CALM, "--assume-rtf", 9, "--json", "--out")
   with command(*slow, tmp_path / "whole.wav", "--seconds", 130) as play:
@@ -150,6 +154,7 @@ def test_a_closed_pipe_ends_the_run_quietly(cache):
     assert play.wait(PATIENCE_S) == 0 and b"Error" not in play.stderr.read()
 
 
+@pytest.mark.posix
 def test_paced_play_sounds_before_any_worker_is_ready_from_a_fallback_or_the_cached_opening(cache, runtime, tmp_path):
   def play(*arguments, **options):
     with command("play", CALM, "--role", "plain", "--seconds", 1, "--json", *arguments, **options) as process:

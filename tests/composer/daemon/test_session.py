@@ -71,6 +71,7 @@ def test_a_run_that_fails_midway_keeps_what_it_played(tmp_path):
   assert soundfile.info(tmp_path / "out.flac").frames == round(status.seconds * RATE) > 20 * RATE
 
 
+@pytest.mark.posix
 def test_paced_music_goes_on_through_a_frozen_worker_and_bad_messages_and_obeys_a_client(tmp_path):
   client = Client()
   with running(session(run_config(), out=tmp_path / "out.flac", realtime=True, deadlines=QUICK)) as last:

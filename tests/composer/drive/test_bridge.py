@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from composer.drive import bridge
 
+pytestmark = pytest.mark.posix
+
 RING_BYTES = 4096
 
 

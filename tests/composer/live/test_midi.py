@@ -92,6 +92,7 @@ print(json.dumps(received))
 """
 
 
+@pytest.mark.posix
 def test_play_is_steered_by_a_real_port_and_sends_its_clock_to_another(cache, tmp_path):
   """The ports are on a JACK server of the test's own. The system's library stands in for the wheel's, which is too old for it."""
   pytest.importorskip("supriya_midi", reason="needs the midi extra")

@@ -2,6 +2,7 @@ import os
 import signal
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from ace_tiny.web.address import ListenAddress
@@ -34,6 +35,7 @@ def heard_hz(page):
   return np.abs(np.fft.rfft(pcm * np.hanning(len(pcm)), RATE)).argmax()
 
 
+@pytest.mark.posix
 def test_a_listener_hears_and_steers_the_stream(cache):
   with live_run("--score", "adventure", "--role", "plain", token=TOKEN) as run, open_page(run.url) as page:
     expect(page.locator("#link")).to_have_text("Locked")
@@ -126,6 +128,7 @@ def test_a_listener_blends_queues_and_sets_the_intensity_and_the_adapter(cache, 
       assert sent(page.get_by_role("button", name="Clear the queue").click) == Steer(queue=False)
 
 
+@pytest.mark.posix
 def test_the_page_tells_what_is_pending_keeps_one_clock_and_notices_a_server_that_hangs(cache):
   with live_run("--score", "adventure") as run, open_page(run.url) as page:
     page.set_viewport_size(PHONE)

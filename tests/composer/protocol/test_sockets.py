@@ -6,12 +6,14 @@ import pytest
 import zmq
 
 from ace_tiny.errors import BadInput
+from ace_tiny.system.private_files import is_private
 from composer.protocol.control import MAX_COMMAND_BYTES
 from composer.protocol.sockets import AddressInUse, Peer, Server, parse_address, read_key, wait
 from composer.protocol.worker import FromWorker, Ping, ToWorker
 from tests.composer.rig import until
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
   ("given", "address"),
   [
@@ -40,6 +42,7 @@ def test_a_bad_address_is_refused(given, cause):
     parse_address(given)
 
 
+@pytest.mark.posix
 def test_a_server_takes_neither_a_file_nor_a_live_socket_but_does_take_a_dead_one(runtime):
   path = Path(runtime) / "s"
   path.write_text("mine")
@@ -55,7 +58,7 @@ def test_a_server_takes_neither_a_file_nor_a_live_socket_but_does_take_a_dead_on
 
 def test_a_server_with_a_key_hears_only_those_who_hold_it(tmp_path):
   key, other = read_key(tmp_path / "key", make=True), read_key(tmp_path / "other", make=True)
-  assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600 and read_key(tmp_path / "key") == key
+  assert is_private(tmp_path / "key") and read_key(tmp_path / "key") == key
   with Server("tcp://127.0.0.1:*", ToWorker, key) as server:
     address = server.socket.getsockopt_string(zmq.LAST_ENDPOINT)
     peers = [Peer(address, FromWorker, held) for held in (None, other, type(key)(key.public, other.secret), key)]

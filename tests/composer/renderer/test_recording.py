@@ -1,10 +1,10 @@
 """`play --out`, as a user runs it."""
 
 import json
-import resource
 
 import numpy as np
 import psutil
+import pytest
 import soundfile
 
 from ace_tiny.cli.main import run
@@ -23,8 +23,11 @@ def test_after_kill_9_of_every_process_the_recording_and_the_earlier_one_are_the
   assert len(pcm) / RATE > seconds - 0.2 and np.abs(pcm).max() > 0.05
 
 
+@pytest.mark.posix
 def test_a_write_error_stops_the_recording_and_not_the_music(cache, tmp_path, capsys):
   def limit_files():
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))  # 10.4 s of this WAV, and more than any segment
 
   arguments = "--seconds", 25, "--out", tmp_path / "out.wav", "--archive", tmp_path / "a", "--json"

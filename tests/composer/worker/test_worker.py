@@ -1,8 +1,7 @@
-import contextlib
-import fcntl
 import time
 from pathlib import Path
 
+import filelock
 import msgspec
 import numpy as np
 import pytest
@@ -68,13 +67,6 @@ def test_a_back_end_is_given_only_what_its_geometry_offers():
       _validate(request, GEOMETRY)
 
 
-@contextlib.contextmanager
-def locked(path):
-  with path.open("w") as file:
-    fcntl.flock(file, fcntl.LOCK_EX)
-    yield
-
-
 def test_the_messages_of_the_first_release_are_understood_and_offer_nothing_new():
   def decoded(expected, **fields):
     return decode([b"ace-tiny/1", msgspec.msgpack.encode(fields)], expected)
@@ -111,12 +103,12 @@ def test_a_worker_refuses_bad_requests_answers_only_the_last_of_a_burst_and_yiel
       assert "not one of" in answer(compose(2, 10**9)).message
       for prefix in (np.zeros((300, 4)), np.zeros((3, 3)), np.full((300, 3), np.nan)):
         assert "prefix" in answer(compose(3, prefix=prefix.astype(np.float32))).message
-      with locked(lock):
+      with filelock.FileLock(lock):
         assert not answer(*map(compose, range(4, 9)), Cancel(7), Ping(8)).lost
         time.sleep(0.4)  # long enough to compose it three times
         assert answer(Ping(8)) == Heartbeat(8, lost=False)
       assert answer().serial == 8
-      with locked(lock):
+      with filelock.FileLock(lock):
         assert answer(compose(9), Cancel(9), Ping(9)).lost
       time.sleep(0.4)
       assert [answer(Ping(None)).lost, answer(Ping(8)).lost] == [False, True]
