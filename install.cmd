@@ -7,7 +7,9 @@ set "FOLDER=%LOCALAPPDATA%\Programs\ace-tiny"
 set "ITS_PYTHON=%FOLDER%\tools\ace-tiny\Scripts\python.exe"
 set "SOURCE=%~1"
 if not defined SOURCE if exist "%~dp0ace_tiny\__init__.py" set "SOURCE=%~dp0."
-if not defined SOURCE for %%W in ("%~dp0ace_tiny-*.whl") do set "SOURCE=%%~fW"
+pushd "%~dp0"
+if not defined SOURCE for %%W in (ace_tiny-*.whl) do set "SOURCE=%~dp0%%~nxW"
+popd
 if not defined SOURCE goto no_source
 rem uv would take any other word for the name of a published package, which is not ours.
 if "%SOURCE:~0,4%"=="git+" goto has_source

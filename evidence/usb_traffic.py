@@ -5,6 +5,7 @@ Usage: DEV=USB+AMD python -m evidence.usb_traffic [--stock] [--record results]
 
 import contextlib
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ from composer.protocol.worker import Compose, Hello
 from evidence import results
 
 PROMPT = Prompt("warm synthwave, steady drums, night drive")
+
+
+assert sys.platform != "win32"  # A card on USB needs tinygrad's AMD runtime.
 
 
 def count(choice: ModelChoice) -> results.Report:

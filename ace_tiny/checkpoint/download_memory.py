@@ -11,7 +11,7 @@ from ace_tiny.checkpoint.checkpoint import SCRATCH_SHARE
 from ace_tiny.checkpoint.config import DitConfig, VaeConfig
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.tensor_shapes import dit_shapes, vae_shapes
-from ace_tiny.errors import Failure, Setting, hint
+from ace_tiny.errors import Failure, Part, Setting, hint
 from ace_tiny.kernels.precision import PRECISIONS, SMALLEST, Precision
 from ace_tiny.system import machine
 
@@ -35,6 +35,7 @@ def require_memory(choice: ModelChoice) -> None:
   needed_bytes = playing_bytes(choice, SMALLEST if choice.precision == "auto" else choice.precision)
   if needed_bytes <= (usable_bytes := machine.usable_memory_bytes()):
     return
+  cure: tuple[Part, ...]
   if playing_bytes(choice, SMALLEST) <= usable_bytes:
     cure = " Use ", Setting("precision", SMALLEST), ", which fits."
   else:

@@ -74,8 +74,10 @@ def free_memory_bytes() -> int:
 def peak_host_bytes() -> int:
   """The most memory that this process has had resident."""
   if sys.platform == "win32":
-    return psutil.Process().memory_info().peak_wset
-  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak_bytes = psutil.Process().memory_info().peak_wset
+  else:
+    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+  return peak_bytes
 
 
 def open_handles(process: psutil.Process) -> int:

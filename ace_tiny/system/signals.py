@@ -70,15 +70,25 @@ def exit_on_sigterm() -> None:
   Python drops an exception that is raised inside a destructor, and tinygrad has many. Then the signal is sent again.
   """
 
+  is_in_hook = False  # An exception would be dropped there too, and for good.
+
+  def on_sigterm(number: int, frame: object) -> None:
+    if not is_in_hook:
+      sys.exit()
+    threading.Timer(0.01, raise_sigterm).start()
+
   def on_dropped(event: "sys.UnraisableHookArgs") -> None:
+    nonlocal is_in_hook
+    is_in_hook = True
     if event.exc_type is SystemExit:
       threading.Timer(0.01, raise_sigterm).start()
     else:
       sys.__unraisablehook__(event)
+    is_in_hook = False
 
   sys.excepthook = _report_unless_exit
   sys.unraisablehook = on_dropped
-  signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+  signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def raise_sigterm() -> None:

@@ -10,7 +10,7 @@ import sys
 import winreg
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pywintypes
 import win32api
@@ -46,7 +46,7 @@ class Job:
 
   def __init__(self, pid: int, *, ends_with_this_process: bool):
     with _as_os_error():
-      self._handle: Any = win32job.CreateJobObject(None, "")  # type: ignore[func-returns-value]
+      self._handle = cast(int, win32job.CreateJobObject(None, ""))  # type: ignore[func-returns-value]
       if ends_with_this_process:
         limits = win32job.QueryInformationJobObject(self._handle, win32job.JobObjectExtendedLimitInformation)
         limits["BasicLimitInformation"]["LimitFlags"] |= win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
@@ -116,7 +116,7 @@ def create_private_file(path: Path) -> int:
   """The descriptor of a new file, open for writing."""
   with _as_os_error():
     handle = win32file.CreateFileW(str(path), win32con.GENERIC_WRITE, 0, _for_user_alone(), win32con.CREATE_NEW, 0)
-  return msvcrt.open_osfhandle(int(handle.Detach()), os.O_WRONLY | os.O_NOINHERIT)
+  return msvcrt.open_osfhandle(int(cast(Any, handle).Detach()), os.O_WRONLY | os.O_NOINHERIT)
 
 
 def is_private(path: Path) -> bool:

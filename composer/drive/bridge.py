@@ -9,6 +9,7 @@ import importlib
 import json
 import math
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -157,7 +158,7 @@ class QueueReader:
       return None
     (lap, offset), newest = start, None
     while (lap, offset) < end:
-      length = int.from_bytes(os.pread(file, 8, ring_start + offset), "little", signed=True)
+      length = int.from_bytes(_read_at(file, 8, ring_start + offset), "little", signed=True)
       if length == NEXT_LAP:
         lap, offset = lap + 1, 0
       elif 0 < length < ring_bytes - offset:
@@ -165,7 +166,7 @@ class QueueReader:
         offset += (8 + length + 7) & -8
       else:
         return None
-    message = os.pread(file, *newest) if newest else None
+    message = _read_at(file, *newest) if newest else None
     return message if (lap, offset) == end and ahead(_write_position(file)) < ring_bytes // 2 else None
 
 
@@ -177,8 +178,14 @@ def _header_bytes(file_bytes: int) -> int:
   raise SystemExit(f"A message queue of {file_bytes} bytes has a layout that this bridge does not know. It needs a later one.")
 
 
+def _read_at(file: int, size: int, offset: int) -> bytes:
+  if sys.platform == "win32":
+    raise SystemExit("openpilot's message queues do not exist on Windows. Run this on the device.")
+  return os.pread(file, size, offset)
+
+
 def _write_position(file: int) -> tuple[int, int]:
-  return divmod(int.from_bytes(os.pread(file, 8, 8), "little"), 1 << 32)
+  return divmod(int.from_bytes(_read_at(file, 8, 8), "little"), 1 << 32)
 
 
 def main() -> None:

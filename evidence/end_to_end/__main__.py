@@ -23,7 +23,7 @@ def _outcome(step: steps.Step, terminal: Terminal) -> Report:
   began_s = time.monotonic()
   try:
     status, detail = "passed", step(terminal)
-  except Failure as failure:
+  except (Failure, OSError) as failure:
     status, detail = "failed", str(failure)
   seconds = round(time.monotonic() - began_s)
   log.info("%s %s in %d s: %s", step.__name__, status, seconds, detail)

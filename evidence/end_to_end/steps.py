@@ -65,7 +65,7 @@ def generate(terminal: Terminal) -> str:
   pcm = _sound(out, 10)
   require(json.loads(Path(f"{out}.json").read_bytes())["caption"] == CAPTION, "the caption to arrive as it was typed")
   require(out.with_stem(f"{out.stem}.old-1").exists(), "the earlier file to be kept")
-  return f"PCM {hashlib.sha256(pcm).hexdigest()[:16]}"
+  return f"PCM {hashlib.sha256(pcm.data).hexdigest()[:16]}"
 
 
 def _status(play: Program, control: Path, wanted: Callable[[Status], object], expected: str) -> Status:
@@ -94,7 +94,7 @@ def play(terminal: Terminal, model: tuple[str, ...] = POCKET) -> str:
     await_end(family)
   require((last["phase"], last["error"], last["worker_restarts"]) == ("ended", None, 1), f"a clean end, not {last}")
   pcm = _sound(out)
-  require(hashlib.sha256(pcm).hexdigest() == last["pcm_sha256"], "the recording to hold all that was played")
+  require(hashlib.sha256(pcm.data).hexdigest() == last["pcm_sha256"], "the recording to hold all that was played")
   require(np.abs(pcm[-48:]).max() < 0.01 and not control.exists(), "a fade, and no socket left behind")
   return f"{last['seconds']:.0f} s, through a killed worker and a new caption, to a fade at Ctrl-C"
 
@@ -173,7 +173,7 @@ def replay(terminal: Terminal) -> str:
   drive.write_text("".join(json.dumps(reading) + "\n" for reading in readings), encoding="utf-8")
   terminal.report("events", drive)
   report = terminal.report("replay", drive, "--out", out, *POCKET)
-  require(hashlib.sha256(_sound(out)).hexdigest() == report["pcm_sha256"], "the file to hold what was played")
+  require(hashlib.sha256(_sound(out).data).hexdigest() == report["pcm_sha256"], "the file to hold what was played")
   return f"{sum(check['status'] == 'passed' for check in report['checks'])} checks passed on a drive of 40 s"
 
 
@@ -184,7 +184,7 @@ def train(terminal: Terminal) -> str:
     terminal.report("train", CLIPS, "--out", lora, "--steps", steps, "--crop", "10", "--preview-seconds", "0", *POCKET)
   for out, adapter in zip(outs, (("--adapter", lora), ()), strict=True):
     terminal.run("generate", CAPTION, "--duration", "10", "--seed", "1", "--out", out, *adapter, *POCKET)
-  require(not np.array_equal(*map(_sound, outs)), "the adapter to change the sound")
+  require((_sound(outs[0]) != _sound(outs[1])).any(), "the adapter to change the sound")
   terminal.run("export", lora, "--comfyui", "лора 1.safetensors")
   return "4 steps with a resume, and an adapter that changes the sound"
 

@@ -19,6 +19,7 @@ from ace_tiny.errors import Failure
 
 PATIENCE_S = 1800.0  # A first run compiles its kernels, perhaps in an emulator on a busy machine.
 POLL_S = 0.5
+DRAIN_S = 5.0  # A service that Wine starts may inherit a pipe, and keep it open.
 # Only a process that is attached to a console can send it Ctrl-C, which then reaches all that are, as from the keyboard.
 PRESS_CTRL_C = """
 import ctypes, sys
@@ -78,6 +79,10 @@ class Program:
   def log(self) -> str:
     return self._log.decode(errors="replace")
 
+  @property
+  def _last_words(self) -> str:
+    return self.log[-2000:] + self._out[-2000:].decode(errors="replace")
+
   def family(self) -> list[psutil.Process]:
     """The command's process, with any launchers before it and all that it has started."""
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -88,7 +93,7 @@ class Program:
     """As the function `until`, but it fails at once if the command ends."""
 
     def find_while_running() -> Value | None:
-      require(self._process.poll() is None, f"{expected}, but the command ended: {self.log[-2000:]}")
+      require(self._process.poll() is None, f"{expected}, but the command ended: {self._last_words}")
       return find()
 
     return until(find_while_running, expected)
@@ -102,9 +107,11 @@ class Program:
 
   def finish(self, exit_codes: Sequence[int] | None = (0,)) -> bytes:
     """Wait for the end, and return what it printed. None allows any exit code."""
-    until(lambda: self._process.poll() is not None and not any(thread.is_alive() for thread in self._readers), "the end")
+    until(lambda: self._process.poll() is not None, "the end")
+    for reader in self._readers:
+      reader.join(DRAIN_S)
     code = self._process.returncode
-    require(exit_codes is None or code in exit_codes, f"no exit code {code}: {self.log[-2000:]}{bytes(self._out[-2000:])!r}")
+    require(exit_codes is None or code in exit_codes, f"no exit code {code}: {self._last_words}")
     require("Traceback" not in self.log, f"no traceback: {self.log[-3000:]}")
     return bytes(self._out)
 

@@ -6,6 +6,7 @@ Importing this imports that runtime, which is slow, so do it only to open an AMD
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,8 @@ from ace_tiny.errors import Failure, Setting, hint
 from ace_tiny.kernels.internals.firmware import read_firmware
 from ace_tiny.kernels.internals.usb_link import Bridge, Traffic
 from ace_tiny.system.usb_cards import DeviceHung, find_cards
+
+assert sys.platform != "win32"  # as that runtime does, and so that mypy skips the rest there
 
 MAX_POLL_PAUSE_S = 0.004
 POLL_PAUSE_SHARE = 1 / 16  # of the time waited so far, which bounds what pausing adds to a wait

@@ -77,7 +77,7 @@ def test_every_kernel_loads_on_macos_and_windows(monkeypatch, target, precision)
     assert not re.search(r"^\tcallq\t\w", assembly, re.MULTILINE)
     # Wine would forgive a stack that grows by more than a page at a time, and Windows would not.
     steps = [int(size) for size in re.findall(r"subq\t\$(\d+), %rsp", assembly)]
-    assert max(steps) <= 4096 and (kernel != "matmul" or 4096 in steps)
+    assert max(steps, default=0) <= 4096 and (kernel != "matmul" or 4096 in steps)
     assert "pushq\t%rsi" in assembly  # which only Windows' convention has a function save
 
 
