@@ -29,6 +29,8 @@ if sys.platform == "win32":
   from ace_tiny.system import windows
 
 GRACE_S = 4.0  # from asking a child to stop to killing it
+# How many times longer than later a child may be silent as it starts. On Windows a virus scanner first reads each library.
+START_PATIENCE = 6 if sys.platform == "win32" else 1
 KILL_WAIT_S = 5.0  # A process stuck in a driver outlasts even SIGKILL.
 KILLED = 137 if sys.platform == "win32" else -9  # the exit code of a child that was killed
 STOP_LINE = b"\0stop"  # Windows has no SIGTERM to send, so the child raises it on reading this.

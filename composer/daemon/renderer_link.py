@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ace_tiny.errors import Failure
-from ace_tiny.system.child_process import ChildProcess
+from ace_tiny.system.child_process import START_PATIENCE, ChildProcess
 from ace_tiny.system.clock import awake_s
 from ace_tiny.units import SAMPLE_RATE
 from composer.protocol.renderer import Controls, Duck, FromRenderer, Position, ToRenderer
@@ -45,7 +45,7 @@ class RendererLink:
     stack.callback(self.peer.close, 0)
     self._process = ChildProcess("composer.renderer", spec, keeps_stdout=True, outlives_parent=True)
     stack.callback(self._process.end, grace_s=5.0)
-    self._heard_s = awake_s()
+    self._heard_s = awake_s() + (START_PATIENCE - 1) * MAX_SILENCE_S
     self.send(Controls())  # It answers whoever spoke last.
 
   def send(self, message: ToRenderer) -> None:

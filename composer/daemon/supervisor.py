@@ -11,7 +11,7 @@ import msgspec
 
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system import usb_cards
-from ace_tiny.system.child_process import ProcessSupervisor
+from ace_tiny.system.child_process import START_PATIENCE, ProcessSupervisor
 from ace_tiny.system.clock import awake_s
 from composer import events
 from composer.backends.base import BackendSpec
@@ -59,7 +59,7 @@ class WorkerSupervisor:
     self._first_ready: Ready | None = None
     # The USB card that a worker has used, as DEV spells it. While it is away a new worker must fail, and not settle on the CPU.
     self._card: str | None = None
-    self._ready = self._ever_heard = False
+    self._ready = self._ever_heard = self._is_starting = False
     self._delivered: list[Delivered] = []
     self._began_s = self._pinged_s = awake_s()
     self._unanswered_pings = self._hangs = 0  # Pings are counted, not timed, so a daemon that was busy blames nobody.
@@ -122,6 +122,7 @@ class WorkerSupervisor:
       env = {"DEV": self._card} if self._card else {}
       self._connect()  # first, so that the child finds any port file that this writes
       child = self._process.start(WorkerSpec(self._endpoint.address, backend, self._deadlines), env)
+      self._is_starting = True
       self._log.add(events.WorkerStarted(child.pid, backend.choice.graphs))
     else:
       self._connect()
@@ -142,12 +143,13 @@ class WorkerSupervisor:
     return self._request.serial if self._request else None
 
   def _ping(self, link: Peer) -> None:
-    if self._unanswered_pings * PING_EVERY_S < self._deadlines.silence_s:
+    silence_s = self._deadlines.silence_s * (START_PATIENCE if self._is_starting else 1)
+    if self._unanswered_pings * PING_EVERY_S < silence_s:
       self._pinged_s = awake_s()
       self._unanswered_pings += 1
       link.send(Ping(self._awaiting))
     elif self._process.child or self._ever_heard:
-      self._lose(f"did not answer for {self._deadlines.silence_s:g} s", hung=True)
+      self._lose(f"did not answer for {silence_s:g} s", hung=True)
     else:
       raise Failure(
         f"No worker answers at {self._endpoint.address}. "
@@ -156,7 +158,7 @@ class WorkerSupervisor:
 
   def _handle(self, message: FromWorker, has_listener: bool) -> None:
     self._unanswered_pings = 0
-    self._ever_heard = True
+    self._ever_heard, self._is_starting = True, False
     for text in message.warnings if isinstance(message, Ready | Section) else ():
       self._log.add(events.Warned(text))
 

@@ -227,6 +227,6 @@ Step = Callable[[Terminal], str]  # It returns what it found, or raises Failure.
 
 SHORT: tuple[Step, ...] = (play_files,)  # It compiles no kernel.
 ALL: tuple[Step, ...] = (
-  *(doctor, generate, play, killed_daemon, pipe_and_archive, serve, replay, train),
-  *(audio_files, bank, soak_and_bench, gate, planner),
+  *(doctor, generate, play, serve, replay, train, gate),
+  *(killed_daemon, pipe_and_archive, audio_files, bank, soak_and_bench, planner),
 )

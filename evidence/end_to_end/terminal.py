@@ -18,7 +18,7 @@ import psutil
 from ace_tiny.errors import Failure
 
 PATIENCE_S = 1800.0  # A first run compiles its kernels, perhaps in an emulator on a busy machine.
-POLL_S = 0.5
+POLL_S = 1.0
 DRAIN_S = 5.0  # A service that Wine starts may inherit a pipe, and keep it open.
 # Only a process that is attached to a console can send it Ctrl-C, which then reaches all that are, as from the keyboard.
 PRESS_CTRL_C = """
