@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -124,7 +125,7 @@ def _is_committed(path: Path) -> bool:
 
 def _commit() -> str:
   """The current commit, with `-dirty` if tracked code has changed since. An installed copy has only its version."""
-  if not (REPOSITORY / ".git").exists():
+  if not ((REPOSITORY / ".git").exists() and shutil.which("git")):
     return f"v{__version__}"
   code = ".", ":!results", ":!docs"
   changed = _git(REPOSITORY, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no", "--", *code)

@@ -5,6 +5,7 @@ import platform
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -32,19 +33,22 @@ def _outcome(step: steps.Step, terminal: Terminal) -> Report:
 
 @click.option("--short", is_flag=True, help="Only a live run with no model, which compiles nothing.")
 @click.option("--only", multiple=True, type=click.Choice([step.__name__ for step in steps.ALL]), help="May be repeated.")
+@click.option("--jobs", type=click.IntRange(1), default=1, help="Steps at a time.")
 @click.option("--installer", type=click.Path(exists=True, path_type=Path), help="Run the copy that this install.cmd installs.")
 @measuring_command("evidence.end_to_end")
-def main(short: bool, only: tuple[str, ...], installer: Path | None) -> tuple[str, Report]:
+def main(short: bool, only: tuple[str, ...], jobs: int, installer: Path | None) -> tuple[str, Report]:
   """Run every command as a user would."""
   chosen = [step for step in (steps.SHORT if short else steps.ALL) if not only or step.__name__ in only]
-  ace_tiny = [sys.executable, "-P", "-m", "ace_tiny"]
+  ace_tiny, stages = [sys.executable, "-P", "-m", "ace_tiny"], [chosen]
   if installer:
     copy = Installer(installer)
-    ace_tiny, chosen = copy.ace_tiny, [copy.install, *chosen, copy.update, copy.uninstall]
+    ace_tiny, stages = copy.ace_tiny, [[copy.install], chosen, [copy.update], [copy.uninstall]]
 
-  with tempfile.TemporaryDirectory(prefix="Ü 音 ", ignore_cleanup_errors=True) as folder:
+  outcomes: list[Report] = []
+  with tempfile.TemporaryDirectory(prefix="Ü 音 ", ignore_cleanup_errors=True) as folder, ThreadPoolExecutor(jobs) as threads:
     steps.write_clips(Path(folder))
-    outcomes = [_outcome(step, Terminal(ace_tiny, Path(folder))) for step in chosen]
+    for stage in stages:
+      outcomes += threads.map(lambda step: _outcome(step, Terminal(ace_tiny, Path(folder))), stage)
   system = machine.wine_version() or platform.system()
   passed = all(outcome["status"] == "passed" for outcome in outcomes)
   return f"end-to-end-{system}", {"passed": passed, "system": system, "python": platform.python_version(), "steps": outcomes}
