@@ -62,7 +62,7 @@ def open_device() -> str:
     name = Device.DEFAULT
     is_present = on_usb or any(Path(path).exists() for path in GPU_FILES.get(name, ()))
     try:
-      if name == "AMD" and (on_usb or requested):
+      if sys.platform != "win32" and name == "AMD" and (on_usb or requested):
         from ace_tiny.kernels.internals import usb
 
         usb.configure(named=bool(requested))

@@ -46,7 +46,7 @@ class Job:
 
   def __init__(self, pid: int, *, ends_with_this_process: bool):
     with _as_os_error():
-      self._handle = cast(int, win32job.CreateJobObject(None, ""))  # type: ignore[func-returns-value]
+      self._handle = cast(int, win32job.CreateJobObject(None, ""))
       if ends_with_this_process:
         limits = win32job.QueryInformationJobObject(self._handle, win32job.JobObjectExtendedLimitInformation)
         limits["BasicLimitInformation"]["LimitFlags"] |= win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE

@@ -9,14 +9,15 @@ import os
 import shutil
 import sys
 import winreg
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import psutil
 import pythoncom
 from win32comext.shell import shell
 
-from ace_tiny import __version__
 from ace_tiny.system.streams import set_up_console
 
 assert sys.platform == "win32"  # so that mypy skips the rest on other systems
@@ -58,7 +59,7 @@ def register(folder: Path) -> None:
 
   entry = {
     "DisplayName": "ace-tiny",
-    "DisplayVersion": __version__,
+    "DisplayVersion": version("ace-tiny"),
     "InstallLocation": str(folder),
     "UninstallString": f'"{folder / "uninstall.cmd"}"',
   }
@@ -69,7 +70,7 @@ def register(folder: Path) -> None:
   menu = Path(os.path.expandvars(START_MENU))
   menu.mkdir(parents=True, exist_ok=True)
   for name, script in SHORTCUTS.items():
-    link = pythoncom.CoCreateInstance(shell.CLSID_ShellLink, None, pythoncom.CLSCTX_INPROC_SERVER, shell.IID_IShellLink)
+    link: Any = pythoncom.CoCreateInstance(shell.CLSID_ShellLink, None, pythoncom.CLSCTX_INPROC_SERVER, shell.IID_IShellLink)
     link.SetPath(str(folder / script))
     link.QueryInterface(pythoncom.IID_IPersistFile).Save(str(menu / f"{name}.lnk"), 0)
 
