@@ -88,7 +88,7 @@ def unregister() -> None:
 
 def is_running(folder: Path) -> bool:
   """Whether another process runs a program in the folder. Windows could then neither replace nor remove all of it."""
-  own = {os.getpid(), os.getppid()}  # A venv's python.exe is the parent of the real one.
+  own = {os.getpid(), psutil.Process().ppid()}  # A venv's python.exe is the parent of the real one.
   programs = (process.info["exe"] for process in psutil.process_iter(["exe"]) if process.pid not in own)
   return any(program and Path(program).is_relative_to(folder) for program in programs)
 

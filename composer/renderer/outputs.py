@@ -1,9 +1,9 @@
 """Writes the finished audio to a speaker, a pipe, a recording, stems and the archive. Encoders run on writer threads."""
 
 import contextlib
-import functools
 import hashlib
 import logging
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from composer.renderer.spec import PIPE, Destination
 
 STEMS = ("music.flac", "gestures.flac")  # aligned with the mix. They add up to it wherever no limiter acts.
 MAX_PACED_WRITES = 6000  # of 20 ms each: two minutes or 46 MB, as for the archive
+MAX_JOINED_WRITES = 50
 MAX_UNPACED_WRITES = 2  # of a second or more each, which is enough to keep the encoder busy
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ class BackgroundEncoder:
   def __init__(self, path: Path, stack: contextlib.ExitStack, *, paced: bool, atomic: bool):
     self._path = path
     self._atomic = atomic
+    self._paced = paced
+    self._waiting: deque[Floats] = deque()
     self._file: AudioWriter | RecordingWriter = (
       stack.enter_context(AudioWriter(path, keep_earlier=True)) if atomic else stack.enter_context(RecordingWriter(path))
     )
@@ -51,8 +54,15 @@ class BackgroundEncoder:
     return self.thread.error and f"The recording {self._path} stopped, and keeps what was written. {self.thread.error}"
 
   def write(self, pcm: Floats) -> None:
-    self.thread.submit(functools.partial(self._file.write, pcm))
+    if not self.thread.error:
+      self._waiting.append(pcm)
+      self.thread.submit(self._write_waiting)
     self._raise_if_atomic()
+
+  def _write_waiting(self) -> None:
+    """A paced writer that is behind joins its blocks, since each write costs a dozen system calls however short it is."""
+    if count := min(len(self._waiting), MAX_JOINED_WRITES if self._paced else 1):
+      self._file.write(np.concatenate([self._waiting.popleft() for _ in range(count)]))
 
   def _warn(self, reason: str) -> None:
     if not self._atomic:

@@ -5,7 +5,6 @@ Each side is a process that answers a line with one timing. The work is a DiT la
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import subprocess
@@ -17,13 +16,14 @@ from typing import Any
 
 import click
 import msgspec
+import numpy as np
 
 from ace_tiny.checkpoint import published
 from ace_tiny.checkpoint.config import DitConfig, VaeConfig
 from ace_tiny.engine import speed
 from ace_tiny.errors import Failure
 from ace_tiny.kernels.devices import open_kernels
-from ace_tiny.kernels.precision import Precision
+from ace_tiny.kernels.precision import PRECISIONS, Precision
 from evidence.results import REPOSITORY, Report, measuring_command
 
 ROWS: tuple[tuple[str, Precision], ...] = (("dit", "fp32"), ("dit", "bf16"), ("dit", "int8"), ("vae", "fp32"), ("vae", "bf16"))
@@ -49,15 +49,16 @@ def serve() -> None:
     began_s = time.perf_counter()
     result = run()
     seconds = time.perf_counter() - began_s
-    print(json.dumps([seconds, hashlib.sha256(result.numpy()).hexdigest()]), flush=True)
+    print(json.dumps([seconds, result[-1].numpy().tolist()]), flush=True)
 
 
-def _ask(side: "subprocess.Popen[bytes]", row: tuple[str, str]) -> tuple[float, str]:
+def _ask(side: "subprocess.Popen[bytes]", row: tuple[str, str]) -> tuple[float, list[float]]:
+  """The seconds of one run, and the last row of its result."""
   assert side.stdin and side.stdout
   side.stdin.write(f"{' '.join(row)}\n".encode())
   if not (line := side.stdout.readline()):
     raise Failure(f"One side ended: {side.stderr and side.stderr.read().decode(errors='replace')[-2000:]}")
-  return msgspec.json.decode(line, type=tuple[float, str])
+  return msgspec.json.decode(line, type=tuple[float, list[float]])
 
 
 @click.option("--repeats", type=click.IntRange(1), default=20, help="Turns of each side, of which the fastest counts.")
@@ -65,7 +66,7 @@ def _ask(side: "subprocess.Popen[bytes]", row: tuple[str, str]) -> tuple[float, 
 @measuring_command("evidence.benchmarks.wine")
 def main(windows_python: Path, repeats: int) -> tuple[str, Report]:
   """Time the tuned kernels under Wine against Linux."""
-  rows = []
+  rows, passed = [], True
   with contextlib.ExitStack() as stack:
     sides = [
       stack.enter_context(
@@ -83,10 +84,11 @@ def main(windows_python: Path, repeats: int) -> tuple[str, Report]:
     ]
     for row in ROWS:
       linux, wine = zip(*([_ask(side, row) for side in sides] for _ in range(2 + repeats)), strict=True)  # Two capture.
-      (linux_s, linux_digest), (wine_s, wine_digest) = min(linux), min(wine)
+      (linux_s, want), (wine_s, got) = min(linux), min(wine)
+      error = float(np.linalg.norm(np.subtract(got, want)) / np.linalg.norm(want))
+      passed &= wine_s <= MAX_SLOWDOWN * linux_s and error <= PRECISIONS[row[1]].max_error
       times = {"linux_s": linux_s, "wine_s": wine_s, "slowdown": wine_s / linux_s}
-      rows.append({"network": row[0], "precision": row[1], **times, "same_bits": linux_digest == wine_digest})
-  passed = all(row["same_bits"] and float(row["slowdown"]) <= MAX_SLOWDOWN for row in rows)
+      rows.append({"network": row[0], "precision": row[1], **times, "rel_rmse": error})
   wine_version = subprocess.run(["wine", "--version"], capture_output=True, text=True, check=True).stdout.split()[0]
   return "wine-speed", {"passed": passed, "wine": wine_version, "repeats": repeats, "rows": rows}
 

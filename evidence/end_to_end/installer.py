@@ -21,7 +21,8 @@ class Installer:
     self._script = script
     self._folder = Path(os.environ["LOCALAPPDATA"], "Programs", "ace-tiny")
     self._menu = Path(os.environ["APPDATA"], "Microsoft", "Windows", "Start Menu", "Programs", "ace-tiny")
-    if self._folder.exists():
+    os.environ.pop("PYTHONPATH", None)  # or the commands would run this checkout, and not the wheel
+    if (self._folder / "bin").exists():
       raise BadInput(f"ace-tiny is installed in {self._folder}, and this check would remove it. Use another account.")
 
   @property

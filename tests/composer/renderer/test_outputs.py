@@ -86,7 +86,7 @@ def test_a_paced_recording_that_falls_too_far_behind_keeps_its_backlog(tmp_path,
     error = error_of(sinks)
   assert "out.wav stopped" in error and "does not keep up" in error and caplog.text.count("The music goes on") == 1
   kept = soundfile.read(tmp_path / "out.wav", dtype="float32")[0]
-  assert len(kept) in (15 * 960, 16 * 960) and np.array_equal(kept, np.concatenate(BLOCKS)[: len(kept)])
+  assert len(kept) in (16 * 960, 17 * 960) and np.array_equal(kept, np.concatenate(BLOCKS)[: len(kept)])
 
 
 @pytest.mark.parametrize("name", ["out.flac", "out.wav", "out.mp3"])
