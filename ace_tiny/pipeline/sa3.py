@@ -3,6 +3,7 @@
 Lengths and regions are laid out as for ACE-Step, in frames of 40 ms. The model's own are called latents here.
 """
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -96,10 +97,11 @@ def sampled(
       progress("loading", 0, 0)
       _ = engine.denoiser
       progress("composing", 0, request.inference_steps)
+      noise = engine.noise(request.seed, request.retake_seed, request.retake_variance)
       latents = engine.compose(
         condition,
         window,
-        engine.noise(request.seed, request.retake_seed, request.retake_variance),
+        dataclasses.replace(noise, earlier=request.retakes_before()),
         sampling=sampling,
         times=request.timesteps(),
         on_step=lambda done, total, _: progress("composing", done, total),
