@@ -96,6 +96,11 @@ class Take:
     return self.folder / self.record.audio
 
   @property
+  def sounds(self) -> tuple[str, ...]:
+    """The ids of the takes that are needed to make it again."""
+    return tuple(filter(None, (self.record.source, self.record.reference)))
+
+  @property
   def title(self) -> str:
     words = self.record.name or str(self.fields.get("caption") or self.fields.get("track") or "")
     return " ".join(words.split())[:MAX_NAME_CHARACTERS] or "Untitled"
@@ -200,8 +205,9 @@ class Library:
       takes = self.takes()[0].values()
       due = datetime.now(UTC) - timedelta(TRASH_DAYS)
       expired = {take.id for take in takes if take.record.deleted_at and take.record.deleted_at < due}
-      needed = {id for take in takes if take.id not in expired for id in (take.record.source, take.record.reference)}
-      for id in expired - needed:
+      while needed := expired & {id for take in takes if take.id not in expired for id in take.sounds}:
+        expired -= needed
+      for id in expired:
         self.erase(id)
       for path in self.folder.glob(f"{SCRATCH_PREFIX}*"):
         if path.stat().st_mtime < time.time() - ABANDONED_S:

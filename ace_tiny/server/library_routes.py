@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -17,33 +17,19 @@ from aiohttp import web
 from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.request_files import MAX_BYTES
 from ace_tiny.server import parsing
+from ace_tiny.server.client_input import MAX_JSON_BYTES, Parsed, parse_body, parse_json, parse_query
 from ace_tiny.server.jobs import Job
 from ace_tiny.server.library import LATENTS, LYRICS, REQUEST, Library, Name, NoSuchTake, Take, TakeId, TakeNotes
 from ace_tiny.server.library_search import View, children_of, family, search
-from ace_tiny.server.messages import INPUTS, RESULTS, JobResult, JobSpec, as_client_term
+from ace_tiny.server.messages import INPUTS, RESULTS, JobResult, JobSpec, as_client_term, content_type_of
 from ace_tiny.web.app import error_response
 
 PAGE_TAKES, MAX_PAGE_TAKES = 50, 500
 MAX_UPLOADS = 8  # under way at once
-MAX_JSON_BYTES = 64 << 10
 MAX_FAULTS = 10  # in a listing
 
 TRACK_FILES = {".json": REQUEST, ".vae": LATENTS, ".lrc": LYRICS}  # by their suffixes among a job's results
 MODEL_CHOSEN_FIELDS = ("inference_steps", "guidance_scale", "shift", "solver")
-BINARY = "application/octet-stream"  # Only the types below are ever named, so no upload is served as a page or a script.
-CONTENT_TYPES = {
-  ".wav": "audio/wav",
-  ".mp3": "audio/mpeg",
-  ".flac": "audio/flac",
-  ".ogg": "audio/ogg",
-  ".opus": "audio/ogg",
-  ".m4a": "audio/mp4",
-  ".webm": "audio/webm",
-  ".json": "application/json",
-  ".lrc": "text/plain; charset=utf-8",
-}
-
-Parsed = TypeVar("Parsed")
 
 log = logging.getLogger(__name__)
 
@@ -81,24 +67,6 @@ class JobLinks(msgspec.Struct, frozen=True):
   keep: bool = False
   parent: TakeId | None = None
   name: Name = ""
-
-
-def parse_query(request: web.Request, kind: type[Parsed]) -> Parsed:
-  try:
-    return msgspec.convert(dict(request.query), kind, strict=False)
-  except msgspec.ValidationError as error:
-    raise BadInput(f"The query is not valid: {error!s:.200}. See docs/reference/server.md.") from error
-
-
-def parse_json(content: bytes, kind: type[Parsed], name: str) -> Parsed:
-  try:
-    return msgspec.json.decode(content, type=kind)
-  except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-    raise BadInput(f"{name} is not valid: {error!s:.200}. Send a JSON object, as in docs/reference/server.md.") from error
-
-
-async def parse_body(request: web.Request, kind: type[Parsed]) -> Parsed:
-  return parse_json(await request.clone(client_max_size=MAX_JSON_BYTES).read(), kind, "The body")
 
 
 @dataclass
@@ -140,7 +108,7 @@ class LibraryRoutes:
     take, name = await self._named(request), request.match_info["file"]
     if name not in take.files:
       raise web.HTTPNotFound(text=f"The take has no such file. It has {', '.join(take.files)}.")
-    return web.FileResponse(take.folder / name, headers={"Content-Type": CONTENT_TYPES.get(Path(name).suffix, BINARY)})
+    return web.FileResponse(take.folder / name, headers={"Content-Type": content_type_of(name)})
 
   async def _change(self, request: web.Request) -> web.Response:
     change, take = await parse_body(request, Change), await self._named(request)

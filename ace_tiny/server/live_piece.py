@@ -22,8 +22,8 @@ from ace_tiny.errors import BadInput, Failure
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.request import Request
 from ace_tiny.request_files import fields_of
+from ace_tiny.server.client_input import parse_body
 from ace_tiny.server.library import Library, TakeId
-from ace_tiny.server.library_routes import parse_body
 from ace_tiny.server.messages import CommandSpec
 from ace_tiny.server.parsing import ModelRegistry
 from ace_tiny.system.child_process import GRACE_S, ChildProcess

@@ -30,6 +30,17 @@ CLIENT_TERMS = {
   "plan": "a POST to /lm",
   "dit_override": None,  # Nothing overrides a client's request.
 }
+CONTENT_TYPES = {
+  ".wav": "audio/wav",
+  ".mp3": "audio/mpeg",
+  ".flac": "audio/flac",
+  ".ogg": "audio/ogg",
+  ".opus": "audio/ogg",
+  ".m4a": "audio/mp4",
+  ".webm": "audio/webm",
+  ".json": "application/json",
+  ".lrc": "text/plain; charset=utf-8",
+}
 
 
 class ServerSettings(msgspec.Struct, frozen=True):
@@ -83,6 +94,11 @@ class CommandSpec(msgspec.Struct, frozen=True):
 def holds_latents(part: str) -> bool:
   """Whether the form part of this name holds latents, and not audio."""
   return part.endswith("_latents")
+
+
+def content_type_of(name: str) -> str:
+  """No type that a browser runs is ever named, so no upload is served as a page or a script."""
+  return CONTENT_TYPES.get(Path(name).suffix.lower(), "application/octet-stream")
 
 
 def as_client_term(setting: Setting) -> str | None:

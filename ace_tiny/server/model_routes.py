@@ -12,8 +12,7 @@ from aiohttp import web
 
 from ace_tiny import storage
 from ace_tiny.errors import BadInput
-
-MAX_BODY_BYTES = 16 << 10
+from ace_tiny.server.client_input import parse_body
 
 
 class Named(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -41,10 +40,7 @@ class ModelRoutes:
     return web.json_response(await asyncio.to_thread(storage.list_models))
 
   async def _change(self, action: str, request: web.Request) -> web.Response:
-    try:
-      names = msgspec.json.decode(await request.clone(client_max_size=MAX_BODY_BYTES).read() or b"{}", type=Named).names
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-      raise BadInput(f'The body cannot be used: {error!s:.200}. Send JSON such as {{"names": ["sft"]}}.') from error
+    names = (await parse_body(request, Named)).names
     if action == "clear" and "prepared" in map(str.lower, names):
       raise BadInput("Prepared music is not cleared over HTTP. On the server, run `ace-tiny models clear prepared`.")
     if not self._changing.acquire(blocking=False):

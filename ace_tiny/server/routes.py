@@ -23,11 +23,12 @@ from aiohttp import web
 from ace_tiny.errors import BadInput, Failure, TooLong
 from ace_tiny.request_files import MAX_BYTES, request_json
 from ace_tiny.server import parsing
+from ace_tiny.server.client_input import parse_query
 from ace_tiny.server.jobs import Job, JobQueue
 from ace_tiny.server.library import Library
-from ace_tiny.server.library_routes import JobLinks, LibraryRoutes, LinkedJob, parse_query
+from ace_tiny.server.library_routes import JobLinks, LibraryRoutes, LinkedJob
 from ace_tiny.server.live_piece import PieceRoutes
-from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term
+from ace_tiny.server.messages import INPUTS, RESULTS, JobKind, ServerSettings, as_client_term, content_type_of
 from ace_tiny.server.model_routes import ModelRoutes
 from ace_tiny.server.training.routes import PAGE, TrainingRoutes
 from ace_tiny.system.logs import FlagFormatter
@@ -43,13 +44,6 @@ LOG_POLL_EVERY_S = 0.25
 
 BOUNDARY = "ace-batch-boundary"
 NOT_IN_MULTIPART = (".json", ".lrc")  # ace-server's clients take a track to be two parts.
-CONTENT_TYPES = {
-  ".mp3": "audio/mpeg",
-  ".wav": "audio/wav",
-  ".json": "application/json",
-  ".vae": "application/octet-stream",
-  ".lrc": "text/plain; charset=utf-8",
-}
 CLOSING_BOUNDARY = f"--{BOUNDARY}--\r\n".encode()
 CHUNK_BYTES = 256 << 10
 WARNINGS_HEADER = "Ace-Tiny-Warnings"
@@ -64,7 +58,7 @@ def file_response(job: Job, name: str) -> web.FileResponse:
   """One of the job's files, bare."""
   if name not in job.result.files:
     raise web.HTTPNotFound(text=f"The job has no such file. It has {', '.join(job.result.files)}.")
-  return web.FileResponse(job.folder / RESULTS / name, headers=_headers(job, CONTENT_TYPES[Path(name).suffix]))
+  return web.FileResponse(job.folder / RESULTS / name, headers=_headers(job, content_type_of(name)))
 
 
 async def result_response(request: web.Request, job: Job) -> web.StreamResponse:
@@ -76,7 +70,7 @@ async def result_response(request: web.Request, job: Job) -> web.StreamResponse:
     job.folder / RESULTS / name for name in job.result.files if not (job.kind == "synth" and name.endswith(NOT_IN_MULTIPART))
   ]
   with contextlib.ExitStack() as stack:
-    parts = [(_part_header(path.suffix), stack.enter_context(path.open("rb"))) for path in paths]  # Open files outlast eviction.
+    parts = [(_part_header(path), stack.enter_context(path.open("rb"))) for path in paths]  # Open files outlast eviction.
     response = web.StreamResponse(headers=_headers(job, f"multipart/mixed; boundary={BOUNDARY}"))
     response.content_length = len(CLOSING_BOUNDARY) + sum(len(head) + os.fstat(file.fileno()).st_size + 2 for head, file in parts)
 
@@ -99,9 +93,9 @@ def _headers(job: Job, content_type: str) -> dict[str, str]:
   return {"Content-Type": content_type} | ({WARNINGS_HEADER: text} if warnings else {})
 
 
-def _part_header(suffix: str) -> bytes:
-  disposition = 'Content-Disposition: form-data; name="latent"\r\n' if suffix == ".vae" else ""
-  return f"--{BOUNDARY}\r\nContent-Type: {CONTENT_TYPES[suffix]}\r\n{disposition}\r\n".encode()
+def _part_header(path: Path) -> bytes:
+  disposition = 'Content-Disposition: form-data; name="latent"\r\n' if path.suffix == ".vae" else ""
+  return f"--{BOUNDARY}\r\nContent-Type: {content_type_of(path.name)}\r\n{disposition}\r\n".encode()
 
 
 class LogStream(logging.Handler):

@@ -158,7 +158,7 @@ def _fields(record: Mapping[str, Any]) -> dict[str, str]:
 
 def _parse_json(text: str, where: object) -> Any:
   try:
-    return json.loads(text)
+    return json.loads(text, strict=False)  # Lyrics are often pasted in with their line breaks.
   except (ValueError, RecursionError) as error:
     raise BadInput(f"{where} is not valid JSON: {error}. Correct it.") from error
 

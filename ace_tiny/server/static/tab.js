@@ -26,11 +26,11 @@ const jobHooks = {
 
 const send = (order) => new Job({ id: newId(), madeAt: Date.now(), ...order }, jobHooks).start();
 
-/** Put a take in the form as the source of `task`. Words that were typed for it stay. */
+/** Put a take in the form as the source of `task`. Words that were typed for it stay, and so does the caption if it has none. */
 function workOn(take, task) {
   const [repainting_start, repainting_end] = middleThird(take);
   const given = { ...sourceValues(take, task), repainting_start, repainting_end };
-  replaceDraft({ ...given, ...typedWords() }, given);
+  replaceDraft({ caption: inputs.caption.value, ...given, ...typedWords() }, given);
   source.show(take);
   showForm();
   (task === "repaint" ? $("source").querySelector("canvas") : inputs.caption).focus();
@@ -104,7 +104,7 @@ $("studio").addEventListener("click", (event) => {
 document.addEventListener("keydown", (event) => {
   if ($("studio").hidden) return;
   const submits = event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.target.closest("a");
-  const act = submits ? () => form.requestSubmit() : !isTyping(event) && { "/": focusSearch, c: () => inputs.caption.focus() }[event.key];
+  const act = submits ? () => form.requestSubmit() : !isTyping(event) && { "/": focusSearch, c: () => inputs.caption.focus() }[event.key?.toLowerCase()];
   if (!act) return;
   event.preventDefault();
   act();

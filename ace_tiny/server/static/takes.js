@@ -6,7 +6,7 @@ import { Player } from "./player.js";
 
 const KINDS = { text2music: "Created", repaint: "Repaint", cover: "Cover", "cover-nofsq": "Cover", extract: "Stem", lego: "Added stem", complete: "Mix" };
 const FILES = { "request.json": ["Request as JSON", ".json"], "lyrics.lrc": ["Timed lyrics as LRC", ".lrc"], "latents.vae": ["Latents", ".vae"] };
-const KEYS = { v: ".vary", e: ".extend", f: ".favourite", F2: ".rename", Delete: ".delete" };
+const KEYS = { v: ".vary", e: ".extend", f: ".favourite", f2: ".rename", delete: ".delete" };
 const ACTIONS = ["vary", "extend", "live", "kin", "reuse", "repaint", "cover", "timbre", "describe"];
 const THIS_YEAR = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
 const OTHER_YEARS = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
@@ -78,7 +78,8 @@ export class TakeCard {
     this.#part(".restore").onclick = () => this.#trash(false);
     confirmed(this.#part(".erase"), "For good?", () => eraseTake(take.id).then(() => hooks.onErased(this), showError));
     this.root.onkeydown = (event) => {
-      const button = KEYS[event.key] && this.#part(KEYS[event.key]);
+      const selector = KEYS[event.key.toLowerCase()];
+      const button = selector && this.#part(selector);
       if (!button || button.hidden || this.take.deleted_at || event.repeat || isTyping(event)) return;
       event.preventDefault();
       button.click();

@@ -22,6 +22,7 @@ MAX_NAME_BYTES = 120  # of a set or a run
 MAX_FILE_NAME_BYTES = 220  # which leaves room for the ending of a sidecar
 UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]')  # on any system, since folders travel
 WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
+MAX_DEPTH = 8  # of the folders in a set
 KEEP_TRASH_S = 7 * 24 * 3600
 
 
@@ -52,7 +53,7 @@ def new_folder_path(parent: Path, name: str, kind: str, *, renaming: Path | None
     raise BadInput(f"The name {name[:30]!r}… is too long. Keep it within {MAX_NAME_BYTES} bytes.")
   if existing(parent, name) not in (None, renaming):
     raise web.HTTPConflict(text=f"There is a {kind} named {name!r} already. Choose another name.")
-  parent.mkdir(parents=True, exist_ok=True)
+  parent.mkdir(0o700, parents=True, exist_ok=True)
   return parent / name
 
 
@@ -62,6 +63,13 @@ def file_name(given: str) -> str:
   if len(name.encode()) > MAX_FILE_NAME_BYTES:
     raise BadInput(f"The name {name[:30]!r}… is too long. Keep it within {MAX_FILE_NAME_BYTES} bytes.")
   return f"_{name}" if name.startswith(".") or WINDOWS_DEVICE.match(name) else name
+
+
+def subfolder(given: str) -> Path:
+  """The place within a set for an upload's folders, which `/` separates."""
+  if len(names := [name for name in given.split("/") if name.strip()]) > MAX_DEPTH:
+    raise BadInput(f"{given!r:.100} is more than {MAX_DEPTH} folders deep. Drop the folder that holds the songs.")
+  return Path(*(file_name(name).rstrip(". ") for name in names))
 
 
 def without_folder(message: str, folder: Path) -> str:
@@ -84,7 +92,7 @@ class Trash:
     """Moves files or folders of different names here, and returns the id for `restore`."""
     self.empty_old()
     id = f"{int(time.time())}-{secrets.token_hex(4)}"
-    (self.folder / id).mkdir(parents=True)
+    (self.folder / id).mkdir(0o700, parents=True)
     self._origins[id] = []
     for path in paths:
       self._origins[id].append((Path(shutil.move(path, self.folder / id / path.name)), path))

@@ -22,9 +22,10 @@ from ace_tiny.checkpoint.published import PLANNER
 from ace_tiny.errors import BadInput, Failure
 from ace_tiny.kernels.precision import INTEGER_PRECISIONS
 from ace_tiny.server import parsing
+from ace_tiny.server.client_input import parse_body
 from ace_tiny.server.library import outline
-from ace_tiny.server.messages import ServerSettings
-from ace_tiny.server.training.folders import Trash, file_name, find_folder, folders_in, new_folder_path
+from ace_tiny.server.messages import ServerSettings, content_type_of
+from ace_tiny.server.training.folders import Trash, file_name, find_folder, folders_in, new_folder_path, subfolder
 from ace_tiny.server.training.messages import Guess, Outcome, TaskKind, TaskSpec
 from ace_tiny.server.training.runs import OTHER_MODEL, RANGES, Run, RunOptions, RunRequest
 from ace_tiny.server.training.song_set import SongSet, is_audio, require_song
@@ -34,7 +35,7 @@ from ace_tiny.units import frames_in
 
 PREFIX = "/training"
 PAGE = Path(__file__).with_name("static")
-MAX_JSON_BYTES = 1 << 20
+MAX_TAGS_BYTES = 1 << 20
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -177,7 +178,7 @@ class TrainingRoutes:
     return SongSet(find_folder(self._songs, request.match_info["set"], "set"), self._trash)
 
   async def _make_set(self, request: web.Request) -> web.Response:
-    name = (await _body(request, Named)).name
+    name = (await parse_body(request, Named)).name
     with _disk_errors():
       (path := new_folder_path(self._songs, name, "set")).mkdir()
     return web.json_response({"name": path.name})
@@ -188,7 +189,7 @@ class TrainingRoutes:
     return web.json_response(await _in_thread(self._edits, songs.describe) | report)
 
   async def _rename_set(self, request: web.Request) -> web.Response:
-    name, old = (await _body(request, Named)).name, self._set(request).path
+    name, old = (await parse_body(request, Named)).name, self._set(request).path
     self._require_idle(old)
     self.tasks.forget(old)
     new = await _in_thread(self._edits, lambda: old.rename(new_folder_path(self._songs, name, "set", renaming=old)))
@@ -198,8 +199,9 @@ class TrainingRoutes:
     return await self._delete(self._set(request).path)
 
   async def _upload(self, request: web.Request) -> web.Response:
-    """The body is the file. It is hidden until it has been checked."""
+    """The body is the file. It is hidden until it has been checked. One from a dropped folder keeps its place in it."""
     songs, name = self._set(request), file_name(request.query.get("name", ""))
+    folder = subfolder(request.query.get("folder", ""))
     is_song = is_audio(name)
     scratch = songs.path / f".upload-{secrets.token_hex(8)}"
     try:
@@ -208,23 +210,23 @@ class TrainingRoutes:
         await parsing.receive(request, scratch, parts=())
       if is_song:
         await _in_thread(None, require_song, scratch / parsing.REQUEST, name)
-      await _in_thread(self._edits, songs.add, scratch / parsing.REQUEST, name)
+      name = await _in_thread(self._edits, songs.add, scratch / parsing.REQUEST, folder / name)
     finally:
-      self._edits.submit(shutil.rmtree, scratch, ignore_errors=True)
+      await _in_thread(self._edits, shutil.rmtree, scratch, ignore_errors=True)
     return web.json_response({"name": name})
 
   def _song(self, request: web.Request) -> Path:
     return self._set(request).audio(request.query.get("name", ""))
 
   async def _send_song(self, request: web.Request) -> web.FileResponse:
-    return web.FileResponse(await _in_thread(None, self._song, request))
+    return _sound_response(await _in_thread(None, self._song, request))
 
   async def _send_waveform(self, find: Callable[[web.Request], Path], request: web.Request) -> web.Response:
     path = await _in_thread(None, find, request)
     return web.json_response(await _in_thread(None, lambda: _waveform(path, path.stat().st_mtime_ns)))
 
   async def _edit_song(self, request: web.Request) -> web.Response:
-    typed = await _body(request, dict[str, str])
+    typed = await parse_body(request, dict[str, str], MAX_TAGS_BYTES)
     return web.json_response(
       {"tags": await _in_thread(self._edits, self._set(request).edit, request.query.get("name", ""), typed)}
     )
@@ -253,7 +255,7 @@ class TrainingRoutes:
     return run
 
   async def _start_run(self, request: web.Request) -> web.Response:
-    body = await _body(request, NewRun)
+    body = await parse_body(request, NewRun)
     songs = SongSet(find_folder(self._songs, body.song_set, "set"), self._trash)
     options = {"steps": TrainingOptions.steps} | body.options.given()
     self._model.require_frames(frames_in(options.get("preview_s", TrainingOptions.preview_s)))
@@ -271,7 +273,7 @@ class TrainingRoutes:
     return web.json_response({"name": (await asyncio.shield(start())).path.name})  # It starts even if the page closes now.
 
   async def _resume(self, request: web.Request) -> web.Response:
-    body = await _body(request, Resumption)
+    body = await parse_body(request, Resumption)
     run, changes = self._run(request), RunOptions(steps=body.steps, learning_rate=body.learning_rate).given()
     if self.tasks.active(run.path) and not changes:
       self.tasks.hurry()
@@ -320,7 +322,7 @@ class TrainingRoutes:
     return path
 
   async def _send_preview(self, request: web.Request) -> web.FileResponse:
-    return web.FileResponse(self._preview(request), headers={"Content-Type": "audio/flac"})
+    return _sound_response(self._preview(request))
 
   async def _download(self, request: web.Request) -> web.Response:
     run, step = self._checkpoint(request)
@@ -341,17 +343,14 @@ class TrainingRoutes:
     return web.json_response({"path": str(await _in_thread(self._exports, run.merge, step, self._model, self._root / "models"))})
 
 
+def _sound_response(path: Path) -> web.FileResponse:
+  return web.FileResponse(path, headers={"Content-Type": content_type_of(path.name)})
+
+
 @functools.lru_cache(maxsize=2000)
 def _waveform(path: Path, modified_ns: int) -> dict[str, Any]:
   seconds, peaks = outline(path, path.name)
   return {"seconds": seconds, "peaks": msgspec.to_builtins(peaks)}
-
-
-async def _body(request: web.Request, kind: type[Value]) -> Value:
-  try:
-    return msgspec.json.decode(await request.clone(client_max_size=MAX_JSON_BYTES).read() or b"{}", type=kind)
-  except (ValueError, RecursionError, msgspec.DecodeError) as error:
-    raise BadInput(f"The body cannot be used: {error!s:.200}. Send the JSON that the page does.") from error
 
 
 async def _in_thread(

@@ -1,5 +1,6 @@
 """A run as the page starts, shows and exports it. It is an ordinary run's folder, with the page's own files hidden inside."""
 
+import contextlib
 import filecmp
 import io
 import itertools
@@ -100,7 +101,10 @@ class Run:
     return self._request_file.exists() or self.folder.is_run()
 
   def begun_ns(self) -> int:
-    return next(path for path in (self.songs, self.folder.checkpoint(0), self.path) if path.exists()).stat().st_mtime_ns
+    for path in (self.songs, self.folder.checkpoint(0), self.path):
+      with contextlib.suppress(OSError):  # It may be deleted at any moment.
+        return path.stat().st_mtime_ns
+    return 0
 
   def create(self, songs: SongSet, request: RunRequest) -> None:
     with new_folder(self.path) as scratch:
@@ -112,7 +116,7 @@ class Run:
       return None
     try:
       request = msgspec.json.decode(self._request_file.read_bytes(), type=RunRequest)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
       raise BadInput(f"Cannot read {self._request_file}: {error}. Restore it, or delete the run.") from error
     if request.version != VERSION:
       raise BadInput(f"{self._request_file} is of version {request.version}, and this release reads {VERSION}. Upgrade ace-tiny.")

@@ -3,6 +3,7 @@
 import contextlib
 import filecmp
 import functools
+import itertools
 import logging
 import shutil
 from dataclasses import dataclass
@@ -76,16 +77,25 @@ class SongSet:
   def audio(self, name: str) -> Path:
     return self._song(self._folder(), name)
 
-  def add(self, upload: Path, name: str) -> None:
-    """Moves an upload into the set. A song never replaces another. Text does, and the earlier text goes to the trash."""
-    earlier = existing(self.path, name)
-    if earlier and earlier.is_file() and filecmp.cmp(earlier, upload, shallow=False):
-      return
-    if earlier and (is_audio(name) or earlier.is_dir()):
-      raise web.HTTPConflict(text=f"The set has another {name!r} already. Rename this one, or remove that one first.")
+  def add(self, upload: Path, place: Path) -> str:
+    """Moves an upload to a place in the set, and returns its name there.
 
+    A song never replaces another. Text does, and the earlier text goes to the trash.
+    """
+    name, folder = place.name, self.path
+    for part in place.parent.parts:
+      folder = existing(folder, part) or folder / part
+    if folder == self.path and not is_audio(name):
+      folder = self._folder_for_text(name)
+    earlier = existing(folder, name)
+    if earlier and earlier.is_file() and filecmp.cmp(earlier, upload, shallow=False):
+      return self._name(earlier)
+    if earlier and (is_audio(name) or earlier.is_dir()):
+      raise web.HTTPConflict(text=f"The set has another {self._name(earlier)!r}. Rename this one, or remove that one first.")
+
+    folder.mkdir(parents=True, exist_ok=True)
     replaced = self.trash.put([earlier]) if earlier else None
-    path = upload.replace(self.path / name)
+    path = upload.replace(folder / name)
     try:
       if not is_audio(name):
         self._require_readable(path)
@@ -94,6 +104,19 @@ class SongSet:
       if replaced:
         self.trash.restore(replaced)
       raise BadInput(without_folder(str(error), self.path)) from error
+    return self._name(path)
+
+  def _folder_for_text(self, name: str) -> Path:
+    """A sidecar is read only beside its song, which may have come in a folder."""
+    folders = {
+      audio.parent
+      for audio in self._folder().audio.values()
+      for stem, ending in itertools.product((audio.name, audio.stem), metadata.SIDECAR_ENDINGS)
+      if f"{stem}{ending}".casefold() == name.casefold()
+    }
+    if len(folders) > 1 and self.path not in folders:
+      raise BadInput(f"{name} fits songs in {len(folders)} folders. Drop it in its folder, or type its words here.")
+    return folders.pop() if len(folders) == 1 else self.path
 
   def _require_readable(self, text: Path) -> None:
     """Refuses a table with a fault, or a sidecar that makes its song unusable."""
@@ -161,7 +184,10 @@ class SongSet:
     return ClipFolder(self.path, confined=True)
 
   def _tables(self, folder: ClipFolder) -> dict[str, Path]:
-    return {path.relative_to(self.path).as_posix(): path for path in folder.tables()}
+    return {self._name(path): path for path in folder.tables()}
+
+  def _name(self, path: Path) -> str:
+    return path.relative_to(self.path).as_posix()
 
   def _song(self, folder: ClipFolder, name: str) -> Path:
     if name not in folder.audio:

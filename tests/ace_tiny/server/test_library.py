@@ -137,15 +137,15 @@ def test_nothing_is_overwritten_and_only_the_trash_is_erased(studio):
 
   assert studio.ask(f"library/{A}", method="DELETE")[0] == 400
   add(studio, B, deleted_at=LONG_AGO)
-  add(studio, C, deleted_at=LONG_AGO)
+  add(studio, C, deleted_at=LONG_AGO, reference=(timbre := add(studio, "e" * 16, deleted_at=LONG_AGO)["id"]))
   add(studio, D, source=C)
   change(studio, A, deleted=True)
-  assert listed(studio, view="trash") == [A, C]  # B's time was up, and C is needed to make D again.
+  assert listed(studio, view="trash") == [A, timbre, C]  # B's time was up. C is needed to make D again, and its timbre for C.
   assert studio.ask(f"library/{A}", method="DELETE")[0] == 200 and not (studio.library / A).exists()
 
   upload = add(studio, None)["id"]
   change(studio, upload, deleted=True)
-  assert (add(studio, None)["id"], listed(studio, view="trash")) == (upload, [C])
+  assert (add(studio, None)["id"], listed(studio, view="trash")) == (upload, [timbre, C])
 
 
 def test_the_outline_follows_the_sound(studio):

@@ -17,6 +17,9 @@ let upload = null; // { set, done, total, stopping } while files are being sent
 let refusals = { set: null, messages: [] };
 
 const songs = () => [...$("songs").children].map((root) => cards.get(root));
+const places = new WeakMap(); // the folder that each dropped file was in
+const placeOf = (file) => places.get(file) ?? "";
+const pathOf = (file) => `${placeOf(file)}/${file.name}`;
 const stem = (name) => name.replace(/(_prompt|_lyrics|\.caption|\.lyrics)?\.\w+$/i, "").toLowerCase();
 
 /** The first of `nameOf(1)`, `nameOf(2)` and so on that none of `entries` has. */
@@ -120,13 +123,14 @@ async function addFiles(files) {
       }
       try {
         if (file.size > overview.max_upload_bytes) throw Object.assign(new Error(`${file.name} is too large. Save it as FLAC.`), { status: 413 });
-        if (!(TEXT.test(file.name) && refusedStems.has(stem(file.name)))) {
-          await request(fileRoute(sending.set, file.name), { method: "PUT", body: file, signal: sending.stopping.signal });
+        if (!(TEXT.test(file.name) && refusedStems.has(stem(pathOf(file))))) {
+          const route = `${fileRoute(sending.set, file.name)}&folder=${encodeURIComponent(placeOf(file))}`;
+          await request(route, { method: "PUT", body: file, signal: sending.stopping.signal });
         }
       } catch (error) {
         if (error.name === "AbortError") break;
         if (!error.status) throw error;
-        if (error.status === 409) refusedStems.add(stem(file.name)).add(file.name.toLowerCase());
+        if (error.status === 409) refusedStems.add(stem(pathOf(file))).add(pathOf(file).toLowerCase());
         messages.push(error.message);
       }
       sending.done++;
@@ -140,7 +144,10 @@ async function addFiles(files) {
 async function filesIn(entries) {
   const files = [];
   for (const entry of entries.filter(({ name }) => !name.startsWith("."))) {
-    if (entry.isFile) files.push(await new Promise((done, fail) => entry.file(done, fail)));
+    if (entry.isFile) {
+      files.push(await new Promise((done, fail) => entry.file(done, fail)));
+      places.set(files.at(-1), entry.fullPath.slice(0, -entry.name.length));
+    }
     const reader = entry.isDirectory && entry.createReader();
     for (let some; reader && (some = await new Promise((done, fail) => reader.readEntries(done, fail))).length; ) files.push(...(await filesIn(some)));
   }

@@ -78,8 +78,8 @@ class Client:
     return {song["name"]: song for song in self.ok("GET", "/sets/s")["songs"]}
 
 
-def file(name):
-  return f"/sets/s/file?name={quote(name, safe='')}"
+def file(name, folder=""):
+  return f"/sets/s/file?name={quote(name, safe='')}&folder={quote(folder, safe='')}"
 
 
 @pytest.fixture
@@ -135,12 +135,25 @@ def test_an_upload_that_is_refused_changes_nothing(client):
   assert client.songs()["a.wav"]["tags"] == {"bpm": 90} and client.ok("GET", file("a.wav")) == SONG
 
 
+def test_dropped_folders_keep_their_own_songs_and_tables(client):
+  for folder, song, bpm in (("/Été/one/", SONG, 80), ("/été/two/", OTHER, 90)):
+    for name, content in {"01.wav": song, f"{bpm}.wav": song, "metadata.csv": f"file,bpm\n01.wav,{bpm}\n".encode()}.items():
+      client.ok("PUT", file(name, folder), content)
+  assert client.ok("PUT", file("90.txt"), b"dub") == {"name": "Été/two/90.txt"}
+  assert "fits songs in 2 folders" in client.refused("PUT", file("01.txt"), b"whose?")
+  tags = {name: song["tags"] for name, song in client.songs().items() if song["tags"]}
+  assert tags == {"Été/one/01.wav": {"bpm": 80}, "Été/two/01.wav": {"bpm": 90}, "Été/two/90.wav": {"caption": "dub"}}
+  assert client.ok("GET", file("Été/two/01.wav")) == OTHER
+
+
 def test_no_name_and_no_table_reaches_outside_the_folder(client, tmp_path):
   (secret := tmp_path / "secret.wav").write_bytes(OTHER)
   for name in ("..", "../up", "a\\b", ".hidden", "~", "nul", "dot.", " ", "S", "é" * 61):
     client.refused("POST", "/sets", {"name": name})
     client.refused("POST", "/runs", {"name": name if name != "S" else "", "song_set": "s"})
   assert client.ok("PUT", file("../../up:<i>.wav"), OTHER) == {"name": "_.._.._up__i_.wav"}
+  assert client.ok("PUT", file("up.txt", "/../..\\C:/"), b"dub") == {"name": "_/_.._C_/up.txt"}
+  assert "8 folders deep" in client.refused("PUT", file("up.txt", "a/" * 9), b"dub")
   client.ok("PUT", file("list.csv"), f"file,caption\n{secret},x\n../../../secret.wav,x\n".encode())
 
   assert list(client.songs()) == ["_.._.._up__i_.wav", "a.wav"]
