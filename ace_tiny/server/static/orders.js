@@ -69,11 +69,10 @@ function asValues(fields, take) {
     vocal_language: fields.vocal_language === "unknown" ? "" : fields.vocal_language,
     keep_caption: fields.use_cot_caption === false,
     reference: take.reference,
-    take_name: inheritedName(take),
   };
 }
 
-/** The values that make a take again. */
+/** The values that make a take again. Its name is not among them, or every later take would have it. */
 export function reuseValues(take) {
   const fields = askedFields(take);
   const stems = STEM_TASKS.includes(fields.task_type);
@@ -90,4 +89,4 @@ export function reuseValues(take) {
 }
 
 /** The values that start `task` on a take, in its own style. */
-export const sourceValues = (take, task) => ({ ...asValues(styleFields(take), take), task, source: take.id });
+export const sourceValues = (take, task) => ({ ...asValues(styleFields(take), take), task, source: take.id, take_name: inheritedName(take) });

@@ -141,9 +141,10 @@ async function check(wasDown) {
   setTimeout(check, CHECK_MS, down);
 }
 
-// The Training tab says so, with the adapter's name and the caption of its previews.
+// The Training tab says so, with the adapter's name, its trigger word and the caption of its previews.
 document.addEventListener("adapter-exported", ({ detail }) => {
-  setValues({ ...values(), adapter: detail.adapter, synth_model: "", caption: inputs.caption.value || detail.caption });
+  const [{ adapter, trigger }, words] = [detail, inputs.caption.value || detail.caption];
+  setValues({ ...values(), adapter, synth_model: "", caption: words.includes(trigger) ? words : `${trigger}, ${words}` });
   inputs.adapter.closest("details").open = true;
   inputs.adapter.focus();
   saveDraft();

@@ -14,6 +14,7 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import soundfile
 
@@ -21,6 +22,7 @@ from tests.composer.rig import until
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENCE_S = 300
+BELL = {"caption": "a bell", "duration": 0.4, "seed": 7, "inference_steps": 1}
 
 
 def form(**parts):
@@ -35,6 +37,9 @@ def form(**parts):
 def wav(pcm, rate=48_000):
   soundfile.write(file := io.BytesIO(), pcm, rate, "FLOAT", format="WAV")
   return file.getvalue()
+
+
+TONE = wav(np.sin(np.arange(8000) / 9) / 4, 8000)
 
 
 def parts_of(response):
@@ -62,6 +67,13 @@ class Server:
     with self.open(*arguments, method=method) as response:
       return response.status, json.load(response)
 
+  def add(self, id, request=None, audio=TONE, **notes):
+    """Put a take in the library."""
+    parts = {"take": {"id": id, "extension": "wav", **notes}, "audio": audio} | ({"request": request} if request else {})
+    status, take = self.ask("library", *form(**parts))
+    assert status == 200, take
+    return take
+
   def submit(self, *arguments):
     status, answer = self.ask(*arguments)
     assert status == 200, answer
@@ -73,8 +85,7 @@ class Server:
   @contextlib.contextmanager
   def frozen(self):
     """No job ends inside the block, however slow the test."""
-    if not self.process.children():
-      self.result("synth", {"caption": "a bell", "duration": 0.4})
+    self.result("synth", BELL)  # Now no job runs, and the process is none that a late cancel is about to end.
     [model] = self.process.children()
     model.suspend()
     try:

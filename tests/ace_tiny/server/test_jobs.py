@@ -55,8 +55,8 @@ async def finished(jobs, action="finish"):
 
 @pytest.mark.parametrize(("action", "keeps_its_process"), [("last", True), ("hang", False)])
 def test_cancelling_frees_the_queue_and_kills_only_what_will_not_stop(scenario, monkeypatch, action, keeps_its_process):
+  monkeypatch.setattr(limits, "CANCEL_GRACE_S", 60 if keeps_its_process else 0.05)
   if not keeps_its_process:
-    monkeypatch.setattr(limits, "CANCEL_GRACE_S", 0.05)
     monkeypatch.setattr(limits, "GRACE_S", 0.2)
 
   async def steps(jobs):

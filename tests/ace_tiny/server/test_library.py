@@ -1,7 +1,6 @@
 """The library through its routes, and the live piece that goes on from one of its takes."""
 
 import errno
-import io
 import json
 import os
 import shutil
@@ -10,28 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import soundfile
 
 from ace_tiny.errors import Failure
 from ace_tiny.server.library import Library, TakeNotes
 from composer.cli.play import play
-from tests.ace_tiny.server.rig import form, serving, wav
+from tests.ace_tiny.server.rig import BELL, TONE, form, serving, wav
 from tests.composer.rig import is_gone, until
-from tests.material import ROOT
+from tests.material import MINIATURE, ROOT
 
 SAMPLE = ROOT / "tests" / "samples" / "library-v1"
-TONE = wav(np.sin(np.arange(8000) / 9) / 4, 8000)
-BELL = {"caption": "a bell", "duration": 0.4, "output_format": "wav24", "peak_clip": None}
 A, B, C, D = (letter * 16 for letter in "abcd")
 LONG_AGO = "2020-01-01T00:00:00Z"
 TOKEN = "a-token-for-the-tests"
-
-
-def add(server, id, request=None, audio=TONE, **notes):
-  parts = {"take": {"id": id, "extension": "wav", **notes}, "audio": audio} | ({"request": request} if request else {})
-  status, take = server.ask("library", *form(**parts))
-  assert status == 200, take
-  return take
 
 
 def listed(server, **query):
@@ -63,39 +52,6 @@ def test_version_1_opens_and_what_cannot_be_read_is_named_and_left_alone(studio)
   assert {id: (studio.library / id / "take.json").read_text() for id in bad} == bad
 
 
-def test_a_job_takes_its_sounds_from_the_library_and_keeps_its_tracks_there(studio):
-  add(studio, A)
-  add(studio, B, audio=(timbre := wav(np.sin(np.arange(8000) / 2) / 4, 8000)))
-  request = BELL | {"seed": 3, "extend": 0.4, "shift": 2, "synth_batch_size": 2, "user": "me"}
-  with studio.frozen():
-    job = studio.submit(f"synth?id={C[1:]}0&keep=1&source={A}&reference={B}&name=%3Cb%3E", request)
-    [inputs] = studio.scratch.glob(f"*/{C[1:]}0/inputs")
-    assert [(inputs / part).read_bytes() for part in ("audio", "ref_audio")] == [TONE, timbre]
-  ids = studio.ended(job)["takes"]
-  take = studio.ask(f"library/{ids[1]}")[1]
-  assert (len(ids), take["name"], take["parent"], take["reference"], take["seconds"]) == (2, "<b>", A, B, 1.4)
-  assert (take["extend"], take["left_open"]) == (0.4, ["inference_steps", "guidance_scale", "solver"])
-  assert "`user`" in take["warnings"][0] and json.loads(take["request"])["seed"] == 4
-  for kept, name in (("audio.wav", "1.wav"), ("latents.vae", "1.vae"), ("request.json", "1.json")):
-    assert studio.open(f"library/{ids[1]}/{kept}").read() == studio.open(f"{job}&result=1&file={name}").read()
-  assert "takes" not in studio.ended(studio.submit("synth", BELL)) and len(listed(studio)) == 4
-
-
-def test_a_track_that_cannot_be_kept_stays_with_its_job(studio):
-  with studio.frozen():
-    job = studio.submit("synth?keep=1", BELL)
-    shutil.rmtree(studio.library)
-    studio.library.touch()
-  try:
-    state = studio.ended(job)
-    assert (state["status"], state["takes"], "--library" in state["warnings"][0]) == ("done", [], True)
-    assert soundfile.info(io.BytesIO(studio.open(f"{job}&result=1&file=0.wav").read())).duration == 0.4
-    status, answer = studio.ask("synth?keep=1", BELL)
-    assert (status, "Cannot write the library" in answer["error"]) == (503, True)
-  finally:
-    studio.library.unlink()
-
-
 def test_a_full_disk_leaves_no_half_of_a_take_or_of_a_change(tmp_path, monkeypatch):
   def full(descriptor):
     raise OSError(errno.ENOSPC, "No space left on device")
@@ -112,10 +68,10 @@ def test_a_full_disk_leaves_no_half_of_a_take_or_of_a_change(tmp_path, monkeypat
 
 
 def test_search_views_and_lineage(studio):
-  add(studio, A, {"caption": "Chanson d'ÉTÉ", "bpm": 96}, made_at="2026-01-01T00:00:00Z")
-  add(studio, B, {"caption": "techno", "lyrics": "un été"}, parent=A, made_at="2026-01-02T00:00:00Z")
-  add(studio, C, name="Straße.wav", parent=A, made_at="2026-01-03T00:00:00Z")
-  add(studio, D, {"caption": "dub"}, parent=B, made_at="2026-01-04T00:00:00Z")
+  studio.add(A, {"caption": "Chanson d'ÉTÉ", "bpm": 96}, made_at="2026-01-01T00:00:00Z")
+  studio.add(B, {"caption": "techno", "lyrics": "un été"}, parent=A, made_at="2026-01-02T00:00:00Z")
+  studio.add(C, name="Straße.wav", parent=A, made_at="2026-01-03T00:00:00Z")
+  studio.add(D, {"caption": "dub"}, parent=B, made_at="2026-01-04T00:00:00Z")
   assert change(studio, D, name=" Night \n drive ", favourite=True)[1]["title"] == "Night drive"
   assert [listed(studio), listed(studio, offset=1, limit=2)] == [[D, C, B, A], [C, B]]
   found = {"ete": [B, A], "96 été": [A], "STRASSE": [C], "dub night": [D], ".*": []}
@@ -124,39 +80,39 @@ def test_search_views_and_lineage(studio):
   family = studio.ask(f"library?family={D}")[1]["takes"]
   assert [(take["id"], take["depth"]) for take in family] == [(A, 0), (B, 1), (D, 2), (C, 1)]
 
-  add(studio, "e" * 16, parent="f" * 16)
-  add(studio, "f" * 16, parent="e" * 16)
+  studio.add("e" * 16, parent="f" * 16)
+  studio.add("f" * 16, parent="e" * 16)
   assert sorted(listed(studio, family="e" * 16)) == ["e" * 16, "f" * 16]
 
 
 def test_nothing_is_overwritten_and_only_the_trash_is_erased(studio):
-  first = add(studio, A, {"caption": "one"})
-  assert add(studio, A, {"caption": "one"}, name="again") == first
-  others = [add(studio, A, {"caption": "two"})["id"], add(studio, A, {"caption": "three"})["id"]]
+  first = studio.add(A, {"caption": "one"})
+  assert studio.add(A, {"caption": "one"}, name="again") == first
+  others = [studio.add(A, {"caption": "two"})["id"], studio.add(A, {"caption": "three"})["id"]]
   assert len({A, *others}) == 3 and studio.ask(f"library/{A}")[1] == first
 
   assert studio.ask(f"library/{A}", method="DELETE")[0] == 400
-  add(studio, B, deleted_at=LONG_AGO)
-  add(studio, C, deleted_at=LONG_AGO, reference=(timbre := add(studio, "e" * 16, deleted_at=LONG_AGO)["id"]))
-  add(studio, D, source=C)
+  studio.add(B, deleted_at=LONG_AGO)
+  studio.add(C, deleted_at=LONG_AGO, reference=(timbre := studio.add("e" * 16, deleted_at=LONG_AGO)["id"]))
+  studio.add(D, source=C)
   change(studio, A, deleted=True)
   assert listed(studio, view="trash") == [A, timbre, C]  # B's time was up. C is needed to make D again, and its timbre for C.
   assert studio.ask(f"library/{A}", method="DELETE")[0] == 200 and not (studio.library / A).exists()
 
-  upload = add(studio, None)["id"]
+  upload = studio.add(None)["id"]
   change(studio, upload, deleted=True)
-  assert (add(studio, None)["id"], listed(studio, view="trash")) == (upload, [timbre, C])
+  assert (studio.add(None)["id"], listed(studio, view="trash")) == (upload, [timbre, C])
 
 
 def test_the_outline_follows_the_sound(studio):
   pcm = np.repeat([0, 0.125, -0.5, 0], 72_000)
-  add(studio, A, audio=wav(pcm))
+  studio.add(A, audio=wav(pcm))
   assert list(Library(studio.library).find(A).record.peaks) == list(np.repeat([0, 64, 255, 0], 300))
 
 
 def test_bad_input_is_refused_and_changes_nothing(studio):
-  add(studio, A, {"caption": "a bell", "adapter": "../private"}, extension="html")
-  add(studio, B, audio=wav(np.zeros(8000), 8000))
+  studio.add(A, {"caption": "a bell", "adapter": "../private"}, extension="html")
+  studio.add(B, audio=wav(np.zeros(8000), 8000))
   refusals = [
     (404, "not the id", "GET", "library/..%2Flog"),
     (404, "no such file", "GET", f"library/{A}/..%2F..%2Flog"),
@@ -190,10 +146,14 @@ def test_bad_input_is_refused_and_changes_nothing(studio):
 
 def test_the_routes_and_the_live_piece_are_guarded_and_the_piece_ends_with_the_server(tmp_path):
   bearer = {"Authorization": f"Bearer {TOKEN}"}
-  with serving(tmp_path, "--token", TOKEN) as server:
+  model = shutil.copytree(MINIATURE, tmp_path / "model", ignore=shutil.ignore_patterns("*-lm-*", "*-xl-*"))
+  with serving(tmp_path, "--token", TOKEN, model=model) as server:
+    assert server.ask("lm", BELL, bearer)[0] == 501  # It has no planner.
     shutil.copytree(SAMPLE, server.library)
-    id = server.ask("library", None, bearer)[1]["takes"][0]["id"]
+    id = server.ask(f"library?token={TOKEN}")[1]["takes"][0]["id"]
     routes = {
+      "synth": "POST",
+      "logs": "GET",
       "library": "GET POST",
       f"library/{id}": "GET PATCH DELETE",
       f"library/{id}/audio.wav": "GET",
@@ -211,7 +171,7 @@ def test_the_routes_and_the_live_piece_are_guarded_and_the_piece_ends_with_the_s
     [arguments] = server.scratch.rglob("live.json")
     told = play.make_context("play", json.loads(arguments.read_bytes())[1:]).params
     assert (told["caption"], told["out"], told["lyrics"], told["language"]) == ("--out=x", None, "[Verse]\nla la", "fr")
-    assert (told["src_audio"].parent.name, told["ref_audio"].stat().st_size, told["model"]) == (id, 3244, "miniature")
+    assert (told["src_audio"].parent.name, told["ref_audio"].stat().st_size, told["model"]) == (id, 3244, str(model))
     processes = server.process.children(recursive=True)
     assert TOKEN not in " ".join(processes[0].cmdline())
     server.process.kill()

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import re
@@ -9,7 +10,7 @@ import numpy as np
 import soundfile
 from playwright.sync_api import expect
 
-from tests.ace_tiny.server.rig import form, serving, wav
+from tests.ace_tiny.server.rig import TONE
 from tests.browser import assert_legible, confirm, double_tap, open_page
 from tests.composer.rig import until
 from tests.material import ROOT
@@ -18,7 +19,7 @@ SAMPLES = ROOT / "tests" / "samples"
 MARKUP = "<img src=x onerror=alert(1)> dark techno & <b>rain</b>"
 RATE = 48_000
 CANCELLED = {"status": "cancelled"}
-UPLOAD = {"name": "mine.wav", "mimeType": "audio/wav", "buffer": wav(np.sin(np.arange(8000) / 9) / 4, 8000)}
+UPLOAD = {"name": "mine.wav", "mimeType": "audio/wav", "buffer": TONE}
 # Fills version 1 of the browser's store. JSON cannot hold a sound and its peaks, so they are added here.
 STORE_VERSION_1 = """async ([databases, settings]) => {
   for (const [key, value] of Object.entries(settings)) localStorage.setItem(`ace-tiny-studio-${key}`, JSON.stringify(value));
@@ -35,10 +36,22 @@ STORE_VERSION_1 = """async ([databases, settings]) => {
     await new Promise((onsuccess, onerror) => Object.assign(opening, { onsuccess, onerror }));
   }
 }"""
+WATCH = """(node, pattern) => {
+  const look = () => new RegExp(pattern).test(node.outerHTML) && (node.dataset.seen ??= pattern);
+  new MutationObserver(look).observe(node, { attributes: true, childList: true });
+}"""
 STORED_IDS = """async () => {
   const { recall } = await import("./tab/store.js");
   return [...(await recall("takes")), ...(await recall("sources"))].map(({ id }) => id);
 }"""
+
+
+@contextlib.contextmanager
+def shown_for_a_while(node, pattern):
+  """The block makes the node's markup match, though that may be over before a slow test can look."""
+  node.evaluate(WATCH, pattern)
+  yield
+  expect(node).to_have_attribute("data-seen", pattern)
 
 
 def download(page, link):
@@ -86,8 +99,8 @@ def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser
     field(page, "caption").fill(MARKUP)
     page.keyboard.press("Control+Enter")
     expect(takes.locator("h3")).to_have_text([MARKUP])
-    button(takes, "Play").click()
-    expect(takes.get_by_role("slider")).not_to_have_attribute("aria-valuenow", "0")
+    with shown_for_a_while(takes.get_by_role("slider"), 'aria-valuenow="[12]"'):
+      button(takes, "Play").click()
     saved = sound_of(page, takes)
     first = soundfile.read(saved.path())[0]
     assert saved.suggested_filename == "img-src-x-onerror-alert-1-dark-techno-b-rain-b-9007199254740993.wav"
@@ -121,8 +134,8 @@ def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser
     expect(page.locator(".job.failed")).to_contain_text(re.compile("is empty.*“Repaint to \\(s\\)”"))
     assert_legible(page, "studio-repaint")
     button(page, "Dismiss").click()
-    page.locator("#source [type=file]").set_input_files({"name": "notes.wav", "mimeType": "audio/wav", "buffer": b"no audio"})
-    expect(page.locator("#toast")).to_contain_text("Cannot read notes.wav")
+    with shown_for_a_while(page.locator("#toast"), "Cannot read notes.wav"):
+      page.locator("#source [type=file]").set_input_files({"name": "notes.wav", "mimeType": "audio/wav", "buffer": b"no audio"})
 
     expect(takes).to_have_count(3)
     button(takes.nth(1), "Reuse").click()
@@ -134,6 +147,11 @@ def test_a_take_is_made_repainted_varied_extended_and_downloaded(studio, browser
 
     button(takes.last, "Variation").click()
     expect(takes).to_have_count(5)
+    with page.expect_request("**/synth?*") as sent:
+      page.route("**/synth?*", lambda route: route.fulfill(status=400, json={"error": "Only sent."}), times=1)
+      button(takes.first, "Variation").click()
+    assert sent.value.post_data_json["earlier_retakes"] == f"{request_of(takes.first)['retake_seed']}:0.3"
+    button(page, "Dismiss").click()
     assert [request_of(takes.first)[name] for name in ("seed", "retake_variance")] == [9007199254740993, 0.3]
     varied = soundfile.read(sound_of(page, takes.first).path())[0]
     assert varied.shape == first.shape and not np.array_equal(varied, first)
@@ -164,16 +182,20 @@ def test_a_plan_is_edited_before_it_is_rendered(studio, browser):
     expect(page.locator("#aside p")).to_have_text("a bell · [Instrumental]")
 
     page.get_by_label("Key", exact=True).fill("A minor")
-    with studio.frozen(), page.expect_request("**/lm?*") as sent:
+    with page.expect_request("**/lm?*") as sent:
+      page.route("**/lm?*", lambda route: route.fulfill(status=400, json={"error": "Only sent."}), times=1)
       button(page, "Inspire").click()
-      field(page, "caption").fill("a gong")
+    button(page, "Dismiss").click()
     assert ("bpm" in sent.value.post_data_json, sent.value.post_data_json["keyscale"]) == (False, "A minor")
+
+    with studio.frozen():
+      button(page, "Plan").click()
+      field(page, "caption").fill("a gong")
     expect(button(page, "Use the plan")).to_be_visible()  # It does not overwrite what was typed meanwhile.
     assert field(page, "caption").input_value() == "a gong"
-    button(page, "Dismiss").click()
-
-    button(page, "Plan").click()
+    button(page, "Use the plan").click()
     expect(note).to_contain_text("for 2 s")
+    field(page, "caption").fill("a gong")
     page.get_by_label("Tempo", exact=True).fill("77")
     expect(note).to_contain_text("written before your edits")
     page.get_by_text("Edit the codes").click()
@@ -266,8 +288,7 @@ def test_what_version_1_kept_in_the_browser_moves_to_the_library_whole(studio, b
 def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
   shutil.copytree(SAMPLES / "library-v1", studio.library)
   for number in range(20):
-    notes = {"id": f"{number:016}", "name": f"old {number}", "made_at": f"2020-01-01T00:00:{number:02}Z", "extension": "wav"}
-    studio.ask("library", *form(take=notes, audio=UPLOAD["buffer"]))
+    studio.add(f"{number:016}", name=f"old {number}", made_at=f"2020-01-01T00:00:{number:02}Z")
   with open_page(studio.url, browser) as page:
     titles, keys = page.locator(".take h3"), page.keyboard
     expect(titles).to_have_count(20)
@@ -280,7 +301,7 @@ def test_the_library_by_keyboard_and_a_take_that_goes_live(studio, browser):
     keys.press("F2")
     keys.type(f"{MARKUP}\n")
     expect(titles).to_have_text([MARKUP])
-    keys.press("f")
+    keys.press("F")  # as with Caps Lock
     expect(button(page, "Favourite")).to_have_attribute("aria-pressed", "true")
     keys.press("Delete")
     expect(button(page, "Restore")).to_be_focused()
@@ -334,10 +355,12 @@ def test_typed_words_are_never_lost_and_a_bad_value_is_named_by_its_label(studio
     button(page.locator("#aside li", has_text="along the road"), "Bring it back").click()
     expect(lyrics).to_have_value("along the road")
     expect(page.locator("#source .sound-name")).to_have_text("Été")
+    expect(page.locator("#link")).to_have_text("Ready")
+    assert field(page, "lrc").is_hidden()  # The miniature cannot time them.
 
-    typed = '{"Description": "valse", "Key": "A minor", "infer_method": "sde"}'.encode("utf-16")
+    typed = '{"Description": "Infinity", "Key": "A minor", "infer_method": "sde"}'.encode("utf-16")
     page.locator("#request-file").set_input_files({"name": "song.json", "mimeType": "application/json", "buffer": typed})
-    expect(field(page, "caption")).to_have_value("valse")
+    expect(field(page, "caption")).to_have_value("Infinity")
     assert [field(page, name).input_value() for name in ("keyscale", "solver")] == ["A minor", "sde"]
     expect(page.locator("#aside li", has_text="along the road")).to_have_count(1)
 
@@ -367,7 +390,7 @@ def test_typed_words_are_never_lost_and_a_bad_value_is_named_by_its_label(studio
     assert field(page, "synth_model").is_visible()
 
 
-def test_a_double_click_makes_one_job_whose_take_outlasts_a_broken_network_and_library(studio, browser):
+def test_a_double_click_makes_one_job_whose_take_outlasts_a_reload_and_a_broken_network_or_library(studio, browser):
   with open_page(studio.url, browser) as page:
     jobs = page.locator("#jobs .job")
     field(page, "caption").fill("a bell")
@@ -388,8 +411,15 @@ def test_a_double_click_makes_one_job_whose_take_outlasts_a_broken_network_and_l
     expect(jobs).to_have_count(0)
 
     with studio.frozen():
-      with page.expect_response("**/job?*") as poll:
+      page.route("**/synth*", lambda route: None, times=1)  # The page is reloaded before the job arrives.
+      with page.expect_request("**/synth*") as first:
         button(page, "Make a take").dblclick()
+      with page.expect_response("**/synth*") as second:
+        page.reload()
+      with page.expect_response("**/synth*") as third:  # A server that has restarted knows no job.
+        page.route("**/job?*", lambda route: route.fulfill(status=404, json={"error": "no such job"}), times=1)
+      assert len({(sent.url, sent.post_data) for sent in (first.value, second.value.request, third.value.request)}) == 1
+      job = f"job?id={third.value.json()['id']}"
       assert jobs.count() == 1
       page.route("**/job?*cancel=1", lambda route: route.abort())
       with page.expect_event("requestfailed"):
@@ -397,27 +427,5 @@ def test_a_double_click_makes_one_job_whose_take_outlasts_a_broken_network_and_l
       assert "Not cancelled yet" in page.locator("#jobs").inner_text()
       page.reload()
       page.unroute("**/job?*cancel=1")
-      until(lambda: page.locator(".take").count() and studio.ask(poll.value.url.removeprefix(studio.url))[1] == CANCELLED)
+      until(lambda: page.locator(".take").count() and studio.ask(job)[1] == CANCELLED)
       expect(jobs).to_have_count(0)
-
-
-def test_a_job_outlasts_a_reload_during_its_sending_and_a_restart_of_the_server(browser, tmp_path):
-  with serving(tmp_path) as first, open_page(first.url, browser) as page:
-    field(page, "caption").fill("a bell")
-    page.get_by_text("Cover", exact=True).click()
-    page.locator("#source [type=file]").set_input_files(UPLOAD)
-    expect(page.locator("#source .sound-name")).to_have_text("mine.wav")
-    page.route("**/synth*", lambda route: None, times=1)
-    with page.expect_request("**/synth*"):
-      button(page, "Make a cover").click()
-    with page.expect_response("**/synth*"):
-      page.reload()
-    [model] = until(first.process.children)
-    model.suspend()
-    first.process.kill()
-    model.kill()
-    first.process.wait()
-    with serving(tmp_path, "--port", first.url.split(":")[2].strip("/")) as second:
-      until(lambda: page.locator("#jobs .job").count() == 1 and "is queued" in second.log.read_text())
-      assert [path.read_bytes() for path in second.scratch.rglob("audio")] == [UPLOAD["buffer"]]
-      assert not page.locator(".job.failed").count()

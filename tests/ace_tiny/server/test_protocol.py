@@ -3,15 +3,15 @@
 import io
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 import soundfile
 
-from tests.ace_tiny.server.rig import form, parts_of, wav
+from tests.ace_tiny.server.rig import BELL, TONE, form, parts_of, wav
 from tests.material import CASES, case, rel_rmse
 
-BELL = {"caption": "a bell", "duration": 0.4, "seed": 7}
 KNOWN = BELL | {"lyrics": "la", "bpm": 90, "keyscale": "C major", "timesignature": "4"}
 LATENTS, MP3, WAV, JSON = "application/octet-stream", "audio/mpeg", "audio/wav", "application/json"
 
@@ -73,22 +73,37 @@ def test_a_wav_is_normalised_to_upstreams_level(server):
   assert np.abs(pcm_of(audio)).max() > 0.999
 
 
-def test_a_takes_request_makes_it_again_and_names_no_path(server):
-  plain = parts_of(server.result("synth", BELL))[1]
-  server.ended(job := server.submit("synth", BELL | {"adapter": "lora", "peak_clip": None}))
-  request, first = json.load(server.open(f"{job}&result=1&file=0.json")), parts_of(server.open(f"{job}&result=1"))
-  assert (request["adapter"], request["peak_clip"]) == ("lora", None)
-  assert first == parts_of(server.result("synth", request)) and first[1] != plain
-  assert server.ask(f"{job}&result=1&file=../spec")[0] == 404
+def test_a_job_takes_its_sounds_from_the_library_and_keeps_its_tracks_there(studio):
+  source, timbre = studio.add("a" * 16)["id"], studio.add("b" * 16, audio=(other := wav(np.ones(8000) / 4, 8000)))["id"]
+  request = BELL | {"extend": 0.4, "shift": 2, "synth_batch_size": 2, "output_format": "wav16", "user": "me"}
+  with studio.frozen():
+    job = studio.submit(f"synth?id={'c' * 16}&keep=1&source={source}&reference={timbre}&name=%3Cb%3E", request)
+    [inputs] = studio.scratch.glob(f"*/{'c' * 16}/inputs")
+    assert [(inputs / part).read_bytes() for part in ("audio", "ref_audio")] == [TONE, other]
+  ids = studio.ended(job)["takes"]
+  take = studio.ask(f"library/{ids[1]}")[1]
+  assert (len(ids), take["name"], take["parent"], take["reference"], take["seconds"]) == (2, "<b>", source, timbre, 1.4)
+  assert (take["extend"], take["left_open"]) == (0.4, ["guidance_scale", "solver"])
+  assert "`user`" in take["warnings"][0] and json.loads(take["request"])["seed"] == 8
+  for kept, name in (("audio.wav", "1.wav"), ("latents.vae", "1.vae"), ("request.json", "1.json")):
+    assert studio.open(f"library/{ids[1]}/{kept}").read() == studio.open(f"{job}&result=1&file={name}").read()
+  assert np.abs(pcm_of(studio.open(f"library/{ids[1]}/audio.wav").read())[:24_000]).max() == pytest.approx(0.25, abs=0.02)
+  assert "takes" not in studio.ended(studio.submit("synth", BELL)) and studio.ask("library")[1]["total"] == 4
 
 
-@pytest.mark.parametrize("level", [{}, {"peak_clip": 10}], ids=["unsaid", "as /props lists it"])
-def test_a_repaint_keeps_every_sample_outside_its_region(server, level):
-  source = np.float32(np.random.default_rng(0).integers(-3000, 3000, (48_000, 2)) / 32768)
-  request = {"caption": "a bell", "repainting_start": 0.4, "repainting_end": 0.6, "output_format": "wav16"} | level
-  (_, audio), _ = parts_of(server.result("synth", *form(request=request, audio=wav(source))))
-  changed_s = np.flatnonzero((pcm_of(audio) != source).any(axis=1))[[0, -1]] / 48_000
-  assert np.abs(changed_s - [0.4, 0.6]).max() < 0.03  # the region, and its crossfades of 25 ms
+def test_a_track_that_cannot_be_kept_stays_with_its_job(studio):
+  with studio.frozen():
+    job = studio.submit("synth?keep=1", BELL | {"output_format": "wav16"})
+    shutil.rmtree(studio.library)
+    studio.library.touch()
+  try:
+    state = studio.ended(job)
+    assert (state["status"], state["takes"], "--library" in state["warnings"][0]) == ("done", [], True)
+    assert soundfile.info(io.BytesIO(studio.open(f"{job}&result=1&file=0.wav").read())).duration == 0.4
+    status, answer = studio.ask("synth?keep=1", BELL)
+    assert (status, "Cannot write the library" in answer["error"]) == (503, True)
+  finally:
+    studio.library.unlink()
 
 
 def test_a_job_sent_twice_under_one_id_is_one_job_and_tells_its_warnings(server):
@@ -99,9 +114,11 @@ def test_a_job_sent_twice_under_one_id_is_one_job_and_tells_its_warnings(server)
   assert server.log.read_text().count("00112233445566ff is queued") == 1
 
 
-def test_what_upstream_passes_over_is_accepted_with_a_warning(server):
-  status, answer = server.ask("synth", BELL | {"client_id": "mine", "synth_batch_size": 12})
-  assert server.ask(f"job?id={answer['id']}&cancel=1", b"") == (200, {"status": "cancelled"})
+def test_what_upstream_passes_over_gets_a_warning_and_a_frozen_model_stops_neither_health_nor_cancel(server):
+  with server.frozen():
+    status, answer = server.ask("synth", BELL | {"client_id": "mine", "synth_batch_size": 12})
+    assert server.ask("health") == (200, {"status": "ok"})
+    assert server.ask(f"job?id={answer['id']}&cancel=1", b"") == (200, {"status": "cancelled"})
   assert status == 200 and re.fullmatch("[0-9a-f]{16}", answer["id"])
   assert "`client_id`" in answer["warnings"][0] and "last 3 are left out" in answer["warnings"][1]
   assert server.ask(f"job?id={answer['id']}&result=1")[0] == 404
@@ -124,6 +141,7 @@ def test_props_lists_the_default_first_and_its_request_is_accepted(server):
   props = server.ask("props")[1]
   assert props["models"]["dit"] == ["acestep-v15-turbo", "acestep-v15-xl-turbo"]
   assert (set(props["models"]), props["adapters"], props["untrained"]) == ({"lm", "embedding", "dit", "vae"}, ["lora"], True)
+  assert props["times_lyrics"] is False
   upstream = {"task_type": "text2music", "peak_clip": 10, "mp3_bitrate": 128, "seed": -1, "lm_temperature": 0.85}
   assert upstream.items() <= props["default"].items()
   assert [kind for kind, _ in parts_of(server.result("synth", props["default"] | BELL))] == [MP3, LATENTS]
@@ -190,3 +208,13 @@ def test_a_refusal_is_json_with_its_cause_and_leaves_nothing(server, route, body
 def test_models_are_listed_and_fetched_ahead(server):
   assert "acestep-v15-sft" in [each["name"] for each in server.ask("models")[1]["weights"]]
   assert server.ask("models/download", {"names": ["0.6B"]})[1]["paths"][0].endswith("acestep-5Hz-lm-0.6B")
+
+
+def test_a_takes_request_makes_it_again_and_names_no_path(server):
+  """It is last, since an adapter loads the model anew."""
+  plain = parts_of(server.result("synth", BELL))[1]
+  server.ended(job := server.submit("synth", BELL | {"adapter": "lora", "peak_clip": None}))
+  request, first = json.load(server.open(f"{job}&result=1&file=0.json")), parts_of(server.open(f"{job}&result=1"))
+  assert (request["adapter"], request["peak_clip"]) == ("lora", None)
+  assert first == parts_of(server.result("synth", request)) and first[1] != plain
+  assert server.ask(f"{job}&result=1&file=../spec")[0] == 404

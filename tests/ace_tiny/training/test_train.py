@@ -17,7 +17,10 @@ from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.main import run
 from ace_tiny.engine.engine import Engine
-from ace_tiny.training import run as training_run
+from ace_tiny.progress import no_progress
+from ace_tiny.server.training import worker
+from ace_tiny.server.training.messages import TaskSpec
+from ace_tiny.server.training.runs import Run, RunRequest
 from ace_tiny.training import trainer
 from ace_tiny.training.lora import Lora, factor_shapes
 from ace_tiny.training.loss import LossFunction
@@ -84,8 +87,11 @@ def test_a_run_that_is_paused_and_killed_equals_an_unbroken_one_even_with_anothe
       raise Paused
 
   reports, given = itertools.count(), {"steps": 4, "rank": 4, "learning_rate": 3e-3, "crop_s": 1, "batch": 2, "preview_s": 0}
+  shutil.copytree(music, Run(tmp_path).songs)  # The Training tab begins it, and the command resumes it.
+  Run(tmp_path).save_request(RunRequest(song_set="tones", trigger="", options=given))
+  task = TaskSpec("train", ModelChoice("miniature", precision="fp32"), "", str(tmp_path))
   with pytest.raises(Paused):
-    training_run.train(music, tmp_path, ModelChoice("miniature", precision="fp32"), given, pause_within_step_2)
+    worker.work(task, pause_within_step_2, print)
   assert RunFolder(tmp_path).checkpoints() == [0, 1]
 
   save = RunFolder.save
@@ -97,6 +103,8 @@ def test_a_run_that_is_paused_and_killed_equals_an_unbroken_one_even_with_anothe
   for name in (ADAPTER, "checkpoints/step-000004/optimizer.safetensors"):
     assert (tmp_path / name).read_bytes() == (unbroken / name).read_bytes()
   assert [(each.step, each.loss) for each in steps(tmp_path)] == [(each.step, each.loss) for each in steps(unbroken)]
+  outcome = worker.work(task, no_progress, print)
+  assert (outcome.state, outcome.songs, list(outcome.skipped)) == ("finished", 2, ["broken.mp3"])
 
 
 def test_gradients_that_are_not_finite_are_skipped_and_20_in_a_row_stop(music, unbroken, tmp_path, monkeypatch, capsys):

@@ -109,7 +109,8 @@ $("use-run").onclick = acting(async () => {
   const { adapter } = await ask("POST", routeOf(b.step, "use"));
   for (const side of [a, b]) side.player?.pause();
   $("studio-tab").click();
-  document.dispatchEvent(new CustomEvent("adapter-exported", { detail: { adapter, caption: run.detail.preview_caption } }));
+  const detail = { adapter, trigger: run.detail.request?.trigger.trim() ?? "", caption: run.detail.preview_caption };
+  document.dispatchEvent(new CustomEvent("adapter-exported", { detail }));
 });
 
 $("merge-run").onclick = acting(async () => {
