@@ -172,7 +172,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
     require_time_signature(self.timesignature)
     self.codes()
     self.timesteps()
-    self.retakes_before()
+    self.retakes()
     force_setattr(self, "lyrics", without_timing(self.lyrics))
 
   def prompt(self) -> Prompt:
@@ -194,8 +194,8 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
       raise BadInput(f"`audio_codes` lasts {len(words) / CODE_RATE:g} s, and the limit is {MAX_DURATION_S} s. Cut it shorter.")
     return [int(word) for word in words]
 
-  def retakes_before(self) -> tuple[tuple[int, float], ...]:
-    """`earlier_retakes` as seeds and variances, the oldest first."""
+  def retakes(self) -> tuple[tuple[int, float], ...]:
+    """The seed and variance of each of `earlier_retakes`, and then of its own if it is a retake."""
     if len(words := _words(self.earlier_retakes)) > MAX_EARLIER_RETAKES:
       raise BadInput(f"`earlier_retakes` has {len(words)}, and the limit is {MAX_EARLIER_RETAKES}. Vary an earlier take.")
     retakes = []
@@ -204,7 +204,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, metaclass=_TakesF
       if not found or int(found[1]) > MAX_SEED or float(found[2]) > 1:
         raise BadInput(f'`earlier_retakes` holds {word!r:.40}. Give each one\'s seed and variance, as in "41:0.3, 7:0.1".')
       retakes.append((int(found[1]), float(found[2])))
-    return tuple(retakes)
+    return (*retakes, (self.retake_seed, self.retake_variance)) if self.retake_variance else tuple(retakes)
 
   def timesteps(self) -> list[float]:
     """The time at which each custom step starts, and then 0, which takes the place of the last entry."""

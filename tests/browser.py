@@ -9,6 +9,14 @@ from playwright.sync_api import expect, sync_playwright
 
 PHONE, DESKTOP = {"width": 320, "height": 640}, {"width": 1200, "height": 860}
 PATIENCE_MS = 180_000  # Only a failing test waits this long.
+# Each window would load the address bar's own pages, which costs more than ours. The list replaces Playwright's, so it also
+# names those of its features that would reach for the network.
+UNUSED_FEATURES = (
+  *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "InitialWebUI", "SpareRendererForSitePerProcess"),
+  *("AimEnabled", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "LensOverlay", "MediaRouter"),
+  *("NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch", "PaintHolding", "DestroyProfileOnBrowserClose"),
+)
+FLAGS = ["--disable-gpu", "--disable-software-rasterizer", f"--disable-features={','.join(UNUSED_FEATURES)}"]
 CONTRAST = Path(__file__).with_name("contrast.js").read_text(encoding="utf-8")
 OVERFLOW = """() => [document.documentElement, ...document.querySelectorAll("button, .button, .card")]
   .filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.outerHTML.slice(0, 80))"""
@@ -19,7 +27,7 @@ def open_browser():
   """The system's, or else Playwright's own. `tools/setup test` installs one, and with neither the test fails."""
   expect.set_options(timeout=PATIENCE_MS)
   chromium = shutil.which("chromium") or shutil.which("google-chrome")
-  with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
+  with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
     yield browser
 
 

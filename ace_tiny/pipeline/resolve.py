@@ -61,17 +61,17 @@ def _seeded(request: Request) -> Request:
   retake_seed = secrets.randbits(32) if request.retake_variance and request.retake_seed < 0 else request.retake_seed
   if request.retake_variance and retake_seed == seed:  # Noise mixed with itself is the same, only louder.
     raise BadInput(f"`retake_seed` and `seed` are both {seed}, which would vary nothing. Change `retake_seed`, or leave it out.")
-  seeds = [seed, *(each for each, _ in request.retakes_before()), *([retake_seed] if request.retake_variance else [])]
-  if len(set(seeds)) < len(seeds):
+  request = replace(request, seed=seed, retake_seed=retake_seed)
+  if len({seed, *dict(request.retakes())}) <= len(request.retakes()):
     raise BadInput("A seed in `earlier_retakes` is used twice, which would vary nothing. Give each retake a seed of its own.")
-  return replace(request, seed=seed, retake_seed=retake_seed)
+  return request
 
 
 def split_batch(batch: Request) -> list[Request]:
   """A request for each track, on consecutive seeds. Retakes all vary one take, so there it is `retake_seed` that counts up."""
   name = "retake_seed" if batch.retake_variance else "seed"
   counted = (seed & MAX_SEED for seed in itertools.count(getattr(batch, name)))
-  used = {seed for seed, _ in batch.retakes_before()} | ({batch.seed} if batch.retake_variance else set())
+  used = {batch.seed, *dict(batch.retakes())} - {getattr(batch, name)}
   seeds = (seed for seed in counted if seed not in used)
   return [replace(batch, synth_batch_size=1, lm_batch_size=1, **{name: next(seeds)}) for _ in range(batch.synth_batch_size)]
 

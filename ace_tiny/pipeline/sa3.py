@@ -3,7 +3,6 @@
 Lengths and regions are laid out as for ACE-Step, in frames of 40 ms. The model's own are called latents here.
 """
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -97,11 +96,10 @@ def sampled(
       progress("loading", 0, 0)
       _ = engine.denoiser
       progress("composing", 0, request.inference_steps)
-      noise = engine.noise(request.seed, request.retake_seed, request.retake_variance)
       latents = engine.compose(
         condition,
         window,
-        dataclasses.replace(noise, earlier=request.retakes_before()),
+        engine.noise(request.seed, request.retakes()),
         sampling=sampling,
         times=request.timesteps(),
         on_step=lambda done, total, _: progress("composing", done, total),

@@ -100,7 +100,7 @@ def caption_ids(engine: "Engine", request: Request) -> list[list[int]]:
 
 
 def noise_of(request: Request) -> Noise:
-  return Noise(request.seed, request.retake_seed, request.retake_variance, earlier=request.retakes_before())
+  return Noise(request.seed, request.retakes())
 
 
 def batch_key(request: Request, source: Floats | None) -> object:

@@ -1,7 +1,7 @@
 """The starting noise: what PyTorch's CUDA `randn` gives in BF16, so a seed means what it means in the official model."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -11,22 +11,22 @@ from ace_tiny.units import LATENT_CHANNELS, Floats
 
 WORD = 0xFFFFFFFF
 
+Retakes = tuple[tuple[int, float], ...]  # the seed and variance of each, the oldest first. A variance of 1 is a right angle.
+
 
 @dataclass(frozen=True)
 class Noise:
-  """All the noise of one track. A retake turns it towards that of a second seed, by an angle, which keeps its variance at 1."""
+  """All the noise of one track. Each retake turns it towards that of another seed, by an angle, so its variance stays 1."""
 
   seed: int = 0
-  retake_seed: int = 0
-  retake_variance: float = 0  # 1 is a right angle, which leaves nothing of the first seed
-  earlier: tuple[tuple[int, float], ...] = field(default=(), kw_only=True)  # the seed and variance of each retake before this one
+  retakes: Retakes = ()
 
   def draw(self, frames: int, number: int = 0) -> Floats:
     """Draw 0 is the starting noise. A solver that adds noise takes the next ones."""
     noise = philox_noise(self.seed + number, frames)
-    for seed, variance in (*self.earlier, (self.retake_seed, self.retake_variance)):
-      if angle := variance * math.pi / 2:
-        noise = math.cos(angle) * noise + math.sin(angle) * philox_noise(seed + number, frames)
+    for seed, variance in self.retakes:
+      angle = variance * math.pi / 2
+      noise = math.cos(angle) * noise + math.sin(angle) * philox_noise(seed + number, frames)
     return noise
 
 

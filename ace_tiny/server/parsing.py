@@ -78,6 +78,7 @@ class ModelRegistry:
     if self.settings.planner:
       raise BadInput("Stable Audio 3 has no planner. Leave out --planner, or serve ACE-Step.")
     self._untrained = sa3_locate.locate(choice).model.is_seeded
+    self._times_lyrics = False
     self._names = {DIT.key: sa3_locate.variants(choice), VAE.key: [], TEXT.key: [], PLANNER.key: []}
     self._defaults = {DIT: sa3_locate.variant(choice)}
 

@@ -21,6 +21,7 @@ from ace_tiny.kernels import memory
 from ace_tiny.kernels.devices import open_kernels
 from ace_tiny.kernels.quantization import Array
 from ace_tiny.models.weights import Weights
+from ace_tiny.sampling.noise import Retakes
 from ace_tiny.sampling.repaint import renoised
 from ace_tiny.sampling.sa3 import WideNoise, guided, schedule
 from ace_tiny.sampling.sampler import HostStep, OnStep, Sampling, Velocity, from_nearest, sample, steps_between
@@ -74,8 +75,8 @@ class StableAudioEngine:
   def condition(self, text: str, duration_s: float) -> Condition:
     return self.conditioner.condition(self.conditioner.text_rows(text), duration_s)
 
-  def noise(self, seed: int, retake_seed: int = 0, retake_variance: float = 0) -> WideNoise:
-    return WideNoise(seed, retake_seed, retake_variance, self.config.dit.io_channels)
+  def noise(self, seed: int, retakes: Retakes = ()) -> WideNoise:
+    return WideNoise(seed, retakes, self.config.dit.io_channels)
 
   def window(self, frames: int, prefix: Floats | None = None) -> Window:
     """A window that goes on from `prefix`, or that is all new."""
