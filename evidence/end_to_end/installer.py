@@ -1,6 +1,7 @@
 """Runs install.cmd twice, and removes what it installed. It acts on this user's account, so only Wine runs it."""
 
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ class Installer:
   """`script` is an install.cmd with a wheel beside it."""
 
   def __init__(self, script: Path):
-    if sys.platform != "win32":
+    if platform.system() != "Windows":
       raise BadInput("install.cmd is for Windows. Run tools/wine.")
     self._script = script
     self._folder = Path(os.environ["LOCALAPPDATA"], "Programs", "ace-tiny")
