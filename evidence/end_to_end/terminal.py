@@ -53,7 +53,7 @@ def await_end(processes: Sequence[psutil.Process]) -> None:
       return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     return True
 
-  until(lambda: all(map(is_gone, processes)), "every process to end", 120)
+  until(lambda: all(map(is_gone, processes)), f"all of {processes} to end", 120)
 
 
 class Program:
@@ -84,10 +84,15 @@ class Program:
     return self.log[-2000:] + self._out[-2000:].decode(errors="replace")
 
   def family(self) -> list[psutil.Process]:
-    """The command's process, with any launchers before it and all that it has started."""
+    """The command's process, and each Python that it has started. A service of the system that it woke is not its own."""
+    family = []
     with contextlib.suppress(psutil.NoSuchProcess):
-      return [self._root, *self._root.children(recursive=True)]
-    return []
+      family.append(self._root)
+      for process in self._root.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+          if process.name().lower().startswith(("python", "ace-tiny")):
+            family.append(process)
+    return family
 
   def until(self, find: Callable[[], Value | None], expected: str) -> Value:
     """As the function `until`, but it fails at once if the command ends."""
