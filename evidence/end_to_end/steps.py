@@ -185,7 +185,7 @@ def train(terminal: Terminal) -> str:
   for out, adapter in zip(outs, (("--adapter", lora), ()), strict=True):
     terminal.run("generate", CAPTION, "--duration", "10", "--seed", "1", "--out", out, *adapter, *POCKET)
   require((_sound(outs[0]) != _sound(outs[1])).any(), "the adapter to change the sound")
-  terminal.run("export", lora, "--comfyui", "лора 1.safetensors")
+  terminal.run("export", lora, "--comfyui", "лора 1.safetensors", "--model", "pocket")
   return "4 steps with a resume, and an adapter that changes the sound"
 
 
