@@ -76,8 +76,9 @@ def test_a_wav_is_normalised_to_upstreams_level(server):
 def test_a_job_takes_its_sounds_from_the_library_and_keeps_its_tracks_there(studio):
   source, timbre = studio.add("a" * 16)["id"], studio.add("b" * 16, audio=(other := wav(np.ones(8000) / 4, 8000)))["id"]
   request = BELL | {"extend": 0.4, "shift": 2, "synth_batch_size": 2, "output_format": "wav16", "user": "me"}
+  body = form(request=request, ref_latents=case("e2e_reference")["reference"].tobytes())  # which spare the timbre's encoding
   with studio.frozen():
-    job = studio.submit(f"synth?id={'c' * 16}&keep=1&source={source}&reference={timbre}&name=%3Cb%3E", request)
+    job = studio.submit(f"synth?id={'c' * 16}&keep=1&source={source}&reference={timbre}&name=%3Cb%3E", *body)
     [inputs] = studio.scratch.glob(f"*/{'c' * 16}/inputs")
     assert [(inputs / part).read_bytes() for part in ("audio", "ref_audio")] == [TONE, other]
   ids = studio.ended(job)["takes"]
