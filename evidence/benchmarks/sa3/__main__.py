@@ -28,7 +28,7 @@ MIN_SPEEDUP = 1.5
 @click.option("--also", type=click.Choice(get_args(Precision)), multiple=True, help="A further precision for the same run.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3)
 def main(choice: ModelChoice, also: tuple[Precision, ...], repeats: int) -> tuple[str, Report]:
-  """Time a continuation beside the official code's. Exits with 1 if it is under 1.5 times as fast, or they disagree."""
+  """Time a continuation beside the official code's. Exits with 1 if it is under 1.5 times as fast, or is not right."""
   require_stable_audio()
   choice = as_stable_audio(choice)
   checkpoint = locate(choice)
@@ -47,11 +47,13 @@ def main(choice: ModelChoice, also: tuple[Precision, ...], repeats: int) -> tupl
       described = runner.describe()
       row = {name: described[name] for name in ("precision", "device_bytes")} | compare_times(runs, baseline_runs)
       row |= {"name": "continuation", "rtf": best_seconds(runs) / new_s, "all_seconds": [run.seconds for run in runs]}
-      rows.append(row | compare_errors(_errors(runs[0].output, exact), _errors(baseline_runs[0].output, exact), row["precision"]))
+      rows.append(row | compare_errors(_errors(runs[0].output, exact), {}, row["precision"]))
+    # In BF16 the official code rounds the time before its Fourier features, so its own error is reported, and not judged.
+    peer = {"errors": _errors(baseline_runs[0].output, exact), "all_seconds": [run.seconds for run in baseline_runs]}
     return f"bench sa3 {variant(choice)} {model_label(choice, checkpoint.fingerprint)}", {
       "passed": rows[0]["speedup"] >= MIN_SPEEDUP and all(row["agrees"] for row in rows),
       "provenance": provenance,
-      "peer": baseline.describe() | {"all_seconds": [run.seconds for run in baseline_runs]},
+      "peer": baseline.describe() | peer,
       "new_s": new_s,
       "rows": rows,
     }
