@@ -157,24 +157,36 @@ class AudioDecoder:
           raise
 
 
-class _Pipe:
+class _Interrupted(Exception):
+  """Carries Ctrl-C or a request to exit out of a read. PyAV passes on only an Exception, and would print those and read on."""
+
+
+class _Reader:
   """FFmpeg reads through Python, because on Windows it has another C library, and so other descriptors."""
 
   def __init__(self, descriptor: int):
     self._descriptor = descriptor
+    self._is_interrupted = False
 
   def read(self, size: int) -> bytes:
+    try:
+      return b"" if self._is_interrupted else self._read(size)
+    except (KeyboardInterrupt, SystemExit) as stop:
+      self._is_interrupted = True
+      raise _Interrupted(stop) from None
+
+  def _read(self, size: int) -> bytes:
     return os.read(self._descriptor, size)
 
 
-class _FileRange:
-  """As `_Pipe`, for a file's bytes from `start` to `end`. An `end` of 0 is the file's."""
+class _RangeReader(_Reader):
+  """Reads and seeks in a file's bytes from `start` to `end`. An `end` of 0 is the file's."""
 
   def __init__(self, descriptor: int, start: int, end: int):
-    self._descriptor, self._start = descriptor, start
-    self._size, self._position = (end or os.fstat(descriptor).st_size) - start, 0
+    super().__init__(descriptor)
+    self._start, self._size, self._position = start, (end or os.fstat(descriptor).st_size) - start, 0
 
-  def read(self, size: int) -> bytes:
+  def _read(self, size: int) -> bytes:
     size = min(size, self._size - self._position)
     data = read_at(self._descriptor, size, self._start + self._position) if size > 0 else b""
     self._position += len(data)
@@ -197,7 +209,7 @@ class _StreamPart:
 
   def __init__(self, descriptor: int, options: Options, format: str | None = None):
     source = (
-      _FileRange(descriptor, int(options["start"]), int(options.get("end", 0))) if "start" in options else _Pipe(descriptor)
+      _RangeReader(descriptor, int(options["start"]), int(options.get("end", 0))) if "start" in options else _Reader(descriptor)
     )
     self._container = av.open(
       source,
@@ -282,5 +294,7 @@ def _to_pcm(frame: av.AudioFrame) -> Floats:
 def _as_value_error() -> Iterator[None]:
   try:
     yield
+  except _Interrupted as carrier:
+    raise carrier.args[0] from None
   except av.FFmpegError as error:
     raise ValueError("It is of another kind, cut off or damaged.") from error

@@ -229,3 +229,13 @@ def test_no_file_leads_to_another_or_to_a_url(tmp_path, monkeypatch, name, text)
 def test_ffmpeg_is_loaded_only_to_read():
   code = "import sys, composer.renderer.service, composer.cli.steer, ace_tiny.cli.generate; assert 'av' not in sys.modules"
   subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ctrl_c_while_ffmpeg_waits_for_bytes_ends_the_reading(monkeypatch):
+  def interrupted(*_):
+    monkeypatch.undo()
+    raise KeyboardInterrupt
+
+  monkeypatch.setattr("ace_tiny.audio.decoder.read_at", interrupted)
+  with pytest.raises(KeyboardInterrupt):
+    decoded(by_libsndfile(sweep(0.1), *FLAC))
