@@ -15,6 +15,7 @@ from ace_tiny.system.files import cache_folder
 from ace_tiny.system.locks import Lock
 
 KEY = "[0-9a-f]{32}"
+VERDICT = r"[^/]+-[0-9a-f]{12}(\.variants|\.trial|\.variants-trial)?"  # with the record of a trial that crashed
 MB, GB = 10**6, 10**9
 TRIMS = 16  # A process trims a cache at its first write, and then this many times while it writes the limit's worth.
 
@@ -38,7 +39,7 @@ class CachedFile(NamedTuple):
 
 CACHES = {
   "kernels": Cache("kernels", rf"[^/]+/{KEY}|[^/]+\.db(-wal|-shm)?", 1 * GB, "compiled kernels"),
-  "verdicts": Cache("verdicts", r"[^/]+-[0-9a-f]{12}(\.variants)?", 1 * MB, "whether the tuned kernels are right on a device"),
+  "verdicts": Cache("verdicts", VERDICT, 1 * MB, "whether the tuned kernels are right on a device"),
   "speeds": Cache("speeds", KEY, 1 * MB, "predicted speeds"),
   "trials": Cache("trials", KEY, 1 * MB, "which precisions are accurate enough"),
   "selfcheck": Cache("selfcheck", KEY, 1 * MB, "checks of the published weights"),

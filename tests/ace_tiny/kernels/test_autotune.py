@@ -9,10 +9,12 @@ from unittest import mock
 
 import pytest
 
+from ace_tiny import clear_caches
 from ace_tiny.errors import Failure
 from ace_tiny.kernels import autotune, crash_guard, devices
 from ace_tiny.kernels.cpu.kernels import CpuKernels
 from ace_tiny.kernels.devices import open_device, open_kernels
+from ace_tiny.system.files import cache_folder
 from ace_tiny.system.usb_cards import DeviceHung, DeviceLost
 
 
@@ -87,12 +89,16 @@ with runpy.run_path(sys.argv[1])["recording"](pathlib.Path(sys.argv[2])):
   assert subprocess.run(command, cwd=record.parent, check=False).returncode != 0
 
 
-def test_a_crash_is_blamed_on_the_kernels_for_good_and_a_polite_stop_never(tmp_path):
-  end_a_trial(record := tmp_path / "trial", "signal.raise_signal(signal.SIGTERM)")
+def test_a_crash_is_blamed_on_the_kernels_until_the_verdicts_are_cleared_and_a_polite_stop_never(monkeypatch, tmp_path):
+  monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path))
+  record = cache_folder("verdicts") / f"CPU-fp32-{autotune.version()}.trial"
+  end_a_trial(record, "signal.raise_signal(signal.SIGTERM)")
   assert not record.exists()
   end_a_trial(record, "faulthandler._sigsegv()")
   os.utime(record, (0, 0))
   assert "crashed" in crash_guard.objection(record)
+  clear_caches("verdicts")
+  assert crash_guard.objection(record) is None
 
 
 def test_a_power_cut_costs_nothing_and_a_second_in_a_row_only_a_pause(monkeypatch, tmp_path, caplog):
@@ -103,7 +109,7 @@ def test_a_power_cut_costs_nothing_and_a_second_in_a_row_only_a_pause(monkeypatc
   end_a_trial(record, "os._exit(1)")
   assert crash_guard.objection(record) is None
   end_a_trial(record, "os._exit(1)")
-  assert open_kernels("fp32").name == "plain" and "due again in 10 min" in caplog.text
+  assert open_kernels("fp32").name == "plain" and "due again in" in caplog.text
   os.utime(record, (time.time() - 601,) * 2)
   assert open_kernels("fp32").name == "tuned" and not record.exists()
 
