@@ -36,7 +36,7 @@ from ace_tiny.checkpoint.published import (
 from ace_tiny.checkpoint.safetensors_writer import new_folder, write_tensors
 from ace_tiny.checkpoint.tensor_shapes import Shapes, dit_shapes, text_shapes, vae_shapes
 from ace_tiny.checkpoint.vocabulary import QWEN_BASE_TOKENS, Vocabulary, read_vocabulary
-from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
+from ace_tiny.checkpoint.weights_cache import is_complete, locked, mark_intact, require_space
 from ace_tiny.kernels.quantization import BFLOAT16, Array
 from ace_tiny.system.files import weights_folder
 from ace_tiny.units import CHANNELS, FRAME_SAMPLES, LATENT_CHANNELS
@@ -66,11 +66,7 @@ def names(prefix: str) -> list[str]:
 
 
 def has_full_size(dit_name: str) -> bool:
-  return all(_is_complete(weights_folder("seeded") / RECIPE / name) for name in (dit_name, VAE_FOLDER, TEXT_FOLDER))
-
-
-def _is_complete(folder: Path) -> bool:
-  return folder.is_dir() and all(map(is_intact, folder.iterdir()))
+  return all(is_complete(weights_folder("seeded") / RECIPE / name) for name in (dit_name, VAE_FOLDER, TEXT_FOLDER))
 
 
 def full_size(dit_name: str) -> Path:
@@ -85,7 +81,7 @@ def full_size(dit_name: str) -> Path:
 def full_size_planner(name: str) -> Path:
   """The cached planner with the published sizes, made on first use."""
   folder = weights_folder("seeded") / RECIPE / name
-  if not _is_complete(folder):
+  if not is_complete(folder):
     log.info("making a full-size untrained planner in %s, once", folder)
     seed_planner(folder, published.PLANNER_CONFIGS[name], QWEN_BASE_TOKENS)
   return folder
@@ -121,7 +117,7 @@ def _write_network(
   folder: Path, config: ConfigJson, weights: str, shapes: Shapes, values: Iterable[Array], extras: dict[str, bytes]
 ) -> None:
   """Write one network's folder, unless it is there and intact."""
-  if _is_complete(folder):
+  if is_complete(folder):
     return
   shutil.rmtree(folder, ignore_errors=True)
   require_space(folder.parent, BFLOAT16.itemsize * sum(map(math.prod, shapes.values())))

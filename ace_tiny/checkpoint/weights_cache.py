@@ -77,6 +77,14 @@ def is_intact(path: Path) -> bool:
   return _is_well_formed(path) if digest is None else digest == _digest(path)
 
 
+def is_complete(folder: Path) -> bool:
+  """Whether a folder that was written in one piece has files, and none of them has been damaged or deleted since."""
+  files = set[Path]()
+  for each, _, names in os.walk(folder):
+    files |= {*marked_files(Path(each)), *(Path(each, name) for name in names if not name.startswith("."))}
+  return bool(files) and all(map(is_intact, files))
+
+
 def _is_well_formed(path: Path) -> bool:
   """All that can be known of a file with no mark. Each of these formats shows when it is cut off."""
   try:

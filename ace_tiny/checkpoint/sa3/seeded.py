@@ -24,7 +24,7 @@ from ace_tiny.checkpoint.safetensors_writer import new_folder, write_tensors
 from ace_tiny.checkpoint.seeded import draw_blocks
 from ace_tiny.checkpoint.tensor_shapes import Shapes
 from ace_tiny.checkpoint.tensors import TYPES, WRAPPER
-from ace_tiny.checkpoint.weights_cache import is_intact, locked, mark_intact, require_space
+from ace_tiny.checkpoint.weights_cache import is_complete, locked, mark_intact, require_space
 from ace_tiny.kernels.quantization import Array
 from ace_tiny.system.files import cache_folder, weights_folder
 
@@ -52,16 +52,16 @@ SPREADS = {
 
 
 def has_full_size(variant: str) -> bool:
-  return _is_complete(_full_size(variant))
+  return is_complete(_full_size(variant))
 
 
 def seeded_folder(variant: str, *, miniature: bool) -> Path:
   """The cached checkpoint, made on first use. At full size it is in FP32, as the published one is."""
   folder = cache_folder("seeded") / RECIPE / f"{variant}-miniature" if miniature else _full_size(variant)
-  if not _is_complete(folder):
+  if not is_complete(folder):
     with locked(folder.parent):
       folder.parent.mkdir(exist_ok=True)
-      if not _is_complete(folder):
+      if not is_complete(folder):
         if not miniature:
           log.info("making a full-size untrained checkpoint in %s, once", folder)
         _write(folder, variant, miniature)
@@ -70,14 +70,6 @@ def seeded_folder(variant: str, *, miniature: bool) -> Path:
 
 def _full_size(variant: str) -> Path:
   return weights_folder("seeded") / RECIPE / variant
-
-
-def _files(folder: Path) -> list[Path]:
-  return [path for path in folder.rglob("[!.]*") if path.is_file()]
-
-
-def _is_complete(folder: Path) -> bool:
-  return folder.is_dir() and all(map(is_intact, _files(folder)))
 
 
 def _write(folder: Path, variant: str, miniature: bool) -> None:
@@ -103,8 +95,8 @@ def _write(folder: Path, variant: str, miniature: bool) -> None:
       write_tensors(scratch / file, plan, _values(shapes, kind, sizes.dit.depth), {"format": "pt"})
     for file, text in texts.items():
       (scratch / file).write_bytes(text.encode())
-    for path in _files(scratch):
-      mark_intact(path)
+    for file in (*networks, *texts):
+      mark_intact(scratch / file)
 
 
 def _values(shapes: Shapes, kind: str, depth: int) -> Iterator[Array]:

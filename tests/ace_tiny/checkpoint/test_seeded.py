@@ -74,3 +74,6 @@ def test_a_damaged_network_is_seeded_again(tmp_path):
   path.write_bytes((whole := path.read_bytes())[:-1])
   seed_planner(path.parent, config, 800)
   assert path.read_bytes() == whole
+  path.unlink()
+  seed_planner(path.parent, config, 800)
+  assert path.read_bytes() == whole
