@@ -17,7 +17,7 @@ import psutil
 import zmq
 
 from ace_tiny.system.files import replacing
-from ace_tiny.system.private_files import create_private
+from ace_tiny.system.private_files import create_private, is_private
 from ace_tiny.web.address import LOOPBACK
 
 PORTS = range(20000, 32768)  # No system gives these to outgoing connections, so one that is free stays free for a while.
@@ -51,9 +51,14 @@ def read(path: Path) -> PortFile | None:
 
 
 def for_server(path: Path) -> PortFile:
-  """The port and key on which a peer is waiting, or else new ones. `claim` them once the server listens."""
-  waiting = read(path)
-  return waiting if waiting and _is_free(waiting.port) else _new()
+  """The port and key on which a peer is waiting, or else new ones. `claim` them once the server listens.
+
+  In a shared folder the file may be another user's, whose key would let them in.
+  """
+  with contextlib.suppress(FileNotFoundError):  # The peer may give up meanwhile.
+    if (waiting := read(path)) and is_private(path) and _is_free(waiting.port):
+      return waiting
+  return _new()
 
 
 def claim(path: Path, entry: PortFile) -> None:

@@ -53,6 +53,15 @@ def test_a_dead_servers_file_is_taken_over_though_its_port_has_gone_to_another(p
       assert heard(server) == [Ping(1)]
 
 
+@pytest.mark.posix
+def test_a_server_takes_no_key_from_a_file_that_others_can_read(path):
+  with Peer(f"ipc://{path}", FromWorker):
+    path.chmod(0o644)
+    known = json.loads(path.read_bytes())["secret"]
+    with Server(f"ipc://{path}", ToWorker):
+      assert is_private(path) and json.loads(path.read_bytes())["secret"] != known
+
+
 @pytest.mark.parametrize("end", [Server, Peer])
 def test_a_file_of_the_users_is_left_alone(path, end):
   path.write_text("mine")
