@@ -76,11 +76,13 @@ def register(folder: Path) -> None:
 
 
 def unregister() -> None:
-  """Of the usual cache only the bank stays, which took hours to compose. One that ACE_TINY_CACHE names is the user's own."""
+  """Of the usual cache only the bank stays, which took hours to compose. A folder elsewhere is the user's own."""
   with contextlib.suppress(FileNotFoundError):
     winreg.DeleteKey(winreg.HKEY_CURRENT_USER, UNINSTALL_KEY)
   shutil.rmtree(os.path.expandvars(START_MENU), ignore_errors=True)
-  for part in platformdirs.user_cache_path("ace-tiny", False).glob("*"):
+  cache = platformdirs.user_cache_path("ace-tiny", False)
+  is_link = cache.resolve().parent != cache.parent.resolve()  # A junction to another disk may lead to more than the cache.
+  for part in () if is_link else cache.glob("*"):
     if part.name != "bank":
       shutil.rmtree(part, ignore_errors=True)
   print(f"Removing ace-tiny and its models. Your music and adapters stay in {platformdirs.user_data_path('ace-tiny', False)}.")
