@@ -70,6 +70,15 @@ def test_an_extension_is_told_the_whole_length(model, windows):
   assert (duration_s, window.kept.sum()) == (4, 32)
 
 
+def test_a_retake_varies_the_take_that_the_earlier_ones_led_to(model):
+  def latents(**seeds):
+    return model.generate(Request("a bell", duration=4, inference_steps=2, **seeds))[0].latents
+
+  retake = {"retake_seed": 3, "retake_variance": 0.5}
+  of_the_second = latents(seed=1, earlier_retakes="2:1", **retake)  # A whole retake is the take of its own seed.
+  assert rel_rmse(of_the_second, latents(seed=2, **retake)) < 1e-4 < rel_rmse(of_the_second, latents(seed=2))
+
+
 def test_in_a_long_track_the_window_lies_around_the_region(sa3_engine):
   config = sa3_engine.config
   starts = [sa3._window_start(SourceLayout(7500, region=region), config) for region in ((0, 250), (4000, 4200), (7000, 7500))]
