@@ -41,7 +41,6 @@ FRAMES = 200
 PREFIX_FRAMES = 64
 MAX_STEPS = 8
 SEED = 0x7E57
-CACHED_TRIALS = 64
 
 Result = TypeVar("Result")
 AnyEngine = TypeVar("AnyEngine")
@@ -181,7 +180,7 @@ class BaseTrial(abc.ABC, Generic[AnyEngine]):
     self._provenance = provenance
     self._reference = reference
     self._progress = progress
-    self._cache = FileCache("trials", CACHED_TRIALS)
+    self._cache = FileCache("trials")
     self._sampling = msgspec.structs.replace(sampling, steps=min(sampling.steps, MAX_STEPS))
 
   def fault(self, precision: Precision) -> str:

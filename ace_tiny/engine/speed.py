@@ -34,7 +34,6 @@ CONDITION_ROWS = 128  # about those of an instrumental
 DECODED_FRAMES = 16
 DECODER_OVERLAP = FINE_FRAMES / (FINE_FRAMES - 2)
 REPEATS = 3
-CACHED_SPEEDS = 64
 
 
 class Workload(NamedTuple):
@@ -73,7 +72,7 @@ def predicted_rtf(
 
 def cached_times(ops: Kernels, work: object, measure: Callable[[], tuple[float, float]], fresh: bool) -> tuple[float, float]:
   """The times of one evaluation of a DiT and of decoding one frame, for the sizes that `work` holds."""
-  cache = FileCache("speeds", CACHED_SPEEDS)
+  cache = FileCache("speeds")
   key = autotune.version(), ops.name, ops.precision, getattr(ops, "threads", 0), work
   if fresh or not (times := cache.find(key)):
     times = msgspec.json.encode(measure())

@@ -54,23 +54,17 @@ def _warn_unwritten(folder: Path, cause: str) -> None:
 
 
 class FileCache:
-  """A least-recently-used cache in a folder. A key is anything that msgspec encodes, and may hold arrays."""
+  """One of `cache_limits.CACHES`, by key. A key is anything that msgspec encodes, and may hold arrays."""
 
-  def __init__(self, name: str, max_files: int):
+  def __init__(self, name: str):
     self._folder = cache_folder(name)
-    self._max_files = max_files
 
   def find(self, key: object) -> bytes | None:
     """The content stored under `key`, or None."""
     return read_entry(self._path(key))
 
   def keep(self, key: object, content: bytes) -> None:
-    """Store `content`, and evict the least recently used entries past the limit."""
     write_entry(self._path(key), content)
-    with contextlib.suppress(OSError):  # Another process may be clearing them too.
-      by_age = sorted(self._folder.glob("[0-9a-f]" * 32), key=lambda path: -path.stat().st_mtime)
-      for path in by_age[self._max_files :]:
-        path.unlink()
 
   def _path(self, key: object) -> Path:
     encoded = msgspec.msgpack.encode(key, enc_hook=lambda array: array.tobytes(), order="deterministic")

@@ -23,7 +23,7 @@ from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, Floats
 from composer.backends import sa3
 from composer.backends.adapter_library import AdapterLibrary, require_adapters
-from composer.backends.base import CACHED_ROWS, GEOMETRY, Backend, BackendSpec, Progress
+from composer.backends.base import GEOMETRY, Backend, BackendSpec, Progress
 from composer.backends.identity_file import Identity, text_key
 from composer.music.prompts import LyricSchedule, instrumental
 from composer.music.roles import with_role
@@ -219,7 +219,7 @@ class CachedConditions:
     self._geometry = geometry
     self._provenance = engine.provenance()
     self._builder = dataclasses.replace(engine.conditions, source=self._stored_rows)
-    self._cache = FileCache("conditions", CACHED_ROWS)
+    self._cache = FileCache("conditions")
     # By part and token ids. These stay out of the cache, as a file may say anything.
     self._identity_rows: dict[tuple[str | int, ...], Floats] = {}
 

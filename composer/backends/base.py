@@ -21,7 +21,6 @@ from composer.protocol.worker import Compose, Geometry, Hello, Ready
 
 BACKENDS = {"ace": "composer.backends.ace", "files": "composer.backends.files", "sa3": "composer.backends.sa3"}
 MODEL_BACKENDS = ("ace", "sa3")  # Their weights have a fingerprint, so they have banks and identities.
-CACHED_ROWS = 512  # encoded parts of a condition, of either model: about 350 MB at full size
 
 # How ACE-Step cuts up time. Back ends with no model borrow it.
 BLEND_FRAMES = 12  # A continuation rewrites this many kept frames,

@@ -25,7 +25,7 @@ from ace_tiny.kernels.precision import Precision
 from ace_tiny.prompt import Prompt
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import SAMPLE_RATE, Floats
-from composer.backends.base import CACHED_ROWS, Backend, BackendSpec, Progress
+from composer.backends.base import Backend, BackendSpec, Progress
 from composer.backends.identity_file import Identity, text_key
 from composer.music.roles import with_role
 from composer.protocol.worker import Compose, Geometry, Hello, Revision
@@ -218,7 +218,7 @@ class CachedTexts:
   def __init__(self, engine: "StableAudioEngine"):
     self._engine = engine
     self._provenance = engine.provenance()
-    self._cache = FileCache("conditions", CACHED_ROWS)
+    self._cache = FileCache("conditions")
     self._identity_rows: dict[str, Floats] = {}  # These stay out of the cache, as a file may say anything.
 
   def use(self, identity: Identity | None) -> None:

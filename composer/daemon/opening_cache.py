@@ -10,8 +10,6 @@ from composer import events
 from composer.daemon.run_config import RunConfig
 from composer.protocol.worker import Section
 
-CACHED_OPENINGS = 32
-
 
 def as_warm_up(pcm: Floats) -> bytes:
   """The content of a FLAC file. The renderer levels it again."""
@@ -22,7 +20,7 @@ class OpeningCache:
   """Finds the cached opening for a run. As a listener to the run's log, it stores the new one."""
 
   def __init__(self, config: RunConfig, weights_fingerprint: str):
-    self._files = FileCache("openings", CACHED_OPENINGS)
+    self._files = FileCache("openings")
     self._caption = config.score.opening.prompt.caption
     timbre = config.identity and config.identity.rows["timbre"]
     self._key = weights_fingerprint, config.score.opening, config.reference, config.source, timbre

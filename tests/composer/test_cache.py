@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -12,21 +11,15 @@ from composer.daemon.supervisor import RemoteWorker
 from tests.material import MINIATURE
 
 
-def test_the_least_recently_used_file_goes_first(cache):
-  shelf = FileCache("things", max_files=2)
-  recipes = [("thing", np.full(3, number, np.float32)) for number in range(3)]
-  for recipe in recipes[:2]:
-    shelf.keep(recipe, b"x")
-  for path in cache.rglob("things/*"):
-    os.utime(path, (0, 0))
-  shelf.find(recipes[0])
-  shelf.keep(recipes[2], b"x")
-  assert [shelf.find(recipe) for recipe in recipes] == [b"x", None, b"x"]
+def test_a_key_may_hold_arrays(cache):
+  shelf = FileCache("things")
+  shelf.keep(("thing", np.zeros(3)), b"x")
+  assert [shelf.find(("thing", np.full(3, value))) for value in (0.0, 1.0)] == [b"x", None]
 
 
 @pytest.mark.parametrize("harm", ["empty", "cut", "one bit", "zeros"])
 def test_a_damaged_entry_is_absent_and_is_made_again(cache, harm):
-  shelf, content = FileCache("things", 2), np.random.default_rng(0).bytes(4096)
+  shelf, content = FileCache("things"), np.random.default_rng(0).bytes(4096)
   shelf.keep("recipe", content)
   (path,) = cache.rglob("things/*")
   head, tail = path.read_bytes()[:2000], path.read_bytes()[2000:]
@@ -38,7 +31,7 @@ def test_a_damaged_entry_is_absent_and_is_made_again(cache, harm):
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cache, caplog):
-  shelf = FileCache("things", 2)
+  shelf = FileCache("things")
   shutil.rmtree(next(cache.rglob("things")))
   shelf.keep("recipe", b"x")
   assert "Cannot write to the cache" in caplog.text

@@ -25,7 +25,7 @@ class Fp32Reference:
     model = functools.partial(DiffusersModel, checkpoint, torch.float32, "cpu")
     inputs = ContinuationInputs(checkpoint)
     arrays = inputs.noise, inputs.context, inputs.condition, inputs.source
-    cache, key = FileCache("references", 4), (checkpoint.fingerprint, version("diffusers"), arrays)
+    cache, key = FileCache("references"), (checkpoint.fingerprint, version("diffusers"), arrays)
     if not (stored := cache.find(key)):
       stored = safetensors.numpy.save({"latents": np.ascontiguousarray(model().sample(*arrays))})
       cache.keep(key, stored)
