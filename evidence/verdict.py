@@ -32,9 +32,14 @@ def underruns(run: RunHistory) -> Verdict:
   return at_most(0, run.status.underruns, "times that the output had nothing to play")
 
 
+def report_of(verdicts: dict[str, Verdict], **figures: object) -> dict[str, Any]:
+  """A report that has passed unless one of the verdicts has failed."""
+  failed = [name for name, verdict in verdicts.items() if verdict.status == "failed"]
+  checks = [{"name": name, **msgspec.structs.asdict(verdict)} for name, verdict in verdicts.items()]
+  return {"passed": not failed, "failed": failed, **figures, "checks": checks}
+
+
 def with_verdicts(status: Status, verdicts: dict[str, Verdict]) -> dict[str, Any]:
   """A run's report. What the run itself found wrong counts as a failed check, unless a check of that name has judged it."""
   verdicts = verdicts | {name: Verdict("failed", words) for name, words in shortcomings(status).items() if name not in verdicts}
-  failed = [name for name, verdict in verdicts.items() if verdict.status == "failed"]
-  checks = [{"name": name, **msgspec.structs.asdict(verdict)} for name, verdict in verdicts.items()]
-  return msgspec.structs.asdict(status) | {"passed": not failed, "failed": failed, "checks": checks}
+  return msgspec.structs.asdict(status) | report_of(verdicts)

@@ -67,7 +67,7 @@ from composer.protocol.worker import Compose, Geometry, Ready, Section, Timing
 from composer.renderer.playback_buffer import PlaybackBuffer
 from composer.status import StatusTracker
 from evidence.results import Report, measuring_command
-from evidence.verdict import Verdict, at_most
+from evidence.verdict import Verdict, at_most, report_of
 
 ZONE = ZoneInfo("Europe/Berlin")
 START = datetime(2026, 3, 23, tzinfo=ZONE)  # a Monday. The clocks skip from 02:00 to 03:00 on the Sunday.
@@ -366,17 +366,14 @@ def judge(station: Station) -> Report:
     "restarts": at_most(0, len(TAKES) - 1 - counts["resumed"], "restarts that did not go on from the archive", of=len(TAKES) - 1),
     "sound": at_most(0, counts["faults"], "underruns, fallback loops and failures of the archive"),
   }
-  failed = [name for name, verdict in verdicts.items() if verdict.status == "failed"]
-  return {
-    "passed": not failed,
-    "failed": failed,
-    "clock": f"virtual, with a modelled RTF of {RTF:g}",
-    "scripted": "the model, the analysis of sections, the mixer and the audio's encoder",
-    "days": station.seconds / DAY_S,
-    "sections": counts["sections"],
-    "checks": [{"name": name, **msgspec.structs.asdict(verdict)} for name, verdict in verdicts.items()],
-    "sevenths": [reading._asdict() for reading in station.readings[:: -READINGS // 7][::-1]],
-  }
+  return report_of(
+    verdicts,
+    clock=f"virtual, with a modelled RTF of {RTF:g}",
+    scripted="the model, the analysis of sections, the mixer and the audio's encoder",
+    days=station.seconds / DAY_S,
+    sections=counts["sections"],
+    sevenths=[reading._asdict() for reading in station.readings[:: -READINGS // 7][::-1]],
+  )
 
 
 @measuring_command("evidence.week")

@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 import click
-import msgspec
 
 from ace_tiny.checkpoint.model_choice import POCKET, ModelChoice
 from ace_tiny.cli.options import MODEL_HELP, SEED, Seconds
@@ -15,7 +14,7 @@ from composer.cli.bank_options import BankOptions
 from evidence.bank import looping, playing
 from evidence.bank.slow_worker import RTF
 from evidence.results import Report, measuring_command
-from evidence.verdict import Verdict
+from evidence.verdict import report_of
 
 score_option = click.option("--score", default="stream", help="A TOML score, or a shipped one.")
 model_option = click.option("--model", default=POCKET, help=MODEL_HELP)
@@ -32,7 +31,7 @@ def play(score: str, model: str, seconds: float, changes: int, seed: int) -> tup
   options = BankOptions(None, score, None, None, ModelChoice(model))
   arguments = ["--score", score, "--model", model, "--seed", str(seed)]
   status, verdicts = playing.measure(options.bank(options.config()), arguments, seconds, changes, seed)
-  return f"bank-play-{seconds:g}s", _report(verdicts, seconds=status.seconds, clock="real", worker_rtf=RTF)
+  return f"bank-play-{seconds:g}s", report_of(verdicts, seconds=status.seconds, clock="real", worker_rtf=RTF)
 
 
 @measuring_command("evidence.bank")
@@ -44,13 +43,7 @@ def loops(score: str, model: str) -> tuple[str, Report]:
     command = [sys.executable, "-m", "ace_tiny", "export", "--score", score, "--model", model, "--out", folder]
     if subprocess.run(command, check=False).returncode:
       raise Failure("The export failed.")
-    return "bank-loops", _report(looping.measure(Path(folder)))
-
-
-def _report(verdicts: dict[str, Verdict], **figures: object) -> Report:
-  failed = [name for name, verdict in verdicts.items() if verdict.status == "failed"]
-  checks = [{"name": name, **msgspec.structs.asdict(verdict)} for name, verdict in verdicts.items()]
-  return {"passed": not failed, "failed": failed, **figures, "checks": checks}
+    return "bank-loops", report_of(looping.measure(Path(folder)))
 
 
 if __name__ == "__main__":

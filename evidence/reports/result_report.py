@@ -55,7 +55,7 @@ class _Result(msgspec.Struct):
 
   passed: bool | None = None
   error: str | None = None
-  checks: list[Check] | dict[str, bool] = []  # A lowering says only whether each one holds.
+  checks: list[Check] = []
   cases: list[_Case] = []
   rows: list[_Row] = []
 
@@ -94,18 +94,12 @@ def _run(name: str, result: dict[str, Any], stamp: dict[str, Any]) -> RunReport:
     outcome="no verdict" if known.passed is None else "passed" if known.passed else "failed",
     notices=([known.error] if known.error else [])
     + (["These are the figures alone. For the timeline and the sound, run it with --archive DIR."] if played else []),
-    checks=[*_listed(known.checks), *map(_gate, known.cases), *(_agreement(row) for row in known.rows if row.agrees is not None)],
+    checks=[*known.checks, *map(_gate, known.cases), *(_agreement(row) for row in known.rows if row.agrees is not None)],
     figures=figures(msgspec.convert(result, Status)) if played else {},
     timings=[(row.label, row.seconds, row.peer_seconds) for row in known.rows if row.seconds and row.peer_seconds],
     rows=rows,
     provenance={key.removeprefix("provenance."): value for key, value in _flat(provenance)},
     details=dict(_flat(rest)),
-  )
-
-
-def _listed(checks: list[Check] | dict[str, bool]) -> list[Check]:
-  return (
-    checks if isinstance(checks, list) else [Check(name, "passed" if held else "failed", "") for name, held in checks.items()]
   )
 
 
