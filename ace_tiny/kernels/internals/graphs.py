@@ -8,36 +8,8 @@ from typing import Any, cast
 from tinygrad import Context, Tensor, TinyJit, UOp, helpers
 from tinygrad.codegen.opt import OptOps
 from tinygrad.device import Buffer
-from tinygrad.engine import jit, realize
-from tinygrad.runtime.support.memory import TLSFAllocator
-from tinygrad.schedule import memory as planner
-from tinygrad.schedule.memory import memory_plan_rewrite
+from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
-
-from ace_tiny.kernels.internals.cpu_memory import share_scratch
-
-
-class _ExactFitAllocator(TLSFAllocator):
-  """tinygrad's looks only for holes of the next size class, so a buffer never fits the hole that one of its own size has left."""
-
-  def alloc(self, req_size: int, align: int = 1) -> int:
-    return super().alloc(helpers.round_up(req_size, 1 << max(0, req_size.bit_length() - self.l2_cnt)), align)
-
-
-def _plan_memory(linear: UOp, held: set[UOp]) -> UOp:
-  """tinygrad's planner overlooks a kernel that reads a view, and would give the buffer behind it to another kernel too early."""
-  views = (u for call in linear.src for u in call.src[1:] if u.op in (Ops.SHRINK, Ops.BITCAST))
-  planned = memory_plan_rewrite(linear, held | {u for view in views for u in view.toposort() if u.op is Ops.BUFFER})
-  share_scratch(*(cast(Buffer, arena.buffer) for arena in _buffers(planned) - _buffers(linear)))
-  return planned
-
-
-def _buffers(linear: UOp) -> set[UOp]:
-  return {u for u in UOp.sink(*(u for call in linear.src for u in call.src[1:])).toposort() if u.op is Ops.BUFFER}
-
-
-jit.memory_plan_rewrite = _plan_memory  # type: ignore[assignment]
-planner.TLSFAllocator = _ExactFitAllocator  # type: ignore[misc]
 
 
 def may_capture() -> bool:

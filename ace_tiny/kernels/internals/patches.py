@@ -1,4 +1,4 @@
-"""Patches tinygrad before any device opens: its compiler, kernel cache, CPU allocator, PTX version and graph batching."""
+"""Patches tinygrad before any device opens: its compiler, kernel cache, CPU allocator, PTX version, graphs and memory planner."""
 
 import hashlib
 import inspect
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from tinygrad import UOp, codegen, device, helpers
+from tinygrad.device import Buffer
 from tinygrad.engine import jit, realize
 from tinygrad.engine.jit import graph_class
 from tinygrad.renderer import Renderer
@@ -17,9 +18,11 @@ from tinygrad.runtime.ops_cpu import CPUAllocator
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.runtime.support.compiler_cuda import PTXCompiler
 from tinygrad.runtime.support.memory import TLSFAllocator
+from tinygrad.schedule import memory as planner
+from tinygrad.schedule.memory import memory_plan_rewrite
 from tinygrad.uop.ops import Ops
 
-from ace_tiny.kernels.internals.cpu_memory import allocate_on_cpu
+from ace_tiny.kernels.internals.cpu_memory import allocate_on_cpu, share_scratch
 from ace_tiny.system.cache import read_entry, write_entry
 
 Value = TypeVar("Value")
@@ -38,6 +41,8 @@ def configure(compiler: Sequence[str], kernel_cache: Path) -> None:
   CPUAllocator._alloc = allocate_on_cpu  # type: ignore[method-assign]
   PTXCompiler.compile = _portable_ptx  # type: ignore[method-assign]
   jit.graph_class = _Batching
+  jit.memory_plan_rewrite = _plan_memory  # type: ignore[assignment]
+  planner.TLSFAllocator = _ExactFitAllocator  # type: ignore[misc]
   for name in ("lv1", "lv2"):  # Their caches would keep the memory planner of every captured graph for ever.
     setattr(TLSFAllocator, name, inspect.unwrap(getattr(TLSFAllocator, name)))
 
@@ -98,3 +103,22 @@ class _Batching:
   def supports_uop(self, devices: list[Any], call: UOp) -> bool:
     views = (u for u in realize.get_call_arg_uops(call) if u.op is Ops.SHRINK and u.src[0].op is Ops.PARAM)
     return self._graph.supports_uop(devices, call) and next(views, None) is None
+
+
+class _ExactFitAllocator(TLSFAllocator):
+  """tinygrad's looks only for holes of the next size class, so a buffer never fits the hole that one of its own size has left."""
+
+  def alloc(self, req_size: int, align: int = 1) -> int:
+    return super().alloc(helpers.round_up(req_size, 1 << max(0, req_size.bit_length() - self.l2_cnt)), align)
+
+
+def _plan_memory(linear: UOp, held: set[UOp]) -> UOp:
+  """tinygrad's planner overlooks a kernel that reads a view, and would give the buffer behind it to another kernel too early."""
+  views = (u for call in linear.src for u in call.src[1:] if u.op in (Ops.SHRINK, Ops.BITCAST))
+  planned = memory_plan_rewrite(linear, held | {u for view in views for u in view.toposort() if u.op is Ops.BUFFER})
+  share_scratch(*(cast(Buffer, arena.buffer) for arena in _buffers(planned) - _buffers(linear)))
+  return planned
+
+
+def _buffers(linear: UOp) -> set[UOp]:
+  return {u for u in UOp.sink(*(u for call in linear.src for u in call.src[1:])).toposort() if u.op is Ops.BUFFER}
