@@ -1,7 +1,6 @@
 """The operations of `Kernels`, as calls of the C kernels in source/."""
 
 import timeit
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -11,10 +10,11 @@ from tinygrad import Tensor
 from ace_tiny.kernels import internals
 from ace_tiny.kernels.cpu import fft
 from ace_tiny.kernels.cpu.jobs import target_jobs
+from ace_tiny.kernels.cpu.launcher import Launcher
 from ace_tiny.kernels.cpu.matmul import FftMatrix, can_fuse, matmuls
-from ace_tiny.kernels.cpu.packing import PanelLayout, integer_weights, pack, panel_layout, smoothing_factors
-from ace_tiny.kernels.cpu.runtime import Isa, buffer_flags, buffer_parameters, native_isa, source
-from ace_tiny.kernels.plain import UNLIMITED, Fusion, Kernels, Matrix, present, sizes
+from ace_tiny.kernels.cpu.packing import PanelLayout, integer_weights, pack, smoothing_factors
+from ace_tiny.kernels.cpu.runtime import source
+from ace_tiny.kernels.plain import UNLIMITED, Fusion, Matrix, sizes
 from ace_tiny.kernels.precision import INT8_PRECISIONS, Precision
 from ace_tiny.kernels.quantization import FORMATS, Array, Blocks, Storage, ceil_div, padded, round_weights
 
@@ -24,15 +24,10 @@ PEAK_ROUNDS = 1_000_000
 PEAK_REPEATS = 10
 
 
-class CpuKernels(Kernels):
+class CpuKernels(Launcher):
   """The tuned operations for a CPU. A length is a launch argument, so a new one compiles nothing."""
 
   name = "tuned"
-
-  def __init__(self, precision: Precision = "auto", graphs: bool = True, isa: Isa | None = None):
-    self.isa = isa or native_isa()
-    self.threads = internals.cpu_threads()
-    super().__init__(precision, graphs)
 
   def _resolve(self, precision: Precision) -> Precision:
     fastest: Precision = "bf16" if self.isa.bf16_dot else "fp32"
@@ -49,15 +44,6 @@ class CpuKernels(Kernels):
 
   def tensor(self, array: Array) -> Tensor:
     return internals.cpu_tensor(array)
-
-  def layout(self, outputs: int, inputs: int, storage: Storage, swiglu: bool, blocks: str | None = None) -> PanelLayout:
-    """How a matrix of these sizes is packed at this precision."""
-    return panel_layout(self.isa, outputs, inputs, storage, self._dot_inputs, swiglu, FORMATS[blocks].values if blocks else 1)
-
-  @property
-  def _dot_inputs(self) -> int:
-    """The inputs that one dot-product instruction takes for each lane."""
-    return {"int8": 4, "int16": 2, "bf16": 2 if self.isa.bf16_dot else 1}.get(self.precision, 1)
 
   def matrix(self, weight: Array, bias: Array | None = None, *, swiglu: bool = False, input_rms: Array | None = None) -> Matrix:
     weight = weight.reshape(len(weight), -1, weight.shape[-1])
@@ -157,25 +143,6 @@ class CpuKernels(Kernels):
   def row_jobs(self, rows: int) -> tuple[int, int, int]:
     """The launch sizes of a kernel that works row by row."""
     return min(target_jobs(self.threads), ceil_div(rows, 16)), rows, 1
-
-  def call(
-    self,
-    kernel: str,
-    label: str,
-    shape: tuple[int, ...],
-    inputs: Mapping[str, Tensor | None],
-    launch: tuple[int, int, int],
-    flop: int,
-    functions: str = "",
-    /,
-    **defines: object,
-  ) -> Tensor:
-    """Inputs that are None are left out. Each of the others becomes an argument, and a macro that says it is there."""
-    given = present(inputs)
-    name = f"{kernel}_{label}"
-    defines |= buffer_flags(given) | {"NAME": name, "BUFFERS": buffer_parameters(given), "LANES": self.isa.lanes}
-    text = source("vectors.h", "dots.h", **defines) + functions + source(f"{kernel}.c")
-    return internals.call_c(name, text, shape, list(given.values()), launch, flop)
 
 
 def peak_flops(ops: CpuKernels) -> float:

@@ -1,16 +1,15 @@
 """Launches the CPU's matmuls and convolutions: direct ones, those by FFT, and either with a pointwise matmul fused on."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from tinygrad import Tensor
 
 from ace_tiny.kernels.cpu import fft, jobs
+from ace_tiny.kernels.cpu.launcher import Launcher
 from ace_tiny.kernels.cpu.packing import PanelLayout
-from ace_tiny.kernels.cpu.runtime import Isa, buffer_flags, buffer_parameters, scoped, source
+from ace_tiny.kernels.cpu.runtime import buffer_flags, buffer_parameters, scoped, source
 from ace_tiny.kernels.plain import Fusion, Matrix, present, sizes
-from ace_tiny.kernels.quantization import FORMATS, Storage, ceil_div
+from ace_tiny.kernels.quantization import FORMATS, ceil_div
 
 ROW_BLOCK_BYTES = 512 << 10  # A block of rows takes half of a usual L2 cache.
 DECODING_TILE_ROWS = (1, 2, 4)  # Tiles for decoding token by token, where the others would mostly multiply padding.
@@ -28,28 +27,6 @@ Stage = tuple[Matrix, Fusion]
 @dataclass(frozen=True)
 class FftMatrix(Matrix):
   """A convolution's weights, transformed into `fft.PRODUCTS` matrices that lie one after another."""
-
-
-class Launcher(Protocol):
-  """What a matmul needs of `CpuKernels`."""
-
-  isa: Isa
-  threads: int
-
-  def layout(self, outputs: int, inputs: int, storage: Storage, swiglu: bool, blocks: str | None = None) -> PanelLayout: ...
-
-  def call(
-    self,
-    kernel: str,
-    label: str,
-    shape: tuple[int, ...],
-    inputs: Mapping[str, Tensor | None],
-    launch: tuple[int, int, int],
-    flop: int,
-    functions: str = "",
-    /,
-    **defines: object,
-  ) -> Tensor: ...
 
 
 @dataclass
