@@ -48,6 +48,7 @@ from ace_tiny.prompt import StemPrompt
 from ace_tiny.request import CODE_RATE, FLAG_NAMES, MAX_DURATION_S, STEM_TASKS, Request, TaskType
 from ace_tiny.request_files import fields_of, read_requests, request_json
 from ace_tiny.system.files import sidecar_path, writing
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.units import Floats
 
 MAX_TRACKS = 1000
@@ -194,8 +195,6 @@ def generate(
     written = [_write_track(next(tracks), *paths, bitrate_kbps) for paths in zip(tracks_out, latents_out, strict=True)]
 
   if as_json:
-    from ace_tiny.kernels.memory import peak_host_bytes  # It imports tinygrad.
-
     costs = {"wall_s": time.monotonic() - started_s, "stages_s": progress.stages_s, "peak_host_bytes": peak_host_bytes()}
     print_json({"passed": True, **written[0], "tracks": written, **costs, **pipeline.any_engine(requests[-1]).provenance()})
 

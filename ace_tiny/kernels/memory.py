@@ -21,10 +21,6 @@ def host_bytes() -> int:
   return psutil.Process().memory_info().rss
 
 
-def peak_host_bytes() -> int:
-  return machine.peak_host_bytes()
-
-
 def release_spare() -> None:
   """Give back the buffers of work that is over."""
   internals.release_spare_buffers()

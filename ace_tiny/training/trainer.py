@@ -30,6 +30,7 @@ from ace_tiny.kernels.gradients.backward import backward_of
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.progress import Cancelled, Progress
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.training.dataset import Dataset
 from ace_tiny.training.lora import Lora, factor_shapes
 from ace_tiny.training.loss import LossFunction
@@ -340,6 +341,6 @@ class TrainingRun:
       "resumed_from": self._resumed_step,
       "skipped_steps": sum(entry.skipped for entry in steps),
       "step_s": statistics.median(entry.seconds for entry in steps) if steps else None,
-      "peak_host_bytes": memory.peak_host_bytes(),
+      "peak_host_bytes": peak_host_bytes(),
       **self._provenance,
     }

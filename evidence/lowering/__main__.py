@@ -23,6 +23,7 @@ from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.machine import peak_host_bytes
 from composer.backends.ace import AceBackend
 from composer.backends.base import GEOMETRY
 from composer.protocol.worker import Compose
@@ -69,7 +70,7 @@ def count(engine: Engine) -> dict[str, Any]:
     "tensor_core_share": sum(kernel.flop for kernel in kernels if kernel.tensor_cores) / flop,
     "resident_bytes": memory.resident_bytes(),
     "host_bytes": memory.host_bytes(),
-    "peak_host_bytes": memory.peak_host_bytes(),
+    "peak_host_bytes": peak_host_bytes(),
     "first_continuation_cpu_s": ready_s,
   }
 

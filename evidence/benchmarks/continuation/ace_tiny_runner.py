@@ -23,6 +23,7 @@ from ace_tiny.kernels.cpu.kernels import CpuKernels, peak_flops
 from ace_tiny.models.layers import Positions
 from ace_tiny.models.weights import Weights
 from ace_tiny.prompt import Prompt
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.units import FRAME_RATE, Floats
 from evidence.benchmarks.continuation.workload import (
   CONDITION_ROWS,
@@ -63,7 +64,7 @@ class ContinuationRunner:
     return self._ops.isa.name if isinstance(self._ops, CpuKernels) else None
 
   def memory(self) -> dict[str, int]:
-    return {"peak_host_bytes": memory.peak_host_bytes(), "device_bytes": memory.resident_bytes()}
+    return {"peak_host_bytes": peak_host_bytes(), "device_bytes": memory.resident_bytes()}
 
   def peak_flops(self, row: str) -> float | None:
     """Of a whole continuation, the peak is that of the DiT's precision, though the VAE may have another."""

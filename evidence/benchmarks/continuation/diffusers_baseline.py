@@ -9,7 +9,7 @@ import torch
 
 from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.errors import Failure
-from ace_tiny.kernels.memory import peak_host_bytes
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.units import FRAME_SAMPLES, Floats
 from evidence.benchmarks.continuation.workload import (
   CPU_SETTINGS,

@@ -13,6 +13,7 @@ from ace_tiny.checkpoint.checkpoint import Checkpoint
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.engine.engine import Engine
 from ace_tiny.kernels import internals, memory
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.training.dataset import Clip, Dataset
 from ace_tiny.training.lora import Lora
 from ace_tiny.training.loss import LossFunction
@@ -48,7 +49,7 @@ class StepRunner:
   def describe(self) -> dict[str, Any]:
     return self._provenance | {
       "threads": internals.cpu_threads(),
-      "peak_host_bytes": memory.peak_host_bytes(),
+      "peak_host_bytes": peak_host_bytes(),
       "device_bytes": memory.resident_bytes(),
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ace_tiny.kernels.memory import peak_host_bytes
+from ace_tiny.system.machine import peak_host_bytes
 from ace_tiny.training.objective import Example
 from evidence.benchmarks.harness import TimedRun, timed
 from evidence.reference.peft_model import PeftModel
