@@ -91,8 +91,11 @@ def unregister() -> None:
 def is_running(folder: Path) -> bool:
   """Whether another process runs a program in the folder. Windows could then neither replace nor remove all of it."""
   own = {os.getpid(), psutil.Process().ppid()}  # A venv's python.exe is the parent of the real one.
-  programs = (process.info["exe"] for process in psutil.process_iter(["exe"]) if process.pid not in own)
-  return any(program and Path(program).is_relative_to(folder) for program in programs)
+  for process in psutil.process_iter():
+    with contextlib.suppress(psutil.Error, OSError):  # It may be another user's, or ending.
+      if process.pid not in own and Path(process.exe()).is_relative_to(folder):
+        return True
+  return False
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def until(find: Callable[[], Value | None], expected: str, patience_s: float = P
 def await_end(processes: Sequence[psutil.Process]) -> None:
   def is_gone(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.NoSuchProcess):
-      return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+      return not process.is_running() or (psutil.POSIX and process.status() == psutil.STATUS_ZOMBIE)
     return True
 
   until(lambda: all(map(is_gone, processes)), f"all of {processes} to end", 120)
@@ -89,7 +89,7 @@ class Program:
     with contextlib.suppress(psutil.NoSuchProcess):
       family.append(self._root)
       for process in self._root.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):  # It may be ending.
           if process.name().lower().startswith(("python", "ace-tiny")):
             family.append(process)
     return family
