@@ -161,7 +161,7 @@ class ServerRoutes:
         web.get("/logs", self.logs.stream, allow_head=False),
         *self.library.routes(),
         *self.live.routes(),
-        *ModelRoutes(self.registry.settings.choice.model).routes(),
+        *ModelRoutes(self.registry.settings.choice, self.library.library.folder.joinpath("models")).routes(),
       ]
     )
     return app

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -209,6 +210,9 @@ def test_a_refusal_is_json_with_its_cause_and_leaves_nothing(server, route, body
 def test_models_are_listed_and_fetched_ahead(server):
   assert "acestep-v15-sft" in [each["name"] for each in server.ask("models")[1]["weights"]]
   assert server.ask("models/download", {"names": ["0.6B"]})[1]["paths"][0].endswith("acestep-5Hz-lm-0.6B")
+  [(folder, report)] = server.ask("models/quantize", {"names": ["q8_0"]})[1]["folders"].items()
+  assert sorted(path.name for path in Path(folder).glob("*.gguf")) == sorted(report["files"]) != []
+  assert [server.ask("models/quantize", {"names": names})[0] for names in (["../x"], [], ["Q8_0"])] == [400] * 3
 
 
 def test_a_takes_request_makes_it_again_and_names_no_path(server):
