@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from ace_tiny.audio.files import AudioWriter, audio_bytes
@@ -22,7 +23,7 @@ from ace_tiny.progress import Progress
 from ace_tiny.request import Request
 from ace_tiny.request_files import request_json
 from ace_tiny.sampling.repaint import crossfade_region
-from ace_tiny.system.files import require_writable, sidecar_path, writing
+from ace_tiny.system.files import move_aside, require_writable, sidecar_path, writing
 from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Floats
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ def file_format(request: Request, path: Path | None = None, bitrate_kbps: int | 
 def lrc_path(path: Path) -> Path:
   """Where players look for the lyrics of an audio file."""
   return path.with_suffix(".lrc")
+
+
+def _has_timed_lyrics(path: Path) -> bool:
+  """Whether the track that is there now was saved with its LRC. Any other such file is the user's own."""
+  try:
+    return msgspec.json.decode(sidecar_path(path).read_bytes(), type=dict).get("lrc") is True
+  except (OSError, msgspec.DecodeError):
+    return False
 
 
 class Track:
@@ -108,6 +117,7 @@ class Track:
     audio_format = file_format(self.request, path, bitrate_kbps)
     writer = AudioWriter(path, audio_format, keep_earlier=True)
     require_writable(sidecar_path(path))
+    outdates_lrc = not self.request.lrc and _has_timed_lyrics(path)
     with contextlib.ExitStack() as outputs:
       if self.request.lrc:
         require_writable(lrc_path(path))
@@ -116,6 +126,8 @@ class Track:
       with writer:
         for block in self._blocks(raw=audio_format.name == "wav32"):
           writer.write(block)
+    if outdates_lrc:
+      move_aside(lrc_path(path))
 
   def _blocks(self, raw: bool) -> Iterator[Floats]:
     """Floats cannot clip, so a file of them is `raw`."""

@@ -42,6 +42,9 @@ def test_the_times_are_the_official_ones(tmp_path, capsys):
   assert run(["generate", "ballad", "--lyrics-file", str(lrc), "--lrc", "--out", str(out), *options]) == 2
   assert "same file as an input" in capsys.readouterr().err
 
+  assert run(["generate", "ballad", "--lyrics", LYRICS, "--out", str(out), *options, "--seed", "4"]) == 0
+  assert not lrc.exists() and (tmp_path / "song.old-1.lrc").read_text(encoding="utf-8") == OFFICIAL
+
 
 def test_a_model_with_no_such_heads_is_refused(turbo):
   with pytest.raises(BadInput, match="cannot time them"):
