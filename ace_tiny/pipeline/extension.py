@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 JUDGED_FRAMES = 30 * FRAME_RATE
 HOP_FRAMES = 5
 MAX_FADE_HOPS = 8 * FRAME_RATE // HOP_FRAMES  # A longer quiet passage is music.
+SILENT_LEVEL = 1e-3  # of a stretch with no loud part to judge by
 SILENT_BELOW_DB = 35.0  # under the loud parts
 FADED_BELOW_DB = 12.0  # under the median of what sounds
 
@@ -29,17 +30,28 @@ def with_extension_region(request: Request, source: Floats, engine: "Engine | No
   `engine` decodes a source that is latents.
   """
   frames = samples_in(source) // FRAME_SAMPLES
-  start, stop = (max(0, frames - JUDGED_FRAMES), frames) if request.extend > 0 else (0, min(frames, JUDGED_FRAMES))
-  if is_pcm(source):
-    pcm = source[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
-  else:
-    assert engine
-    pcm = np.concatenate(list(engine.decode(source, start, stop)))
+
+  def towards_edge(skipped: int) -> Floats:
+    """The sound that leads up to the extended edge, but for its last `skipped` frames."""
+    far = min(frames, skipped + JUDGED_FRAMES)
+    start, stop = (frames - far, frames - skipped) if request.extend > 0 else (skipped, far)
+    if is_pcm(source):
+      pcm = source[start * FRAME_SAMPLES : stop * FRAME_SAMPLES]
+    else:
+      assert engine
+      pcm = np.concatenate(list(engine.decode(source, start, stop)))
+    return pcm if request.extend > 0 else pcm[::-1]
+
+  skipped, pcm = 0, towards_edge(0)
+  while skipped + JUDGED_FRAMES < frames and np.abs(pcm[len(pcm) // 2 :]).max() < SILENT_LEVEL:
+    skipped += JUDGED_FRAMES // 2
+    pcm = towards_edge(skipped)
+  ending = skipped + ending_frames(pcm)
 
   if request.extend > 0:
-    start_s, end_s = (frames - ending_frames(pcm)) / FRAME_RATE, samples_in(source) / SAMPLE_RATE + request.extend
+    start_s, end_s = (frames - ending) / FRAME_RATE, samples_in(source) / SAMPLE_RATE + request.extend
   else:
-    start_s, end_s = request.extend, ending_frames(pcm[::-1]) / FRAME_RATE
+    start_s, end_s = request.extend, ending / FRAME_RATE
   return replace(request, extend=0, repainting_start=start_s, repainting_end=round(end_s, 6))
 
 

@@ -11,7 +11,7 @@ from ace_tiny import BadInput, Cancelled, Request
 from ace_tiny.audio.files import read_audio
 from ace_tiny.audio.levels import normalized
 from ace_tiny.checkpoint.model_choice import ModelChoice
-from ace_tiny.pipeline.extension import ending_frames
+from ace_tiny.pipeline.extension import ending_frames, with_extension_region
 from ace_tiny.pipeline.pipeline import Pipeline
 from ace_tiny.pipeline.resolve import request_warnings, resolve_without_model
 from ace_tiny.pipeline.source_audio import SourceLayout
@@ -92,6 +92,12 @@ def test_an_extension_composes_over_the_silence_at_that_end_and_keeps_the_rest(t
 def test_an_ending_is_the_last_silence_and_a_fade_of_at_most_8_s(gains_db, want_s):
   gains = np.repeat(10 ** (np.float32(gains_db) / 20), SECOND)
   assert ending_frames(np.stack([gains, -gains], axis=1)) == 25 * want_s
+
+
+def test_an_extension_takes_in_a_long_silence_at_either_end():
+  pcm = np.repeat(np.float32([0] * 33 + [0.5] * 5 + [0] * 50), 2 * SECOND).reshape(-1, 2)
+  after, before = (with_extension_region(Request("calm", extend=extend), pcm) for extend in (10, -10))
+  assert (after.repainting_start, after.repainting_end, before.repainting_start, before.repainting_end) == (38, 98, -10, 33)
 
 
 @pytest.mark.parametrize(
