@@ -32,6 +32,7 @@ from ace_tiny.kernels.cpu.runtime import clang
 from ace_tiny.kernels.devices import SIMULATED, gpu_fallback_warning, open_device, open_kernels
 from ace_tiny.kernels.plain import Kernels
 from ace_tiny.kernels.precision import Precision
+from ace_tiny.system import machine
 from ace_tiny.system.files import weights_folder
 from composer.backends import sa3
 from composer.backends.base import GEOMETRY
@@ -155,6 +156,8 @@ class Doctor:
       detail += f" `play` will take {chosen}, if that passes its trial on the weights."
     if rtfs[chosen] < 1:
       return "ok", detail
+    if machine.is_busy():
+      detail = f"Other programs are slowing the processor. {detail}"
     cure = "Compose ahead with `ace-tiny prepare --score`, or use a GPU."
     return "warning", f"{detail} That is slower than the music. {cure} {sa3.speed_advice(self.choice)}".rstrip()
 

@@ -27,6 +27,7 @@ from ace_tiny.models.ace.vae import DecoderBlock
 from ace_tiny.models.layers import Positions
 from ace_tiny.models.weights import Weights
 from ace_tiny.sampling.sampler import Sampling
+from ace_tiny.system import machine
 from ace_tiny.system.cache import FileCache
 from ace_tiny.units import FRAME_RATE, FRAME_SAMPLES
 
@@ -71,13 +72,18 @@ def predicted_rtf(
 
 
 def cached_times(ops: Kernels, work: object, measure: Callable[[], tuple[float, float]], fresh: bool) -> tuple[float, float]:
-  """The times of one evaluation of a DiT and of decoding one frame, for the sizes that `work` holds."""
+  """The times of one evaluation of a DiT and of decoding one frame, for the sizes that `work` holds.
+
+  Times from a busy machine serve only while it is busy, or one bad moment would cost every later run its precision.
+  """
   cache = FileCache("speeds")
   key = autotune.version(), ops.name, ops.precision, getattr(ops, "threads", 0), work
-  if fresh or not (times := cache.find(key)):
-    times = msgspec.json.encode(measure())
-    memory.collect_garbage()
-    cache.keep(key, times)
+  if fresh or not (times := cache.find((key, "idle"))):
+    busy = machine.is_busy()
+    if fresh or not (busy and (times := cache.find((key, "busy")))):
+      times = msgspec.json.encode(measure())
+      memory.collect_garbage()
+      cache.keep((key, "busy" if busy or machine.is_busy() else "idle"), times)
   return msgspec.json.decode(times, type=tuple[float, float])
 
 

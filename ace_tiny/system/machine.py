@@ -17,6 +17,7 @@ else:
   import resource
 
 REPORTED_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "asimddp", "bf16", "i8mm")
+BUSY_PERCENT = 30  # of all cores
 MAC_USABLE_SHARE = 2 / 3  # about what Metal recommends as its working set on a small Mac
 
 
@@ -69,6 +70,11 @@ def free_memory_bytes() -> int:
   if sys.platform == "darwin":
     return max(available_bytes, usable_memory_bytes() - psutil.Process().memory_info().rss)
   return available_bytes
+
+
+def is_busy() -> bool:
+  """Whether so much else is running that a timing would be too slow. It watches for a tenth of a second."""
+  return psutil.cpu_percent(0.1) > BUSY_PERCENT
 
 
 def peak_host_bytes() -> int:

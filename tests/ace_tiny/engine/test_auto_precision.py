@@ -94,9 +94,15 @@ def test_the_trial_samples_with_the_models_guidance_and_decodes_its_reference_in
 def test_a_prediction_counts_every_forward_and_only_the_new_frames(monkeypatch, tmp_path):
   ops, checkpoint = open_kernels("fp32", "tuned"), locate(MINIATURE)
   monkeypatch.setenv("ACE_TINY_CACHE", str(tmp_path))
-  monkeypatch.setattr(speed, "_forward_s", lambda *_: 1.4)
   monkeypatch.setattr(speed, "_decode_s", lambda *_: 0.004)
   model = ops, checkpoint.dit.config, checkpoint.vae.config
+  monkeypatch.setattr(speed.machine, "is_busy", lambda: True)
+  monkeypatch.setattr(speed, "_forward_s", lambda *_: 7.0)
+  speed.predicted_rtf(*model, Sampling(), SECTION)
+  monkeypatch.setattr(speed, "_forward_s", lambda *_: 1.4)
+  assert speed.predicted_rtf(*model, Sampling(), SECTION) == pytest.approx((8 * 7.0 + 700 * 0.004) / 28)
+
+  monkeypatch.setattr(speed.machine, "is_busy", lambda: False)  # What a busy machine measured no longer counts.
   assert speed.predicted_rtf(*model, Sampling(), SECTION) == pytest.approx((8 * 1.4 + 700 * 0.004) / 28)
 
   monkeypatch.setattr(speed, "_forward_s", lambda *_: 0.7)
