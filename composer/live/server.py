@@ -21,6 +21,7 @@ import numpy as np
 from aiohttp import web
 
 from ace_tiny.errors import BadInput
+from ace_tiny.system.packages import install_command
 from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, ListenAddress
 from ace_tiny.web.app import add_page, guarded_app, start
@@ -260,7 +261,7 @@ class LiveServer:
 
   def _open_midi(self, commands: CommandQueue) -> None:
     if not importlib.util.find_spec("supriya_midi"):
-      raise BadInput("MIDI needs a library that is not installed. Install it with: pip install 'ace-tiny[midi]'")
+      raise BadInput(f"MIDI needs an extra. Run: {install_command('midi')}")
     from composer.live import midi  # Late, since it is an extra.
 
     if self._midi_in is not None:

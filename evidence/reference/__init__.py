@@ -3,12 +3,13 @@
 import importlib.util
 
 from ace_tiny.errors import BadInput
+from ace_tiny.system.packages import install_command
 
 
 def require_pytorch() -> None:
   """Raises unless the reference's packages are installed. It does not import them."""
   if missing := [name for name in ("torch", "diffusers", "transformers") if importlib.util.find_spec(name) is None]:
-    raise BadInput(f"--against diffusers needs {', '.join(missing)}. Run: pip install torch diffusers transformers")
+    raise BadInput(f"--against diffusers needs {', '.join(missing)}. Run: {install_command('reference')}")
 
 
 def require_stable_audio() -> None:

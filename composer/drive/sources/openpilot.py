@@ -14,6 +14,7 @@ from typing import IO, Any
 import msgspec
 
 from ace_tiny.errors import BadInput
+from ace_tiny.system.packages import install_command
 from composer.drive.bridge import SERVICES, OpenpilotTranslator
 from composer.drive.motion import PARKED_AFTER_S
 from composer.drive.schema import Reading
@@ -47,7 +48,7 @@ def load_schema(folder: Path) -> Any:
     import capnp
     import zstandard  # noqa: F401
   except ImportError as error:
-    raise BadInput("openpilot's logs need an extra. Run: pip install 'ace-tiny[openpilot]'") from error
+    raise BadInput(f"openpilot's logs need an extra. Run: {install_command('openpilot')}") from error
   if not (path := next(filter(Path.is_file, (folder / place / "log.capnp" for place in SCHEMA_PLACES)), None)):
     raise BadInput(f"--schema {folder} holds no log.capnp. Name the cereal folder of the openpilot that wrote the log.")
 

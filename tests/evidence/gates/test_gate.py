@@ -94,7 +94,7 @@ def test_a_damaged_folder_of_cases_is_bad_input(command, tmp_path, damage, messa
     (["--only", "dti"], "matches no case"),
     (["--save-cases", "x"], "Add --against"),
     (["--against", "diffusers", "--cases", CASES], "Keep one"),
-    (["--against", "diffusers"], "pip install torch"),
+    (["--against", "diffusers"], '"torch>='),
   ],
 )
 def test_wrong_options_are_refused(command, monkeypatch, arguments, message):
