@@ -214,6 +214,23 @@ class Commanded(Event, frozen=True):
   source: Source = "listener"
 
 
+class Queued(Event, frozen=True):
+  """A listener's request has joined the end of the queue."""
+
+  number: int  # from 0 in each run
+  steer: Steer
+  hold_s: float
+
+
+class QueueMoved(Event, frozen=True):
+  """The queue has changed, and now holds the last `waiting` requests that were queued."""
+
+  waiting: int = 0
+  playing: Steer | None = None  # the request whose turn it is, unless the listener has since chosen other music
+  hold_s: float = 0.0
+  interrupted: TargetRecord | None = None  # the music that comes back after it
+
+
 class Sensed(Event, frozen=True):
   """A drive event has been taken. Here and in the next two, times are on the output's clock."""
 

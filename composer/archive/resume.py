@@ -15,6 +15,7 @@ from ace_tiny.units import Floats
 from composer import events
 from composer.archive.reader import DamagedArchive, Take, read_takes
 from composer.archive.schema import LATENTS_KEY, LOG
+from composer.music.playlist import QueuedRequest
 from composer.music.roles import AUTO, OUTRO
 from composer.music.score import MusicTarget, ScoreSettings
 from composer.protocol.control import Steer
@@ -35,6 +36,7 @@ class Resumed:
   provenance: dict[str, str]
   lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row
   levels: Steer = Steer()  # noqa: RUF009 (it is frozen). The gain and the filter, as they were last steered.
+  requests: tuple[QueuedRequest, ...] = ()  # the one that was playing, and those that were waiting
 
   def require_same_model(self, ready: Ready) -> None:
     """Refuse a worker to which the rows mean something else. Its window lengths may differ."""
@@ -52,9 +54,10 @@ def last_take(folder: Path) -> Take | None:
 
 
 def last_target(take: Take, prompt: Prompt) -> MusicTarget:
-  """What the listener last asked for, even if it had yet to play. `prompt` has the piece's tempo and key."""
+  """What was last steered outside the queue, even if it had yet to play. `prompt` has the piece's tempo and key."""
   commands: list[events.Began | events.Commanded] = [*take.of(events.Began), *take.of(events.Commanded)]
-  target = next((event.target for event in reversed(commands) if event.target), None)
+  queue = next(reversed(take.of(events.QueueMoved)), events.QueueMoved())
+  target = queue.interrupted or next((event.target for event in reversed(commands) if event.target), None)
   if not target:
     states = [section.state for section in take.of(events.Spliced) if section.caption == prompt.caption]
     return MusicTarget(prompt, AUTO, states[-1])
@@ -92,7 +95,8 @@ def resume_point(take: Take) -> tuple[Resumed, Prompt]:
   rows = _read_latents(take, sections, geometry, max(0, stop_frame - geometry.prefix_frames), stop_frame)
   began = next(iter(take.of(events.Began)), None)
   lyrics, lyrics_from_s = (began.lyrics, began.lyrics_from_s) if began and began.lyrics is not None else (prompt.lyrics, 0.0)
-  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s + (stop_frame - len(rows)) * geometry.frame_s, _levels(take))
+  lyrics_from_s += (stop_frame - len(rows)) * geometry.frame_s
+  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s, _levels(take), _requests(take))
   return resumed, msgspec.structs.replace(prompt, caption=last.caption, lyrics=lyrics)
 
 
@@ -100,6 +104,18 @@ def _levels(take: Take) -> Steer:
   default = Controls()
   levels = Steer(gain_db=take.status.gain_db, lowpass_hz=take.status.lowpass_hz)
   return Steer() if (levels.gain_db, levels.lowpass_hz) == (default.gain_db, default.lowpass_hz) else levels
+
+
+def _requests(take: Take) -> tuple[QueuedRequest, ...]:
+  queued: list[QueuedRequest] = []
+  requests: list[QueuedRequest] = []
+  for event in take.events:
+    if isinstance(event, events.Queued):
+      queued.append(QueuedRequest(event.steer, event.hold_s))
+    elif isinstance(event, events.QueueMoved):
+      requests = [QueuedRequest(event.playing, event.hold_s)] if event.playing else []
+      requests += queued[max(0, len(queued) - event.waiting) :]
+  return tuple(requests)
 
 
 def _head_sample(take: Take) -> int:

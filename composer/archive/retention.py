@@ -20,6 +20,7 @@ from ace_tiny.units import CHANNELS, SAMPLE_RATE
 from composer import events
 from composer.archive import schema
 from composer.music.schedule import parse_duration_s
+from composer.protocol.control import MAX_QUEUE
 
 SIZE = re.compile(r"(\d+(?:\.\d+|,\d\d?)?) ?([kmgt](?=i?b)|[gt])(i?)b?")
 MIN_AGE_S, MIN_BYTES = 60, 50 * 10**6
@@ -32,7 +33,7 @@ RESUME_SAMPLES = 90 * SAMPLE_RATE  # A restart may reach back this far, past an 
 # The last of each of these says how the run stands. A request may still be in flight.
 STANDING = (
   *(events.Began, events.BankOpened, events.WorkerReady, events.Requested, events.Composed, events.Playing, events.Heard),
-  *(events.ClockError, events.Rested, events.ArchiveStopped, events.Ending, events.Ended, events.Judged),
+  *(events.QueueMoved, events.ClockError, events.Rested, events.ArchiveStopped, events.Ending, events.Ended, events.Judged),
 )
 
 
@@ -170,6 +171,8 @@ def _subjects(event: events.Event, serials: set[int]) -> list[Hashable]:
     case events.Commanded(steer, _, target):
       given = [name for name in steer.__struct_fields__ if getattr(steer, name) is not None]
       return [*given, *(["target"] if target else [])]
+    case events.Queued(number):
+      return [(events.Queued, number % MAX_QUEUE)]
     case events.Sensed(sensed) if sensed.kind == "departure":
       return [sensed.kind]
   return [type(event)] if isinstance(event, STANDING) else []

@@ -32,7 +32,7 @@ from composer.daemon.supervisor import RemoteWorker, WorkerSupervisor
 from composer.drive.event_feeds import Feed, LiveFeed
 from composer.music.gesture_sounds import VOICES, synthesise
 from composer.phases import Phase, Trigger
-from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Status, Steer
+from composer.protocol.control import MAX_COMMAND_BYTES, Ask, Command, Reply, Status
 from composer.protocol.renderer import Position
 from composer.protocol.sockets import IPC, AddressInUse, Server, control_address, runtime_folder
 from composer.protocol.wire import Refused
@@ -156,8 +156,8 @@ class Session:
     self._publish()
 
     self._renderer.start(stack, folder, self._setup.destination, config.total_samples, self._setup.warm_up)
-    if config.resumed and config.resumed.levels != Steer():
-      self._steering.steer(config.resumed.levels, latency_s=0.0)
+    if config.resumed:
+      self._steering.resume(config.resumed)
     hello = config.hello(self._paced)
     self._supervisor = WorkerSupervisor(self._setup.worker, f"{IPC}{folder}/worker", hello, self._log, self._setup.deadlines)
     stack.callback(self._supervisor.close)

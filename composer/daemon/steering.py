@@ -13,6 +13,7 @@ import msgspec
 from ace_tiny.errors import BadInput, as_flag
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
+from composer.archive.resume import Resumed
 from composer.daemon.scheduler import Scheduler
 from composer.drive.event_feeds import Feed, LiveFeed
 from composer.music.commands import MOVING_FIELDS, Change, Intensity, TimedMoves, change
@@ -39,6 +40,8 @@ class Steering:
   _controls: Controls = field(default_factory=Controls)
   _intensity: Intensity | None = None
   _moves: TimedMoves = field(default_factory=TimedMoves)
+  _queued: int = 0  # requests so far
+  _logged_queue: events.QueueMoved = field(default_factory=events.QueueMoved)
   playlist: Playlist = field(init=False)
 
   def __post_init__(self) -> None:
@@ -76,6 +79,7 @@ class Steering:
       self.playlist.clear()
     if source == "listener" and (steer.caption or steer.state):
       self.playlist.on_steered()
+    self._log_queue()
     return self._carry_out(step, changed, latency_s, source)
 
   def tick(self, latency_s: float) -> None:
@@ -87,6 +91,14 @@ class Steering:
       self._carry_out(step, self._change(step), latency_s, "move")
     else:
       self._follow_playlist(latency_s)
+
+  def resume(self, resumed: Resumed) -> None:
+    """Take over an earlier run's levels and requests."""
+    if resumed.levels != Steer():
+      self.steer(resumed.levels, latency_s=0.0)
+    for request in resumed.requests:
+      self._add_request(request)
+      self._follow_playlist(latency_s=0.0)
 
   def coming(self, latency_s: float) -> Coming | None:
     """The change of the music that has yet to be heard. While the run is paused, no time is promised."""
@@ -135,20 +147,37 @@ class Steering:
 
   def _enqueue(self, steer: Steer, latency_s: float) -> Steered:
     request = QueuedRequest(msgspec.structs.replace(steer, queue=None, hold_s=None, at=steer.at or "bar"), steer.hold_s or HOLD_S)
-    wait_s = self.playlist.add(request, self.scheduler.played_s)
-    if wait_s:
+    if wait_s := self._add_request(request):
       return Steered(wait_s + latency_s if self.scheduler.state.playing and not self.scheduler.state.paused else None)
     return self._follow_playlist(latency_s) or Steered(None)
 
+  def _add_request(self, request: QueuedRequest) -> float:
+    """Return the time until its turn."""
+    wait_s = self.playlist.add(request, self.scheduler.played_s)
+    self.scheduler.log.add(events.Queued(self._queued, request.steer, request.hold_s))
+    self._queued += 1
+    self._log_queue()
+    return wait_s
+
+  def _log_queue(self) -> None:
+    """Log how the queue stands if that has changed, so that a restart can go on with it."""
+    queue = events.QueueMoved(len(self.playlist.names))
+    if turn := self.playlist.turn:
+      request, interrupted = turn
+      queue = events.QueueMoved(queue.waiting, request.steer, request.hold_s, events.TargetRecord.of(interrupted))
+    if queue != self._logged_queue:
+      self._logged_queue = queue
+      self.scheduler.log.add(queue)
+
   def _follow_playlist(self, latency_s: float) -> Steered | None:
     targets = self.scheduler.targets
-    match self.playlist.due(
-      self.scheduler.played_s, self._unix_s, targets.wanted, self.scheduler.state.playing and targets.heard
-    ):
+    due = self.playlist.due(self.scheduler.played_s, self._unix_s, targets.wanted, self.scheduler.state.playing and targets.heard)
+    self._log_queue()
+    match due:
       case QueuedRequest(steer):
         try:
           return self.steer(steer, latency_s, "queue")
-        except BadInput as error:  # It scales an adapter that has since been taken off.
+        except BadInput as error:  # Its adapter has been taken off, or its state has left the score before a restart.
           self.scheduler.log.add(events.Warned(f"A request could not be played. {error.worded(as_flag)}"))
       case MusicTarget() as before:
         self._moves = TimedMoves()

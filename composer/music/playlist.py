@@ -42,6 +42,11 @@ class Playlist:
   def names(self) -> tuple[str, ...]:
     return tuple(request.name for request in self._waiting)
 
+  @property
+  def turn(self) -> tuple[QueuedRequest, MusicTarget] | None:
+    """The request that is playing, and the music that the requests interrupted."""
+    return (self._playing, self._interrupted) if self._playing and self._interrupted else None
+
   def add(self, request: QueuedRequest, now_s: float) -> float:
     """Return the time until its turn."""
     if len(self._waiting) >= MAX_QUEUE:

@@ -70,6 +70,32 @@ def archive(played, tmp_path):
   return dated(shutil.copytree(played, tmp_path / "archive"))
 
 
+def test_requests_outlast_a_restart_and_then_give_way_to_the_music_that_they_interrupted(tmp_path):
+  first = Simulation(run_config())
+  with contextlib.closing(ArchiveWriter(tmp_path, "ace", ModelChoice(), resumed=False, paced=False)) as writer:
+    log = first.scheduler.log
+    log.listeners.append(writer)
+    log.add(events.WorkerReady(geometry=first.backend.geometry, provenance={"backend": "scripted"}, after_s=0))
+    first.run(1).steering.steer(Steer(caption="the station's own"), 0)
+    for caption, hold_s in (("played", 5), ("playing", 600), ("cleared", 5), (None, None), ("waiting", 7), ("last", 9)):
+      first.steering.steer(Steer(caption=caption, queue=bool(caption), hold_s=hold_s), 0)
+      if caption == "playing":
+        first.run(70)
+    with contextlib.closing(AudioRecorder(writer.paths, paced=False)) as recorder:
+      for _ in range(8):
+        log.add(events.Heard(first.mixer.position()))
+        recorder.write(np.zeros((10 * RATE, 2), np.float32))
+  prune(dated(tmp_path), 1, Retention(max_age_s=1), 0)
+
+  take = last_take(tmp_path)
+  resumed, prompt = resume_point(take)
+  assert [(each.name, each.hold_s) for each in resumed.requests] == [("playing", 600), ("waiting", 7), ("last", 9)]
+  assert last_target(take, prompt).prompt.caption == "the station's own"
+  second = Simulation(run_config())
+  second.steering.resume(resumed)
+  assert (second.scheduler.targets.wanted.prompt.caption, second.steering.playlist.names) == ("playing", ("waiting", "last"))
+
+
 def test_what_is_kept_plays_resumes_and_reports_as_before(archive):
   before, log_bytes, latents = last_take(archive), (archive / "log.jsonl").stat().st_size, len(names(archive / "latents"))
   resumed, prompt = resume_point(before)
