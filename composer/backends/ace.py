@@ -294,6 +294,10 @@ def _lyric_prompts(prompt: Prompt, roles: dict[str, str]) -> dict[str, Prompt]:
   return {"lyric": prompt} | tagged
 
 
+def is_on_disk(spec: BackendSpec) -> bool:
+  return locate.is_on_disk(spec.choice)
+
+
 def fetch(spec: BackendSpec) -> str:
   """Download the weights if need be, and return their fingerprint."""
   if spec.adapters:

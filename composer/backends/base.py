@@ -5,6 +5,8 @@ To add one, put a module in this folder, enter it in BACKENDS, and give it two f
   fetch(spec) -> str | None   runs in the user's own process, with no deadline: it downloads, and refuses a bad choice.
                               It returns the fingerprint of the weights, if there are any, under which openings are cached
   load(spec) -> Backend       runs in the worker
+
+One that downloads also has `is_on_disk(spec) -> bool`.
 """
 
 import importlib
@@ -101,6 +103,11 @@ class BackendSpec(msgspec.Struct, frozen=True):
 
   def fetch(self) -> str | None:
     return cast("str | None", importlib.import_module(self.module).fetch(self))
+
+  def is_on_disk(self) -> bool:
+    """Whether `fetch` has nothing to download."""
+    check = getattr(importlib.import_module(self.module), "is_on_disk", None)
+    return check is None or bool(check(self))
 
   def load(self) -> Backend:
     return cast("Backend", importlib.import_module(self.module).load(self))

@@ -16,6 +16,7 @@ import soxr
 from ace_tiny.checkpoint.locate import log as locate_log
 from ace_tiny.checkpoint.model_choice import SA3_SMALL, ModelChoice
 from ace_tiny.checkpoint.sa3.config import ModelConfig
+from ace_tiny.checkpoint.sa3.locate import is_on_disk as is_stored
 from ace_tiny.checkpoint.sa3.locate import locate
 from ace_tiny.checkpoint.sa3.published import model_config
 from ace_tiny.checkpoint.sa3.tokenizer import prompt_text
@@ -253,6 +254,10 @@ def identity(prompt: Prompt, roles: dict[str, str], choice: ModelChoice) -> Iden
   rows = {text_key(role, "text2music", 0): encode(prompt_text(with_role(prompt, words))) for role, words in roles.items()}
   rows |= dict.fromkeys(("lyric", "timbre"), np.zeros((0, checkpoint.config.dit.cond_token_dim), np.float32))
   return Identity(prompt, roles, checkpoint.fingerprint, rows)
+
+
+def is_on_disk(spec: BackendSpec) -> bool:
+  return is_stored(spec.choice)
 
 
 def fetch(spec: BackendSpec) -> str:

@@ -12,6 +12,7 @@ from ace_tiny.cli.options import DIT_HELP, MODEL_HELP, OUTPUT_FILE, OUTPUT_FOLDE
 from ace_tiny.cli.progress import progress_bar
 from ace_tiny.cli.weights import export_adapter
 from ace_tiny.errors import BadInput
+from composer.backends.base import BackendSpec
 from composer.bank.game_export import MANIFEST, write_export
 from composer.cli.bank_options import BankOptions, bank_options, chosen_targets, state_option
 
@@ -71,6 +72,11 @@ def export(
     options = BankOptions(None, score_name, identity_file, ref_audio, choice)
     config = options.config()
     targets = chosen_targets(config.score, states)
+    if not BackendSpec.of(choice).is_on_disk():
+      raise BadInput(
+        f"The bank knows its music by the model's weights, and those of {model} are not here. "
+        "Give the --model and --dit that `prepare` had, or get the weights back with `ace-tiny models download`."
+      )
     with progress_bar() as progress:
       manifest = write_export(
         options.bank(config), targets, out, loop_s=loop_s, loop_count=loop_count, for_godot=for_godot, progress=progress

@@ -102,6 +102,14 @@ def test_refusals(cache, capsys, tmp_path, arguments, words):
   assert words in capsys.readouterr().err and not (tmp_path / "game").exists()
 
 
+@pytest.mark.parametrize(("backend", "dit"), [("ace", "turbo"), ("sa3", "small-music")])
+def test_export_downloads_no_model_to_find_that_it_has_no_music(cache, capsys, monkeypatch, backend, dit):
+  monkeypatch.setitem(BACKENDS, backend, f"composer.backends.{backend}")
+  monkeypatch.setattr(f"composer.backends.{backend}.fetch", lambda _: pytest.fail("It began a download."))
+  assert run(["export", "--score", "score.toml", "--out", "game", "--model", "some/fine-tune", "--dit", dit]) == 2
+  assert "that `prepare` had" in capsys.readouterr().err
+
+
 def test_names_stay_apart_as_files():
   assert list(file_stems(["Boss!", "boss?", "boss 2", "..", "Höhle"]).values()) == [
     "boss",
