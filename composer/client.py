@@ -1,6 +1,7 @@
 """Clients of a running `ace-tiny play`: `Client` for Python programs, and `AsyncClient` for the live servers."""
 
 import asyncio
+import glob
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,7 @@ from composer.protocol.control import (
   Stopping,
   find_reply,
 )
-from composer.protocol.sockets import Peer, control_address, is_served, socket_file, wait
+from composer.protocol.sockets import IPC, Peer, control_address, is_served, socket_file, wait
 from composer.protocol.wire import encode
 
 DEFAULT_TIMEOUT_S = 30.0  # for a daemon that is there
@@ -131,9 +132,8 @@ def call(address: str, command: Command, kind: type[Answer], timeout_s: float = 
   except UnicodeEncodeError as error:
     raise BadInput("The command is not valid UTF-8. Set the terminal's encoding to UTF-8.") from error
 
-  no_daemon = Failure(f"No daemon answers at {address}. Start `ace-tiny play`, or give the same --control as it has.")
   if socket_file(address) and not is_served(address):
-    raise no_daemon
+    raise _no_daemon(address)
 
   link = Peer(address, Reply)
   deadline_s = awake_s() + timeout_s
@@ -144,7 +144,7 @@ def call(address: str, command: Command, kind: type[Answer], timeout_s: float = 
       if (answer := find_reply(link.receive(), kind)) is not None:
         return answer
       if not readable and not is_served(address):
-        raise no_daemon
+        raise _no_daemon(address)
       if awake_s() >= deadline_s:
         raise Failure(
           f"The daemon at {address} is there, but has not replied in {timeout_s:g} s, and may yet obey. "
@@ -152,6 +152,15 @@ def call(address: str, command: Command, kind: type[Answer], timeout_s: float = 
         )
   finally:
     link.close(0)
+
+
+def _no_daemon(address: str) -> Failure:
+  """A `play` that found the address taken has one beside it, and may have outlived the first."""
+  path = socket_file(address)
+  beside = sorted(path.parent.glob(f"{glob.escape(path.name)}-[0-9]*")) if path else []
+  if others := [f"--control {each}" for each in beside if not each.suffix and is_served(f"{IPC}{each}")]:
+    return Failure(f"No daemon answers at {address}. To reach a `play` that started later, give {' or '.join(others)}")
+  return Failure(f"No daemon answers at {address}. Start `ace-tiny play`, or give the same --control as it has.")
 
 
 class AsyncClient:

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import zmq
 
-from ace_tiny.errors import BadInput
+from ace_tiny.errors import BadInput, Failure
 from ace_tiny.system.private_files import is_private
+from composer.client import Client
 from composer.protocol.control import MAX_COMMAND_BYTES
-from composer.protocol.sockets import AddressInUse, Peer, Server, parse_address, read_key, wait
+from composer.protocol.sockets import AddressInUse, Peer, Server, control_address, parse_address, read_key, wait
 from composer.protocol.worker import FromWorker, Ping, ToWorker
 from tests.composer.rig import until
 
@@ -86,3 +87,12 @@ def test_a_file_that_is_no_key_is_refused(tmp_path):
   (tmp_path / "key").write_text("hello")
   with pytest.raises(BadInput, match="does not hold a CURVE key"):
     read_key(tmp_path / "key", make=True)
+
+
+def test_a_client_that_finds_no_daemon_names_the_one_that_started_later(runtime):
+  later = Server(f"{control_address()}-123", ToWorker)
+  try:
+    with pytest.raises(Failure, match=r"give --control .*control-123$"):
+      Client().status()
+  finally:
+    later.close()
