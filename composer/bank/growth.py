@@ -18,11 +18,14 @@ from composer.bank.clip import Clip, shifted
 from composer.bank.store import Bank, is_plain, roles_of
 from composer.music import policy
 from composer.music.acceptance import SectionAcceptor, SectionRejected
+from composer.music.commands import change
+from composer.music.intensity import IntensityMap
 from composer.music.prompts import SectionPrompts
 from composer.music.requests import PendingRequest, request_for
 from composer.music.roles import ARRANGEMENT, AUTO, INTRO, OUTRO, arranged_role
 from composer.music.score import MusicTarget, Score
 from composer.music.timeline import BeatMap, SectionBeats
+from composer.protocol.control import Steer
 from composer.protocol.worker import Ready, Section
 
 MAX_CHAINS = 64
@@ -36,6 +39,18 @@ def bank_targets(score: Score) -> list[MusicTarget]:
       [replace(score.opening, arrangement=(role,)) for role in DRIVE_ROLES] if score.opening.role == AUTO else [score.opening]
     )
   return sorted((target for target, _ in score.states.values()), key=lambda target: target.state != score.opening.state)
+
+
+def level_targets(score: Score) -> dict[MusicTarget, str]:
+  """What a score's own levels of intensity play beyond its states, by adding a layer or a role, and a name for each."""
+  if not score.states or score.intensity == IntensityMap():
+    return {}
+  states, targets = bank_targets(score), dict[MusicTarget, str]()
+  for level in score.intensity.levels:
+    changed = change(score, score.opening, None, Steer(intensity=level.threshold))
+    if changed and changed.target not in states:
+      targets.setdefault(changed.target, f"{target_name(changed.target)} at intensity {level.threshold:g}")
+  return targets
 
 
 def target_name(target: MusicTarget) -> str:

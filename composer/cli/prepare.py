@@ -37,7 +37,7 @@ from composer.backends.base import GEOMETRY, BackendSpec
 from composer.backends.identity_file import Identity
 from composer.bank.clip import BYTES_PER_S
 from composer.bank.folder import LIMIT_SETTING
-from composer.bank.growth import BankGrower, bank_targets, target_name
+from composer.bank.growth import BankGrower, bank_targets, level_targets, target_name
 from composer.bank.store import Bank
 from composer.cli.bank_options import BankOptions, bank_options, chosen_targets, state_option
 from composer.cli.options import model_composer_option
@@ -110,9 +110,11 @@ def prepare(
 
 def _fill_bank(options: BankOptions, wanted_s: float, states: tuple[str, ...], seed: int) -> dict[str, object]:
   config = options.config(seed)
-  targets = chosen_targets(config.score, states)
+  targets, levels = chosen_targets(config.score, states), level_targets(config.score)
+  chosen_states = {target.state for target in targets}
+  targets += [target for target in levels if target.state in chosen_states]
   bank = options.bank(config, prepared=True)
-  held_s = {target: bank.seconds(target) for target in [*bank_targets(config.score), *targets]}
+  held_s = {target: bank.seconds(target) for target in [*bank_targets(config.score), *levels, *targets]}
   ends_s = [wanted_s + SECTION_S if target in targets and seconds < wanted_s else seconds for target, seconds in held_s.items()]
   needed_bytes = BYTES_PER_S * sum(ends_s)
   if needed_bytes > bank.folder.max_bytes:
@@ -123,7 +125,7 @@ def _fill_bank(options: BankOptions, wanted_s: float, states: tuple[str, ...], s
     bank.keep(target)
   if any(held_s[target] < wanted_s for target in targets):
     Preparation(bank, targets, wanted_s).run(config, BackendSpec.of(options.choice))
-  seconds = {target_name(target): round(bank.seconds(target), 2) for target in targets}
+  seconds = {levels.get(target) or target_name(target): round(bank.seconds(target), 2) for target in targets}
   log.info("The bank holds %s.", ", ".join(f"{held / 60:.1f} min of {name}" for name, held in seconds.items()))
   return {"folder": str(bank.folder.path), "seconds": seconds}
 

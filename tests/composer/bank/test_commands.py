@@ -8,9 +8,13 @@ import pytest
 import soundfile
 
 from ace_tiny.audio.loop_wav import loop_wav
+from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.cli.main import run
 from composer.backends.base import BACKENDS
 from composer.bank.game_export import file_stems
+from composer.cli.bank_options import BankOptions
+from composer.music.commands import change
+from composer.protocol.control import Steer
 from evidence.bank import looping
 from tests.composer.bank.rig import RATE
 from tests.material import ROOT
@@ -42,6 +46,15 @@ def test_prepare_adds_only_what_is_missing(bank, capsys):
     assert run(["prepare", "--score", "score.toml", "--minutes", "0.9", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["seconds"] == {"calm": 57.04, "../Wild one": 80}
     assert len(set(bank.folder.path.glob("*/*")) - before) == 1
+
+
+def test_prepare_composes_what_a_level_of_intensity_will_ask_for(bank, capsys, tmp_path):
+  (tmp_path / "score.toml").write_text(f'{SCORE}\n[[intensity]]\nfrom = 0.4\nstate = "calm"\nlayer = "bongos"')
+  assert run(["prepare", "--score", "score.toml", "--minutes", "0.1", "--json"]) == 0
+  assert json.loads(capsys.readouterr().out)["seconds"].keys() == {"calm", "../Wild one", "calm at intensity 0.4"}
+  options = BankOptions(None, "score.toml", None, None, ModelChoice())
+  asked = change(score := options.config().score, score.opening, None, Steer(intensity=0.9)).target
+  assert asked.prompt.caption.endswith(", bongos") and options.bank(options.config()).seconds(asked) > 6
 
 
 def test_export_writes_whole_bars_that_repeat_without_a_click(bank, tmp_path):
