@@ -185,6 +185,8 @@ def pick_network(root: Path, kind: NetworkKind, wanted: str = "") -> Path:
     if (file_type := split_name(wanted)[1]) and path.is_file() and split_name(path.name)[1] != file_type:
       log.warning("%s has no %s of %s. Using %s.", root, file_type, split_name(path.name)[0], path.name)
     return path
+  if not found and root == POCKET_FOLDER:
+    raise BadInput(Setting("model", POCKET), " has no planner. Choose a model that has one, such as the default.")
   if not found:
     raise BadInput(
       f"{root} holds no {kind.default}, as a folder or a GGUF file. Put one there, or choose another ", Setting("model"), "."

@@ -142,3 +142,8 @@ def test_help_imports_neither_tinygrad_nor_torch():
     "import sys; from ace_tiny.cli.main import run; run(['--help']); sys.exit(bool({'tinygrad', 'torch'} & set(sys.modules)))"
   )
   assert b"generate" in subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)
+
+
+def test_the_pocket_says_that_it_has_no_planner(tmp_path, capsys):
+  assert run(["generate", "x", "--plan", "--model", "pocket", "--out", str(tmp_path / "a.flac")]) == 2
+  assert "--model pocket has no planner" in capsys.readouterr().err
