@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import psutil
 import pythoncom
 from win32comext.shell import shell
 
@@ -89,12 +88,14 @@ def unregister() -> None:
 
 
 def is_running(folder: Path) -> bool:
-  """Whether another process runs a program in the folder. Windows could then neither replace nor remove all of it."""
-  own = {os.getpid(), psutil.Process().ppid()}  # A venv's python.exe is the parent of the real one.
-  for process in psutil.process_iter():
-    with contextlib.suppress(psutil.Error, OSError):  # It may be another user's, or ending.
-      if process.pid not in own and Path(process.exe()).is_relative_to(folder):
-        return True
+  """Windows lets nobody write to a program that is running. It could then neither replace nor remove all of the folder."""
+  for program in (folder / "bin" / "ace-tiny.exe", folder / "tools" / "ace-tiny" / "Scripts" / "ace-tiny.exe"):
+    try:
+      program.open("r+b").close()
+    except PermissionError:
+      return True
+    except FileNotFoundError:
+      continue
   return False
 
 
