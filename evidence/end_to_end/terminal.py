@@ -49,11 +49,14 @@ def until(find: Callable[[], Value | None], expected: str, patience_s: float = P
 
 def await_end(processes: Sequence[psutil.Process]) -> None:
   def is_gone(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
+    try:
       return not process.is_running() or (psutil.POSIX and process.status() == psutil.STATUS_ZOMBIE)
-    return True
+    except psutil.NoSuchProcess:
+      return True
+    except OSError:  # Wine refuses a question about a process that is just ending.
+      return False
 
-  until(lambda: all(map(is_gone, processes)), f"all of {processes} to end", 120)
+  until(lambda: all(map(is_gone, processes)), f"the processes {[process.pid for process in processes]} to end", 120)
 
 
 class Program:
