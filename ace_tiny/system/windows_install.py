@@ -41,8 +41,8 @@ cd /d "%USERPROFILE%"
 cd /d "%TEMP%"
 "%~dp0tools\ace-tiny\Scripts\python.exe" -P -m ace_tiny.system.windows_install "%~dp0." --remove
 if "%errorlevel%"=="{IS_RUNNING}" goto running
-rem One line, since cmd.exe could not read a next one.
-rmdir /s /q "%LOCALAPPDATA%\Programs\ace-tiny" & exit 0
+rem In another process, since the folder cannot go while this file is open.
+start "" /b "%COMSPEC%" /c rmdir /s /q "%LOCALAPPDATA%\Programs\ace-tiny" & exit 0
 :running
 pause
 exit /b 1

@@ -59,7 +59,7 @@ class Installer:
     library = Path(os.environ["LOCALAPPDATA"], "ace-tiny", "library")
     library.mkdir(exist_ok=True)
     _shell(terminal).run(self._folder / "uninstall.cmd")
-    require(not self._folder.exists() and not self._menu.exists(), "the program and its shortcuts to be gone")
+    until(lambda: not self._folder.exists() and not self._menu.exists(), "the program and its shortcuts to be gone")
     require(library.exists(), "the library to stay")
     return "the program is gone, and the library stays"
 
