@@ -22,7 +22,7 @@ def test_kernels_run_after_every_file_of_the_cache_is_damaged(tmp_path):
 
   assert run() == ([b"tuned", b"285"], b"")
   files = sorted(path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size)
-  assert {path.relative_to(tmp_path).parts[0] for path in files} == {"compiler", "kernels", "verdicts"}
+  assert {path.relative_to(tmp_path).parts[0] for path in files} == {"kernels", "verdicts"}
   for number, path in enumerate(files):
     path.write_bytes(DAMAGES["cut" if number % 2 else "one byte"](path.read_bytes()))
   assert run() == ([b"tuned", b"285"], b"")
