@@ -111,7 +111,10 @@ def killed_daemon(terminal: Terminal) -> str:
     psutil.Process(worker.ppid()).kill()
     await_end(family)
   played_s = len(_sound(out)) / SAMPLE_RATE
-  require(played_s > status.seconds + status.buffer_s / 2, "the renderer to play out what was queued")
+  require(
+    played_s > status.seconds + status.buffer_s / 2,
+    f"the renderer to play out {status.buffer_s:.0f} s, and it ended at {played_s:.0f} s",
+  )
   return f"no process left, and the recording went on from {status.seconds:.0f} s to {played_s:.0f} s"
 
 

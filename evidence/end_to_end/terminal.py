@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,6 +49,8 @@ def until(find: Callable[[], Value | None], expected: str, patience_s: float = P
 
 
 def await_end(processes: Sequence[psutil.Process]) -> None:
+  require(len(processes) > 1, "the command's children to have been found")
+
   def is_gone(process: psutil.Process) -> bool:
     try:
       return not process.is_running() or (psutil.POSIX and process.status() == psutil.STATUS_ZOMBIE)
@@ -93,7 +96,7 @@ class Program:
       family.append(self._root)
       for process in self._root.children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):  # It may be ending.
-          if process.name().lower().startswith(("python", "ace-tiny")):
+          if re.search("python|ace-tiny", "".join(process.cmdline()[:1]), re.IGNORECASE):  # Wine gives no name.
             family.append(process)
     return family
 
