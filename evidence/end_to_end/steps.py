@@ -89,6 +89,7 @@ def play(terminal: Terminal, model: tuple[str, ...] = POCKET) -> str:
     require(STEERED in terminal.run("status", "--control", control).decode(), "`status` to print the caption")
 
     family = run.family()
+    require(len(family) > 1, "to find the renderer and the worker")
     run.press_ctrl_c()
     last = json.loads(run.finish(exit_codes=(0, 1)))  # A busy machine has underruns.
     await_end(family)

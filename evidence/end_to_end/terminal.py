@@ -49,8 +49,6 @@ def until(find: Callable[[], Value | None], expected: str, patience_s: float = P
 
 
 def await_end(processes: Sequence[psutil.Process]) -> None:
-  require(len(processes) > 1, "the command's children to have been found")
-
   def is_gone(process: psutil.Process) -> bool:
     try:
       return not process.is_running() or (psutil.POSIX and process.status() == psutil.STATUS_ZOMBIE)
