@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from ace_tiny.units import LATENT_CHANNELS, Floats
 
 WORD = 0xFFFFFFFF
+FAR_STRIDE = 1 << 40  # between the seeds of a track's draws, so that neighbouring seeds share none of them
 
 Retakes = tuple[tuple[int, float], ...]  # the seed and variance of each, the oldest first. A variance of 1 is a right angle.
 
@@ -20,13 +22,15 @@ class Noise:
 
   seed: int = 0
   retakes: Retakes = ()
+  stride: ClassVar[int] = 1  # acestep.cpp's
 
   def draw(self, frames: int, number: int = 0) -> Floats:
     """Draw 0 is the starting noise. A solver that adds noise takes the next ones."""
-    noise = philox_noise(self.seed + number, frames)
+    noise = philox_noise(self.seed + number * self.stride, frames)
     for seed, variance in self.retakes:
       angle = variance * math.pi / 2
-      noise = math.cos(angle) * noise + math.sin(angle) * philox_noise(seed + number, frames)
+      stride = self.stride if variance == 1 else FAR_STRIDE  # A mix of near seeds would bring the same noise in two steps.
+      noise = math.cos(angle) * noise + math.sin(angle) * philox_noise(seed + number * stride, frames)
     return noise
 
 

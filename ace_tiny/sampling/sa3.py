@@ -2,19 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 import numpy as np
 
 from ace_tiny.kernels.quantization import ceil_div
-from ace_tiny.sampling.noise import Noise
+from ace_tiny.sampling.noise import FAR_STRIDE, Noise
 from ace_tiny.sampling.sampler import TINY, Velocity
 from ace_tiny.units import LATENT_CHANNELS, Floats
 
 Length = Annotated[int, msgspec.Meta(gt=0)]
-
-DRAW_STRIDE = 1 << 40  # between the seeds of a track's draws, or neighbouring seeds would share seven of their eight
 
 
 @dataclass(frozen=True)
@@ -22,9 +20,10 @@ class WideNoise(Noise):
   """Noise with any number of channels. The official noise depends on PyTorch's device, so no seed can mean the same there."""
 
   channels: int = LATENT_CHANNELS
+  stride: ClassVar[int] = FAR_STRIDE
 
   def draw(self, frames: int, number: int = 0) -> Floats:
-    values = super().draw(ceil_div(frames * self.channels, LATENT_CHANNELS), number * DRAW_STRIDE)
+    values = super().draw(ceil_div(frames * self.channels, LATENT_CHANNELS), number)
     return values.ravel()[: frames * self.channels].reshape(frames, self.channels)
 
 

@@ -65,6 +65,12 @@ def test_a_batch_of_retakes_varies_one_take_and_a_whole_retake_is_the_other_seed
   assert rel_rmse(retakes[1].latents, turbo.generate(replace(request, seed=6))[0].latents) < 1e-5
 
 
+def test_the_noise_of_each_step_is_new_in_a_retake_by_a_neighbouring_seed():
+  noise = noise_of(Request(seed=5, earlier_retakes="4:0.5", retake_seed=6, retake_variance=0.5))
+  correlations = np.corrcoef([noise.draw(100, number).ravel() for number in range(1, 5)])
+  np.testing.assert_allclose(correlations, np.eye(4), atol=0.05)
+
+
 def test_a_retake_of_a_retake_turns_the_noise_of_that_one():
   request = Request(seed=5, earlier_retakes=f"6:1, 7:{1 / 3}", retake_seed=8, retake_variance=2 / 3)  # 90, 30 and 60 degrees
   six, seven, eight = (philox_noise(seed, 4) for seed in (6, 7, 8))
