@@ -41,8 +41,8 @@ BUILT_IN_FOLDERS = {POCKET: POCKET_FOLDER, MINIATURE: published.MINIATURE_FOLDER
 CONTENTS = f"{published.TURBO}, {VAE_FOLDER} and {TEXT_FOLDER}, as folders or GGUF files"
 
 
-def locate(choice: ModelChoice) -> Checkpoint:
-  """Open the chosen checkpoint, after downloading or seeding what is not here yet."""
+def locate(choice: ModelChoice, *, to_run: bool = True) -> Checkpoint:
+  """Open the chosen checkpoint, after downloading or seeding what is not here yet. Only one `to_run` has to fit in memory."""
   if is_stable_audio(choice):
     raise BadInput(
       "This needs ACE-Step, and Stable Audio 3 was named. Choose another ", Setting("model"), " or ", Setting("dit"), "."
@@ -52,7 +52,7 @@ def locate(choice: ModelChoice) -> Checkpoint:
   elif choice.model.lower() == SEEDED:
     checkpoint = open_folder(seeded.full_size(_seeded_name(DIT, choice.dit)), choice.dit, choice.vae)
   else:
-    if published.repository(choice.model) and not is_on_disk(choice):
+    if to_run and published.repository(choice.model) and not is_on_disk(choice):
       download_memory.require_memory(choice)
     checkpoint = Checkpoint(*(network.fetch() for network in _hub_networks(choice)))
   hold(checkpoint, (part.folder for part in (checkpoint.dit, checkpoint.vae, checkpoint.text)))
@@ -92,7 +92,7 @@ def fetch_network(model: str, name: str) -> list[Path]:
     return [locate_planner(ModelChoice(model), name).store.path]
   if name.lower() in (VAE.default.lower(), TEXT.default.lower()):
     name = DIT.default
-  checkpoint = locate(ModelChoice(model, name))
+  checkpoint = locate(ModelChoice(model, name), to_run=False)
   return [part.store.path for part in (checkpoint.dit, checkpoint.vae, checkpoint.text)]
 
 

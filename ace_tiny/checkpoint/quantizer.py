@@ -37,7 +37,7 @@ def quantize(
     raise BadInput(Setting("type", "int8"), " rounds only the DiT. For a planner use ", Setting("type", "Q8_0"), ".")
 
   choice = ModelChoice(os.fspath(model), dit)
-  checkpoint = locate(choice)
+  checkpoint = locate(choice, to_run=False)
   parts: dict[NetworkKind, TensorFiles] = {DIT: checkpoint.dit, VAE: checkpoint.vae, TEXT: checkpoint.text}
   if planner or (file_type != "int8" and has_planner(choice)):
     parts[PLANNER] = locate_planner(choice, planner)

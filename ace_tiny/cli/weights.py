@@ -52,7 +52,7 @@ def export_adapter(
   require_outputs(*outputs)
   require_adapter(adapter, adapter_scale)
 
-  checkpoint = locate(choice)
+  checkpoint = locate(choice, to_run=False)
   opened = read_adapter(adapter, checkpoint.dit.shapes, adapter_scale)
   try:
     if comfyui:

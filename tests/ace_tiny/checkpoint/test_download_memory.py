@@ -10,9 +10,11 @@ from ace_tiny.checkpoint import download_memory, hub
 from ace_tiny.checkpoint.checkpoint import resident_bytes
 from ace_tiny.checkpoint.locate import locate
 from ace_tiny.checkpoint.model_choice import ModelChoice
+from ace_tiny.checkpoint.quantizer import quantize
 from ace_tiny.engine.engine import Engine
 from ace_tiny.errors import Failure, as_flag
 from ace_tiny.kernels import memory
+from ace_tiny.storage import download_models
 from ace_tiny.system import machine
 
 
@@ -38,6 +40,10 @@ def test_a_mac_is_judged_before_the_download(monkeypatch, tmp_path, gib, choice,
   with pytest.raises(Failure if cure else Downloading) as raised:
     locate(ModelChoice(**choice))
   assert not cure or cure in raised.value.worded(as_flag)
+  dit = ModelChoice(**choice).dit
+  for only_stores in (lambda: download_models(dit), lambda: quantize(tmp_path / "out", dit=dit)):
+    with pytest.raises(Downloading):
+      only_stores()
 
 
 def test_auto_takes_the_smallest_precision_only_where_no_other_fits(monkeypatch, caplog):
