@@ -52,6 +52,10 @@ class StableAudioCheckpoint:
     return int((device_bytes(self.model, names, ops) + text_bytes) * (1 + SCRATCH_SHARE))
 
 
+def model_config_in(folder: Path) -> ModelConfig:
+  return _config(SafetensorsFolder(folder, CONFIG_FILE), ModelConfig)
+
+
 def _config(store: SafetensorsFolder, kind: type[Config]) -> Config:
   try:
     return msgspec.json.decode(store.config_json, type=kind)

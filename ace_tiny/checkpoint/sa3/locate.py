@@ -1,18 +1,23 @@
 """Resolves a choice of Stable Audio 3 to weights on disk, downloading or seeding them if needed."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from ace_tiny.checkpoint.locate import local_root, warn_untrained
 from ace_tiny.checkpoint.model_choice import MINIATURE, POCKET, SA3_SMALL, SA3_VARIANTS, SEEDED, TRAINED, ModelChoice, sa3_variant
 from ace_tiny.checkpoint.sa3 import seeded
-from ace_tiny.checkpoint.sa3.checkpoint import StableAudioCheckpoint
+from ace_tiny.checkpoint.sa3.checkpoint import StableAudioCheckpoint, model_config_in
+from ace_tiny.checkpoint.sa3.config import ModelConfig
 from ace_tiny.checkpoint.sa3.published import (
   CONFIG_FILE,
   REPOSITORY_PREFIX,
   TEXT_FILES,
   TEXT_FOLDER,
   WEIGHTS_FILE,
+  model_config,
 )
 from ace_tiny.checkpoint.weights_cache import hold
 from ace_tiny.errors import BadInput, Failure, Setting
@@ -28,8 +33,9 @@ def locate(choice: ModelChoice) -> StableAudioCheckpoint:
   """Open the chosen checkpoint, after downloading or seeding what is not here yet."""
   if choice.adapter or choice.vae:
     raise BadInput("Stable Audio 3 takes no adapter and no other VAE. Leave it out, or use ACE-Step.")
+  name = variant(choice)
   if choice.model.lower() in (MINIATURE, SEEDED):
-    folder = seeded.seeded_folder(variant(choice), miniature=choice.model.lower() == MINIATURE)
+    folder = seeded.seeded_folder(name, miniature=choice.model.lower() == MINIATURE)
   else:
     folder = _local_folder(choice) or _download(choice)
   checkpoint = StableAudioCheckpoint(folder)
@@ -47,10 +53,24 @@ def is_on_disk(choice: ModelChoice) -> bool:
 
 
 def variant(choice: ModelChoice) -> str:
-  """The published variant that the choice names, or else the small one."""
+  """The published variant that the choice names, or else the first that its folder could hold, or else the small one."""
   if not sa3_variant(choice.dit) and choice.dit != ModelChoice().dit:
     raise BadInput(Setting("dit", choice.dit), f" is no variant of Stable Audio 3. Use one of: {', '.join(SA3_VARIANTS)}.")
-  return sa3_variant(choice.dit) or sa3_variant(choice.model) or SA3_SMALL
+  folder = None if choice.model.lower() in (MINIATURE, SEEDED) else _local_folder(choice)
+  possible = _variants_like(model_config_in(folder)) if folder else SA3_VARIANTS
+  if (named := sa3_variant(choice.dit)) and named not in possible:
+    raise BadInput(f"{folder} holds {' or '.join(possible)}, and not ", Setting("dit", choice.dit), ". Leave that out.")
+  return next((name for name in (named, sa3_variant(choice.model)) if name and name in possible), possible[0])
+
+
+def _variants_like(config: ModelConfig) -> Sequence[str]:
+  """The published variants with this size of DiT and this sampling. If there is none, it may go by any name."""
+
+  def outline(config: ModelConfig) -> tuple[object, ...]:
+    return config.dit.embed_dim, config.dit.depth, config.sampling
+
+  like = [name for name in SA3_VARIANTS if outline(msgspec.convert(model_config(name), ModelConfig)) == outline(config)]
+  return like or SA3_VARIANTS
 
 
 def variants(choice: ModelChoice) -> list[str]:

@@ -13,7 +13,7 @@ from ace_tiny.checkpoint import locate as ace
 from ace_tiny.checkpoint.model_choice import ModelChoice
 from ace_tiny.checkpoint.sa3 import published
 from ace_tiny.checkpoint.sa3.config import ModelConfig, TextConfig
-from ace_tiny.checkpoint.sa3.locate import locate, repository
+from ace_tiny.checkpoint.sa3.locate import locate, repository, variant
 from ace_tiny.checkpoint.sa3.tensor_shapes import dit_shapes, model_shapes, text_shapes
 from ace_tiny.checkpoint.sa3.tokenizer import GemmaTokenizer, prompt_text
 from ace_tiny.errors import BadInput
@@ -86,6 +86,14 @@ def test_the_variant_picks_the_repository_unless_another_is_named():
   assert repository(ModelChoice(dit="medium")) == "stabilityai/stable-audio-3-medium"
   assert repository(ModelChoice("StabilityAI/Stable-Audio-3-Small-SFX")) == "stabilityai/stable-audio-3-small-sfx"
   assert repository(ModelChoice("someone/tune", "small-music")) == "someone/tune"
+
+
+def test_a_folder_goes_by_the_variant_that_it_holds(copy):
+  (copy / published.CONFIG_FILE).write_text(json.dumps(published.model_config("medium")))
+  assert variant(ModelChoice(str(copy))) == variant(ModelChoice(str(copy), "Medium")) == "medium"
+  for other in ("small-music", "medium-base"):
+    with pytest.raises(BadInput, match="holds medium, and not"):
+      locate(ModelChoice(str(copy), other))
 
 
 def test_a_long_caption_keeps_its_tempo_and_key_and_is_told_once(caplog):
