@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,7 @@ from ace_tiny.prompt import Prompt
 from ace_tiny.units import Floats
 from composer import events
 from composer.archive.reader import DamagedArchive, Take, read_takes
-from composer.archive.schema import LATENTS_KEY, LOG
+from composer.archive.schema import LATENTS_KEY, LOG, MusicOptions
 from composer.music.playlist import QueuedRequest
 from composer.music.roles import AUTO, OUTRO
 from composer.music.score import MusicTarget, ScoreSettings
@@ -36,7 +36,6 @@ class Resumed:
   provenance: dict[str, str]
   lyrics_from_s: float = 0.0  # how far the lyrics had come at its first row
   levels: Steer = Steer()  # noqa: RUF009 (it is frozen). The gain and the filter, as they were last steered.
-  requests: tuple[QueuedRequest, ...] = ()  # the one that was playing, and those that were waiting
 
   def require_same_model(self, ready: Ready) -> None:
     """Refuse a worker to which the rows mean something else. Its window lengths may differ."""
@@ -48,9 +47,43 @@ class Resumed:
 
 
 def last_take(folder: Path) -> Take | None:
-  """The last take with music of its own. One that ended while its worker warmed up holds nothing to go on from."""
+  """The last take with music of its own. One that ended while its worker warmed up holds nothing to go on from.
+
+  What was steered in later such takes of the same options is added to its events.
+  """
+  take, later = _last_takes(folder)
+  if not take:
+    return None
+  alike = (event for each in later if each.opened.music == take.opened.music for event in each.events)
+  return replace(take, events=[*take.events, *(each for each in alike if isinstance(each, events.Commanded | events.QueueMoved))])
+
+
+def last_requests(folder: Path, music: MusicOptions) -> tuple[QueuedRequest, ...]:
+  """The request that was playing and those that were waiting, if the archive was last asked for this prompt or score.
+
+  They may have come while the worker warmed up, in a take with no music.
+  """
+  take, later = _last_takes(folder)
+  queued: list[QueuedRequest] = []
+  requests: list[QueuedRequest] = []
+  for each in filter(None, (take, *later)):
+    before = each.opened.music or MusicOptions()
+    if (music.prompt or music.score) and (music.prompt, music.score) != (before.prompt, before.score):
+      continue
+    for event in each.events:
+      if isinstance(event, events.Queued):
+        queued.append(QueuedRequest(event.steer, event.hold_s))
+      elif isinstance(event, events.QueueMoved):
+        requests = [QueuedRequest(event.playing, event.hold_s)] if event.playing else []
+        requests += queued[max(0, len(queued) - event.waiting) :]
+  return tuple(requests)
+
+
+def _last_takes(folder: Path) -> tuple[Take | None, list[Take]]:
+  """The last take with music, and those after it."""
   takes = read_takes(folder) if os.path.exists(folder / LOG) else []  # noqa: PTH110 (pathlib raises for an overlong name)
-  return next((take for take in reversed(takes) if take.samples and take.of(events.Spliced)), None)
+  last = max((index for index, take in enumerate(takes) if take.samples and take.of(events.Spliced)), default=-1)
+  return takes[last] if last >= 0 else None, takes[last + 1 :]
 
 
 def last_target(take: Take, prompt: Prompt) -> MusicTarget:
@@ -96,7 +129,7 @@ def resume_point(take: Take) -> tuple[Resumed, Prompt]:
   began = next(iter(take.of(events.Began)), None)
   lyrics, lyrics_from_s = (began.lyrics, began.lyrics_from_s) if began and began.lyrics is not None else (prompt.lyrics, 0.0)
   lyrics_from_s += (stop_frame - len(rows)) * geometry.frame_s
-  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s, _levels(take), _requests(take))
+  resumed = Resumed(rows, geometry, ready.provenance, lyrics_from_s, _levels(take))
   return resumed, msgspec.structs.replace(prompt, caption=last.caption, lyrics=lyrics)
 
 
@@ -104,18 +137,6 @@ def _levels(take: Take) -> Steer:
   default = Controls()
   levels = Steer(gain_db=take.status.gain_db, lowpass_hz=take.status.lowpass_hz)
   return Steer() if (levels.gain_db, levels.lowpass_hz) == (default.gain_db, default.lowpass_hz) else levels
-
-
-def _requests(take: Take) -> tuple[QueuedRequest, ...]:
-  queued: list[QueuedRequest] = []
-  requests: list[QueuedRequest] = []
-  for event in take.events:
-    if isinstance(event, events.Queued):
-      queued.append(QueuedRequest(event.steer, event.hold_s))
-    elif isinstance(event, events.QueueMoved):
-      requests = [QueuedRequest(event.playing, event.hold_s)] if event.playing else []
-      requests += queued[max(0, len(queued) - event.waiting) :]
-  return tuple(requests)
 
 
 def _head_sample(take: Take) -> int:

@@ -15,6 +15,7 @@ from ace_tiny.errors import BadInput, Failure, as_flag
 from ace_tiny.prompt import Prompt
 from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, PORT, ListenAddress, host_option, token_option
+from composer.archive.resume import last_requests
 from composer.archive.retention import Retention
 from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter, UnwritableArchive, require_available
@@ -216,6 +217,7 @@ def _run_config(
     source=read_source(piece.src_audio) if piece.src_audio and not resumed else None,
     resumed=resumed,
     resumed_prompt=resumed_prompt,
+    requests=last_requests(archive, asked) if archive else (),
     reference=read_reference(piece.ref_audio) if piece.ref_audio else None,
     identity=identity,
   )

@@ -96,8 +96,6 @@ def resumption(take: Take, music: MusicOptions, identity: Identity | None) -> tu
     elif music.role not in (None, before.role):
       target = replace(target, role=score.opening.role)
     score = replace(score, opening=target)
-  else:
-    resumed = replace(resumed, requests=())
   if score.opening.prompt.lyrics != prompt.lyrics:
     resumed = replace(resumed, lyrics_from_s=-len(resumed.rows) * resumed.geometry.frame_s)
 

@@ -13,6 +13,7 @@ from composer.backends.base import GEOMETRY
 from composer.backends.identity_file import Identity
 from composer.music.acceptance import unfaded_samples
 from composer.music.loudness import HOP_SAMPLES, BandPowers
+from composer.music.playlist import QueuedRequest
 from composer.music.prompts import SectionPrompts
 from composer.music.roles import AUTO, INTRO
 from composer.music.score import Score
@@ -32,6 +33,7 @@ class RunConfig:
   source: Floats | None = None  # PCM to go on from
   resumed: Resumed | None = None  # or state to go on from
   resumed_prompt: Prompt | None = None  # with the tempo and key that this state has
+  requests: tuple[QueuedRequest, ...] = ()  # an earlier run's: the one that was playing, and those that were waiting
   reference: Floats | None = None  # PCM that gives the timbre
   identity: Identity | None = None
   schedule_start_s: float | None = (

@@ -156,8 +156,7 @@ class Session:
     self._publish()
 
     self._renderer.start(stack, folder, self._setup.destination, config.total_samples, self._setup.warm_up)
-    if config.resumed:
-      self._steering.resume(config.resumed)
+    self._steering.resume()
     hello = config.hello(self._paced)
     self._supervisor = WorkerSupervisor(self._setup.worker, f"{IPC}{folder}/worker", hello, self._log, self._setup.deadlines)
     stack.callback(self._supervisor.close)

@@ -13,7 +13,6 @@ import msgspec
 from ace_tiny.errors import BadInput, as_flag
 from ace_tiny.units import SAMPLE_RATE
 from composer import events
-from composer.archive.resume import Resumed
 from composer.daemon.scheduler import Scheduler
 from composer.drive.event_feeds import Feed, LiveFeed
 from composer.music.commands import MOVING_FIELDS, Change, Intensity, TimedMoves, change
@@ -92,11 +91,12 @@ class Steering:
     else:
       self._follow_playlist(latency_s)
 
-  def resume(self, resumed: Resumed) -> None:
-    """Take over an earlier run's levels and requests."""
-    if resumed.levels != Steer():
-      self.steer(resumed.levels, latency_s=0.0)
-    for request in resumed.requests:
+  def resume(self) -> None:
+    """Take over an earlier run's levels and requests, if there was one."""
+    config = self.scheduler.config
+    if config.resumed and config.resumed.levels != Steer():
+      self.steer(config.resumed.levels, latency_s=0.0)
+    for request in config.requests:
       self._add_request(request)
       self._follow_playlist(latency_s=0.0)
 

@@ -22,7 +22,7 @@ from ace_tiny.prompt import Prompt
 from composer import Client, events
 from composer.archive import writer
 from composer.archive.reader import DamagedArchive, read_takes, sounding_takes
-from composer.archive.resume import last_take, resume_point
+from composer.archive.resume import last_requests, last_take, resume_point
 from composer.archive.schema import MusicOptions, Segment, append
 from composer.archive.writer import ArchiveWriter
 from composer.cli.resume import resumption
@@ -246,6 +246,19 @@ def test_a_take_of_nothing_but_warm_up_sound_is_passed_over(archive):
   with open_take(archive, resumed=True) as opened:
     opened(Segment(until_sample=10 * RATE, pcm_sha256=""), None)
   assert last_take(archive).paths.take == 1
+
+
+@pytest.mark.parametrize("has_music", [True, False])
+def test_what_is_steered_while_the_worker_warms_up_outlasts_a_restart(archive, tmp_path, has_music):
+  folder, music = archive if has_music else tmp_path / "new", read_takes(archive)[0].opened.music
+  with open_take(folder, resumed=True, music=music) as opened:
+    opened(events.Commanded(Steer(gain_db=-9), None), None)
+    opened(events.Queued(0, Steer(caption="blues"), 60), None)
+    opened(events.QueueMoved(1), None)
+  assert not last_requests(folder, MusicOptions(prompt=Prompt("other")))
+  _, status, _ = play(CALM, "--bpm", 90, "--archive", folder, "--seconds", 1, "--out", tmp_path / "more.wav")
+  assert [(each.steer.caption, each.hold_s) for each in read_takes(folder)[-1].of(events.Queued)] == [("blues", 60)]
+  assert status["gain_db"] == (-9 if has_music else 0)
 
 
 def test_resume_stays_clear_of_the_outro(archive):

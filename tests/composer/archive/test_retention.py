@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,8 +19,9 @@ from ace_tiny.errors import BadInput
 from composer import events
 from composer.archive import retention, schema
 from composer.archive.reader import DamagedArchive, read_takes
-from composer.archive.resume import last_take, last_target, resume_point
+from composer.archive.resume import last_requests, last_take, last_target, resume_point
 from composer.archive.retention import Retention, prune
+from composer.archive.schema import MusicOptions
 from composer.archive.writer import ArchiveWriter, AudioRecorder, WriterThread
 from composer.protocol.control import Steer
 from composer.protocol.renderer import Position
@@ -88,11 +90,11 @@ def test_requests_outlast_a_restart_and_then_give_way_to_the_music_that_they_int
   prune(dated(tmp_path), 1, Retention(max_age_s=1), 0)
 
   take = last_take(tmp_path)
-  resumed, prompt = resume_point(take)
-  assert [(each.name, each.hold_s) for each in resumed.requests] == [("playing", 600), ("waiting", 7), ("last", 9)]
+  prompt, requests = resume_point(take)[1], last_requests(tmp_path, MusicOptions())
+  assert [(each.name, each.hold_s) for each in requests] == [("playing", 600), ("waiting", 7), ("last", 9)]
   assert last_target(take, prompt).prompt.caption == "the station's own"
-  second = Simulation(run_config())
-  second.steering.resume(resumed)
+  second = Simulation(replace(run_config(), requests=requests))
+  second.steering.resume()
   assert (second.scheduler.targets.wanted.prompt.caption, second.steering.playlist.names) == ("playing", ("waiting", "last"))
 
 
