@@ -90,13 +90,18 @@ class ClipFolder:
     found = ((ending, self._files.get(_folded(path), path)) for ending, path in named)
     return [(ending, path) for ending, path in found if os.path.isfile(path)]  # noqa: PTH113
 
+  def edits_path(self, audio: Path) -> Path:
+    """The file with what was typed and guessed for the clip, or where that would be."""
+    path = audio.with_name(audio.name + edits.ENDING)
+    return self._files.get(_folded(path), path)
+
   def dataset(self, table: Path | None = None, only: Callable[[Path], bool] = lambda path: True) -> Dataset:
     """All of its clips, or those that `table` lists. With `only`, the sidecars of the others are not read."""
     dataset = Dataset()
     listed = self._read_tables([table] if table else self.tables(), dataset, strict=bool(table))
     for path in filter(only, sorted(listed if table else {*self.audio.values(), *listed})):
       try:
-        edited = edits.Edits.read(path)
+        edited = edits.Edits.read(self.edits_path(path))
         given = edited.given(metadata.with_sidecars(listed.get(path, {}), self.sidecars(path)))
         dataset.clips.append(Clip(path, self._name(path), edited.guessed | given, sorted(edited.guessed.keys() - given.keys())))
       except BadInput as error:

@@ -13,10 +13,6 @@ ENDING = ".tags.json"
 FORMAT, VERSION = "ace-tiny tags", 1
 
 
-def edits_path(audio: Path) -> Path:
-  return audio.with_name(audio.name + ENDING)
-
-
 @dataclass(frozen=True)
 class Edits:
   """What was typed wins over the clip's other files, and they win over what was guessed."""
@@ -29,8 +25,8 @@ class Edits:
     return {name: value for name, value in (from_files | self.typed).items() if value}
 
   @staticmethod
-  def read(audio: Path) -> "Edits":
-    if not os.path.isfile(path := edits_path(audio)):  # noqa: PTH113 (Path raises if the name is too long)
+  def read(path: Path) -> "Edits":
+    if not os.path.isfile(path):  # noqa: PTH113 (Path raises if the name is too long)
       return Edits()
     record = json_object(path)
     if (version := record.get("version", VERSION)) != VERSION:
@@ -40,7 +36,7 @@ class Edits:
       raise BadInput(f"In {path}, `typed` or `guessed` is not an object. Correct it, or delete the file.")
     return Edits(dict.fromkeys(typed, "") | tags_of(typed, str(path)), tags_of(guessed, str(path)))
 
-  def write(self, audio: Path) -> None:
+  def write(self, path: Path) -> None:
     record = {"format": FORMAT, "version": VERSION, "typed": self.typed, "guessed": self.guessed}
-    with replacing(edits_path(audio)) as scratch:
+    with replacing(path) as scratch:
       scratch.write_text(json.dumps(record, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -19,7 +19,7 @@ from ace_tiny.prompt import require_text
 from ace_tiny.server.training.folders import Trash, existing, without_folder
 from ace_tiny.training import metadata
 from ace_tiny.training.dataset import MIN_CLIP_S, TABLES, Clip, ClipFolder
-from ace_tiny.training.edits import Edits, edits_path
+from ace_tiny.training.edits import ENDING, Edits
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import SAMPLE_RATE
 
@@ -139,7 +139,7 @@ class SongSet:
     namesakes = [other for other in folder.audio.values() if other != audio and other.stem.casefold() == audio.stem.casefold()]
     shared = {path for other in namesakes for _, path in folder.sidecars(other)}
     own = {path for _, path in folder.sidecars(audio)} - shared
-    return self.trash.put([audio, *own, *filter(Path.exists, [edits_path(audio)])])
+    return self.trash.put([audio, *own, *filter(Path.exists, [folder.edits_path(audio)])])
 
   def edit(self, name: str, typed: dict[str, str]) -> Tags:
     """Sets some of a song's tags, and returns them as they are stored. Empty text clears one."""
@@ -147,18 +147,19 @@ class SongSet:
       if field not in EDITABLE:
         raise BadInput(f"A song has no {field!r:.40}. It has {', '.join(EDITABLE)}.")
       require_text(field, text)
-    audio, tags = self.audio(name), dict.fromkeys(typed, "") | metadata.typed_tags(typed)
-    earlier = Edits.read(audio)
-    Edits(earlier.typed | tags, {field: value for field, value in earlier.guessed.items() if field not in tags}).write(audio)
+    folder = self._folder()
+    path, tags = folder.edits_path(self._song(folder, name)), dict.fromkeys(typed, "") | metadata.typed_tags(typed)
+    earlier = Edits.read(path)
+    Edits(earlier.typed | tags, {field: value for field, value in earlier.guessed.items() if field not in tags}).write(path)
     return tags
 
   def fill_in(self, name: str, guesses: Tags) -> None:
     """Keeps the guesses for a song, if it is still there. They show wherever it has no tag of its own."""
-    if not (guesses and (audio := self._folder().audio.get(name))):
+    if not (guesses and (audio := (folder := self._folder()).audio.get(name))):
       return
     try:
-      earlier = Edits.read(audio)
-      Edits(earlier.typed, metadata.tags_of(guesses, f"the guesses for {name}") | earlier.guessed).write(audio)
+      earlier = Edits.read(path := folder.edits_path(audio))
+      Edits(earlier.typed, metadata.tags_of(guesses, f"the guesses for {name}") | earlier.guessed).write(path)
     except BadInput as error:
       log.warning("%s The guesses are left out.", error)
 
@@ -178,7 +179,7 @@ class SongSet:
         copy.hardlink_to(clip.path.resolve())
       except OSError:
         shutil.copyfile(clip.path, copy)
-      Edits(clip.tags | metadata.typed_tags({"custom_tag": trigger})).write(copy)
+      Edits(clip.tags | metadata.typed_tags({"custom_tag": trigger})).write(copy.with_name(copy.name + ENDING))
 
   def _folder(self) -> ClipFolder:
     return ClipFolder(self.path, confined=True)

@@ -26,6 +26,7 @@ def tags_with(folder, files):
     {"dataset.json": json.dumps({"metadata": {"name": "mine"}, "samples": [{"audio_path": "/elsewhere/Café.WAV"} | TAGS]})},
     {"metadata.csv": "file;caption;bpm;key\r\nCafé.WAV;Calm, slow piano;90;F#m\r\n".encode("cp1252")},
     {"Café.json": json.dumps(TAGS).encode("utf-16")},
+    {"café.wav.tags.JSON": json.dumps({"typed": TAGS})},
     {"metadata.jsonl": json.dumps({"file_name": "Café.WAV"} | TAGS) + "\n\n"},
     {"metadata.json": json.dumps({"Café.WAV": TAGS})},
     {"Café_prompt.txt": "Calm,\xa0slow piano", "metadata.csv": "audio|bpm|key\n./Café.WAV|9.0E+01|F#m"},
