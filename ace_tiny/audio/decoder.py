@@ -6,6 +6,7 @@ chained Ogg ends where its rate, channels or codec change.
 
 import contextlib
 import errno
+import itertools
 import math
 import mmap
 import os
@@ -40,6 +41,8 @@ EXACT_LENGTH = ("aiff", "caf", "flac", "mov", "w64", "wav")  # The length that a
 INDEXED = ("flac", "mov")  # Their header still tells the whole length when the file is cut off.
 # The stated length ends these, since FFmpeg leaves AAC's padding in, and trims too much off ALAC in CAF and a short Vorbis file.
 TRIMMED_HERE = (("mov", "aac"), ("caf", "alac"), ("ogg", "vorbis"))
+
+MIN_LOSS_S = 0.1  # A stated length may include the encoder's delay and padding.
 
 NO_AUDIO = "It has no audio stream of a known kind."
 
@@ -110,6 +113,7 @@ class AudioDecoder:
     """With `last_s`, what a file's header puts before that much of the end is skipped, so more or less may be left."""
     self._descriptor, self._last_s = descriptor, math.inf
     self.stated_s = None
+    self.lost_s = 0.0  # the sound that damage has taken, once all frames are read
     with _as_value_error():
       if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
         if not status.st_size:
@@ -130,11 +134,11 @@ class AudioDecoder:
 
   def frames(self) -> Iterator[Frame]:
     with _as_value_error():
-      yield from self._part.frames(self._last_s)
-      for part in self._later_parts:
-        self._part.close()
+      for part in itertools.chain([self._part], self._later_parts):
         self._part = part
         yield from part.frames(self._last_s)
+        self.lost_s += part.lost_s
+        part.close()
 
   def _split(self, data: mmap.mmap) -> list[Options]:
     """FFmpeg's options for each part of the file."""
@@ -230,6 +234,7 @@ class _StreamPart:
     self.stated_s = self._length / self.rate if self._length > 0 else None
     self._is_trimmed_here = bool(self.stated_s) and (self.format, stream.codec_context.name) in TRIMMED_HERE
     self._damaged = False
+    self.lost_s = 0.0
 
   def close(self) -> None:
     self._container.close()
@@ -252,6 +257,9 @@ class _StreamPart:
 
     if self._damaged and self.format in INDEXED and position < self._length:
       raise ValueError("It is cut off or damaged.")
+    lacking_s = (self._length - position) / self.rate
+    if lacking_s > MIN_LOSS_S and (self._damaged or self.format in ("aiff", "ogg")):  # These two lose sound with no error.
+      self.lost_s = lacking_s
     if held:
       rate, pcm = held
       is_padded = self._is_trimmed_here and 0 < position - self._length <= len(pcm)

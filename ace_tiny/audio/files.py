@@ -1,6 +1,7 @@
 """Reads, writes and records audio files. PCM in memory is 48 kHz stereo float32, unless another shape is asked for."""
 
 import contextlib
+import functools
 import io
 import itertools
 import logging
@@ -67,6 +68,8 @@ class AudioReader:
         yield block
     if not samples:
       raise BadInput(f"{self._name} holds no sound. Use another file.")
+    if self._decoder.lost_s:
+      _warn_of_loss(self._name, self._decoder.lost_s)
 
   def _conformed(self, rate: int, channels: int) -> Iterator[Floats]:
     with self._as_bad_input():
@@ -88,6 +91,11 @@ class AudioReader:
       raise BadInput(f"Cannot read {self._name}: {error.strerror}. Check the name and its permissions.") from error
     except ValueError as error:
       raise BadInput(f"Cannot read {self._name} as audio: {error} Use a whole WAV, FLAC, MP3, M4A or Ogg file.") from error
+
+
+@functools.lru_cache(maxsize=1)  # Some commands read their input twice.
+def _warn_of_loss(name: str, lost_s: float) -> None:
+  log.warning("%s is damaged, and about %.1f s of it cannot be read. Use a whole copy, if there is one.", name, lost_s)
 
 
 def read_blocks(path: Path, *, max_s: float = math.inf) -> Iterator[Floats]:

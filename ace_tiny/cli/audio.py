@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -119,7 +120,7 @@ def convert(
   """Copy audio into another format, rate or channel count."""
   require_outputs(out)
   name = format_name_of(out, format_name)
-  samples = clipped = 0
+  samples = 0
   with AudioReader(audio) as reader:
     channels = channels or (reader.channels if reader.channels <= FILE_TYPES[name].max_channels else CHANNELS)
     if rate is None:
@@ -129,15 +130,24 @@ def convert(
         rate = SAMPLE_RATE
 
     writer = AudioWriter(out, AudioFormat(name, bitrate_kbps, rate, channels), keep_earlier=True)
+    full_scale = math.inf if name == "wav32" else 1.0
+    peak = _peak(audio, rate, channels) if name != "wav32" and audio.is_file() else 0.0
     with writer, _with_progress("converting", reader.blocks(rate, channels), rate, reader.stated_s) as blocks:
-      for block in blocks:
+      for stored in blocks:
+        block = stored / np.float32(peak) if peak > 1 else stored
+        if np.abs(block).max() > full_scale:
+          raise BadInput(f"{audio} goes over full scale, and a pipe cannot be measured first. Use a file, or --format wav32.")
         writer.write(block)
         samples += len(block)
-        clipped += int((np.abs(block) > 1).sum())
 
-  if clipped and name != "wav32":
-    log.warning("%d samples were over full scale, and are clipped. A WAV with --format wav32 would keep them.", clipped)
+  if peak > 1:
+    log.warning("It is turned down by %.2f dB, so that it does not clip. --format wav32 keeps its level.", 20 * math.log10(peak))
   _report(out, samples / rate, as_json, rate=rate, channels=channels)
+
+
+def _peak(audio: Path, rate: int, channels: int) -> float:
+  with AudioReader(audio) as reader, _with_progress("measuring", reader.blocks(rate, channels), rate, reader.stated_s) as blocks:
+    return max(float(np.abs(block).max()) for block in blocks)
 
 
 def _finite(pcm: Floats) -> Floats:

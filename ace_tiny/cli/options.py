@@ -147,7 +147,8 @@ def prompt_fields(options: dict[str, Any]) -> dict[str, Any]:
   if (lyrics_file := options.pop("lyrics_file")) is not None:
     if "lyrics" in fields:
       raise BadInput("--lyrics and --lyrics-file both give the lyrics. Keep one.")
-    fields["lyrics"] = read_lyrics(lyrics_file)
+    # An editor does not show the spaces at a line's end, and each would be a token.
+    fields["lyrics"] = "\n".join(map(str.rstrip, read_lyrics(lyrics_file).split("\n")))
     if not fields["lyrics"]:
       raise BadInput(f"{lyrics_file} is empty of words. Write the lyrics in it, or leave out --lyrics-file for an instrumental.")
   elif "lyrics" in fields:

@@ -6,6 +6,7 @@ from ace_tiny.cli.options import prompt_fields
 WORDS = "Café lights along the road\nRock & roll"
 FILES = {
   "plain": f"{WORDS}\n",
+  "spaces": WORDS.replace("\n", " \t\n") + " ",
   "lrc": "[ti:Road [Live]]\n[ar:Nobody]\n[offset:0]\n[length: 03:20]\n[#note]\n\n[00:01.50]Café lights along the road\n"
   "[00:04.20] Rock & roll\n[00:09.00]\n",
   "lrc_stamps": "[1:00:00.5]Rock & roll\n[0:59:999]Café lights along the road",

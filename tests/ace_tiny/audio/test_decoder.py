@@ -188,6 +188,15 @@ def test_a_damaged_flac_is_refused(damage):
     decoded(damage(by_libsndfile(sweep(1), *FLAC)))
 
 
+@pytest.mark.parametrize("kind", [MP3, VORBIS, OPUS])
+def test_the_sound_that_a_hole_has_taken_is_told(caplog, kind):
+  data = by_libsndfile(sweep(5), *kind)
+  assert len(decoded(data + id3_with_cover())) == 5 * RATE and not caplog.text
+  start, size = len(data) // 2, len(data) // 10
+  kept_s = len(decoded(data[:start] + bytes(size) + data[start + size :])) / RATE
+  assert f"about {5 - kept_s:.1f} s of it cannot be read" in caplog.text
+
+
 @pytest.mark.parametrize("options", [{}, {"movflags": "faststart"}])
 def test_a_cut_m4a_is_refused(tmp_path, options):
   with pytest.raises(BadInput, match="cut off or damaged"):

@@ -109,10 +109,11 @@ def test_surround_channels_keep_their_speakers(here):
   assert pitches("b.wav") == [40, 80, 120, 160, 200, 240]
 
 
-def test_convert_says_when_it_clips(here, caplog):
+def test_convert_turns_down_what_would_clip(here, caplog):
   soundfile.write("in.wav", [[0.5], [1.5], [-2]], 8000, "FLOAT")
   assert run(["convert", "in.wav", "--out", "out.flac"]) == 0
-  assert "2 samples were over full scale" in caplog.text
+  np.testing.assert_allclose(soundfile.read("out.flac")[0], [0.25, 0.75, -1], atol=1e-6)
+  assert "turned down by 6.02 dB" in caplog.text
 
 
 def test_convert_streams(here):
