@@ -1,6 +1,5 @@
-"""Clients of a running `ace-tiny play`: `Client` for Python programs, and `AsyncClient` for the live servers."""
+"""The client of a running `ace-tiny play`, for Python programs and the command line."""
 
-import asyncio
 import glob
 import time
 from collections.abc import Callable
@@ -32,9 +31,6 @@ DEFAULT_TIMEOUT_S = 30.0  # for a daemon that is there
 PROBE_EVERY_S = 5.0  # to see whether it still is
 
 WAIT_POLL_EVERY_S = 0.05
-
-ASYNC_TIMEOUT_S = 5.0
-ASYNC_POLL_EVERY_S = 0.002
 
 
 class Client:
@@ -161,29 +157,3 @@ def _no_daemon(address: str) -> Failure:
   if others := [f"--control {each}" for each in beside if not each.suffix and is_served(f"{IPC}{each}")]:
     return Failure(f"No daemon answers at {address}. To reach a `play` that started later, give {' or '.join(others)}")
   return Failure(f"No daemon answers at {address}. Start `ace-tiny play`, or give the same --control as it has.")
-
-
-class AsyncClient:
-  """An asyncio client, which sends one command at a time, in the order in which they came."""
-
-  def __init__(self) -> None:
-    self.address: str | None = None  # until the daemon listens
-    self._lock = asyncio.Lock()
-
-  async def call(self, command: Command, kind: type[Answer]) -> Answer:
-    """Returns the daemon's reply. Raises BadInput if it refuses, and Failure if it does not answer."""
-    no_answer = Failure("The daemon does not answer: it is starting or ending. Try again.")
-    if self.address is None:
-      raise no_answer
-    async with self._lock:
-      link = Peer(self.address, Reply)  # A new link gets no earlier command's reply.
-      deadline_s = awake_s() + ASYNC_TIMEOUT_S
-      try:
-        link.send(command)
-        while awake_s() < deadline_s:
-          await asyncio.sleep(ASYNC_POLL_EVERY_S)
-          if (answer := find_reply(link.receive(), kind)) is not None:
-            return answer
-        raise no_answer
-      finally:
-        link.close(0)

@@ -37,6 +37,8 @@ GPU_FILES = {
   "CUDA": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so", os.path.expandvars(r"%SystemRoot%\System32\nvcuda.dll")),
   "AMD": ("/dev/kfd",),
 }
+# These cannot open without their driver's file, and to import them only to find that takes half a second.
+DRIVER_FILES = {"KFD+AMD": "/dev/kfd", "NVK+NV": "/dev/nvidiactl"}
 SIMULATED = ("NULL", "PYTHON")  # Autotuning there would prove nothing about speed.
 SHAREABLE = ("CPU", *SIMULATED)
 
@@ -97,7 +99,7 @@ def open_device() -> str:
 
 def _targets() -> Iterator[str]:
   """From the best. The trial runs only if nothing before it works, and only where a card can have no back end of its own."""
-  yield from PREFERRED
+  yield from (target for target in PREFERRED if target not in DRIVER_FILES or Path(DRIVER_FILES[target]).exists())
   if (drivers := machine.windows_graphics_drivers()) and (portable := device_trial.faster_than_cpu(drivers)):
     yield portable
   yield "CPU"

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 
 from ace_tiny.errors import BadInput, Failure
-from composer.client import AsyncClient
+from composer.live.async_client import AsyncClient
 from composer.protocol.control import Ask, Status, Steer, Steered, Stop, Stopping
 
 MAX_WAITING = 32

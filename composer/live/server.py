@@ -26,8 +26,8 @@ from ace_tiny.units import SAMPLE_RATE
 from ace_tiny.web.address import LOOPBACK, ListenAddress
 from ace_tiny.web.app import add_page, guarded_app, start
 from composer import events
-from composer.client import AsyncClient
 from composer.daemon.session import SessionSetup
+from composer.live.async_client import AsyncClient
 from composer.live.broadcast import AudioStreams, Broadcast
 from composer.live.commands import CommandQueue
 from composer.live.osc import OscProtocol

@@ -4,7 +4,6 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
-from unittest import mock
 
 from tinygrad import Device, Tensor, UOp, codegen, dtypes, helpers
 from tinygrad.codegen.opt import Opt, OptOps
@@ -122,9 +121,13 @@ def packed_add(word: UOp, value: float) -> UOp:
   return UOp(Ops.CUSTOMI, dtypes.uint32, (word,), text)
 
 
-AMDLLVMRenderer.string_rewrite += PatternMatcher(
-  [(UPat((Ops.CUSTOM, Ops.CUSTOMI), name="x"), lambda ctx, x: x.arg.format(*(ctx[source] for source in x.src), name=ctx[x]))]
-)
+def _inline_llvm(ctx: dict[UOp, str], inline: UOp) -> str:
+  """tinygrad fills in such text only for C. LLVM's also has to name its result, which it does as `{name}`."""
+  operands = map(ctx.__getitem__, inline.src)
+  return cast(str, inline.arg).format(*operands, name=ctx[inline])
+
+
+AMDLLVMRenderer.string_rewrite += PatternMatcher([(UPat({Ops.CUSTOM, Ops.CUSTOMI}, name="inline"), _inline_llvm)])
 
 
 def has_async_copies() -> bool:
@@ -195,6 +198,8 @@ def cached_gpu_program(key: str, build: Callable[[], UOp]) -> UOp:
   takes half of the time and changes nothing, so here it simplifies only constants."""
   if helpers.CCACHE and (program := helpers.diskcache_get("gpu_programs", key)) is not None:
     return cast(UOp, program)
+  from unittest import mock  # Late, since it imports asyncio.
+
   simplify: Callable[[UOp], UOp] = UOp.simplify
   with mock.patch.object(UOp, "simplify", lambda u, tracked=False: simplify(u) if u.vmin == u.vmax else u):
     program = build()

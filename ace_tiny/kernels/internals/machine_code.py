@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 from tinygrad import Device
-from tinygrad.renderer.amd import decode_inst
 from tinygrad.runtime.support.elf import elf_loader
 
 NOTE_HEADER_BYTES = 20  # three words, and the owner's name "AMDGPU"
@@ -33,6 +32,8 @@ def amd_metadata(binary: bytes) -> dict[str, Any]:
 
 def amd_instructions(binary: bytes) -> Iterator[Instruction]:
   """Of RDNA 3 or 4. A dual instruction is one."""
+  from tinygrad.renderer.amd import decode_inst  # Late, since its tables take a fifth of a second.
+
   text, address = _section(binary, ".text"), 0
   family = "rdna4" if Device.default.renderer.target.arch.startswith("gfx12") else "rdna3"
   while address < len(text):

@@ -1,12 +1,13 @@
-"""Patches tinygrad before any device opens: its compiler, kernel cache, CPU allocator, PTX version, graphs and memory planner."""
+"""Patches tinygrad before any device opens: its compiler, kernel cache, shapes, CPU allocator, PTX, graphs and memory planner."""
 
 import hashlib
 import inspect
 import pickle
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from tinygrad import UOp, codegen, device, helpers
@@ -15,7 +16,7 @@ from tinygrad.engine import jit, realize
 from tinygrad.engine.jit import graph_class
 from tinygrad.renderer import Renderer
 from tinygrad.runtime.ops_cpu import CPUAllocator
-from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+from tinygrad.runtime.support import compiler_cpu
 from tinygrad.runtime.support.compiler_cuda import PTXCompiler
 from tinygrad.runtime.support.memory import TLSFAllocator
 from tinygrad.schedule import memory as planner
@@ -28,6 +29,8 @@ from ace_tiny.system.cache import read_entry, write_entry
 Value = TypeVar("Value")
 
 _stamped_ptx = PTXCompiler.compile
+_simplify: Callable[[UOp, bool], UOp] = UOp.simplify
+_contiguous_view = UOp.contiguous_view
 
 
 def configure(compiler: Sequence[str], kernel_cache: Path) -> None:
@@ -38,6 +41,8 @@ def configure(compiler: Sequence[str], kernel_cache: Path) -> None:
   helpers.PARALLEL.value = 0  # Compile workers would outlive a killed worker, and each holds 90 MB.
   helpers.TC_OPT.value = helpers.getenv("TC_OPT", 2)  # Pad ragged matmuls, or they miss the tensor cores.
   realize.to_program = _cached_program
+  UOp.simplify = _simplify_unless_constant  # type: ignore[method-assign]
+  UOp.contiguous_view = _planned_view_or_other  # type: ignore[method-assign]
   CPUAllocator._alloc = allocate_on_cpu  # type: ignore[method-assign]
   PTXCompiler.compile = _portable_ptx  # type: ignore[method-assign]
   jit.graph_class = _Batching
@@ -48,14 +53,12 @@ def configure(compiler: Sequence[str], kernel_cache: Path) -> None:
 
 
 def _compile_c_with(compiler: Sequence[str]) -> None:
-  """tinygrad takes only the path of a program, and ours is a command. The flags are tinygrad's own."""
+  """tinygrad takes only the path of a program, and ours is a command. It takes the program's place, before tinygrad's flags."""
 
-  def compile_c(self: ClangCompiler, src: str) -> bytes:
-    flags = "-c", "-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident"
-    command = [*compiler, *flags, f"--target={self.arch}-none-unknown-elf", *self.args, "-", "-o", "-"]
-    return subprocess.check_output(command, input=src.encode())
+  def run(command: Sequence[str], **options: Any) -> Any:
+    return subprocess.check_output([*compiler, *command[1:]], **options)
 
-  ClangCompiler.compile = compile_c  # type: ignore[method-assign]
+  vars(compiler_cpu).update(subprocess=SimpleNamespace(check_output=run))
 
 
 def _cache_kernels_in(folder: Path) -> None:
@@ -87,6 +90,21 @@ def _cached_program(ast: UOp, renderer: Renderer) -> UOp:
   if (program := helpers.diskcache_get("lowered", key)) is None:
     program = helpers.diskcache_put("lowered", key, codegen.to_program(ast, renderer))
   return cast(UOp, program)
+
+
+def _simplify_unless_constant(self: UOp, tracked: bool = False) -> UOp:
+  """Each reshape and slice has tinygrad rewrite its sizes. Plain numbers stay as they are, for a tenth of the time to capture."""
+  sizes = (size for shape in self.src for size in (shape.src if shape.op is Ops.STACK else (shape,)))
+  return self if self.op is Ops.SINK and all(size.op is Ops.CONST for size in sizes) else _simplify(self, tracked)
+
+
+def _planned_view_or_other(self: UOp) -> tuple[UOp, int] | None:
+  """The buffer behind a view, and the offset. tinygrad derives them by algebra, twice for each slice that its planner has cut."""
+  if self.op is Ops.BITCAST and (cut := self.src[0]).op is Ops.SHRINK and self.device == "CPU":
+    arena, start, _ = cut.src
+    if arena.op is Ops.BUFFER and start.op is Ops.CONST:
+      return arena, start.val
+  return _contiguous_view(self)
 
 
 def _portable_ptx(self: PTXCompiler, src: str) -> bytes:

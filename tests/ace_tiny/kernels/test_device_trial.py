@@ -29,7 +29,7 @@ print(json.dumps({"name": os.environ["DEV"], "seconds": seconds, "free_bytes": f
 def test_the_fastest_is_kept_until_a_driver_changes(monkeypatch, tmp_path, behaviours, last_targets):
   def tried(driver):
     monkeypatch.setattr(machine, "windows_graphics_drivers", lambda: [driver])
-    return list(devices._targets())[len(devices.PREFERRED) :]
+    return [target for target in devices._targets() if target not in devices.PREFERRED]
 
   (tmp_path / "timing.py").write_text(TIMING)
   monkeypatch.setattr(device_trial, "TIMING_MODULE", "timing")

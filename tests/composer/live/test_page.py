@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 
 from ace_tiny.web.address import ListenAddress
 from composer.backends.base import BackendSpec
-from composer.client import AsyncClient
 from composer.daemon.session import SessionSetup
+from composer.live.async_client import AsyncClient
 from composer.live.server import LiveServer
 from composer.music.roles import ROLES
 from composer.music.score import SHIPPED, read_score

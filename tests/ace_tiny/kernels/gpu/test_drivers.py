@@ -25,6 +25,7 @@ def test_the_search_falls_back_to_ptx_and_takes_no_card_from_its_driver(monkeypa
     raise ExceptionGroup("No renderer", [RuntimeError("no comgr"), RuntimeError("no LLVM")])
 
   monkeypatch.setattr(devices, "_open", prove)
+  monkeypatch.setattr(devices, "DRIVER_FILES", dict.fromkeys(devices.DRIVER_FILES, __file__))
   with Context(DEV=""), pytest.raises(Failure, match="no comgr; no LLVM"):
     devices.open_device.__wrapped__()
   assert [target.renderer for target in tried if target.device == "CUDA"] == ["", "PTX"]
