@@ -1,4 +1,4 @@
-"""Times the lyrics from the DiT's attention to them, step for step as the official app does, and writes them as LRC."""
+"""Times the lyrics from the DiT's attention to them, by the official app's method, and writes them as LRC."""
 
 from collections.abc import Callable, Iterable, Sequence
 

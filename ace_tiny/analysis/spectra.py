@@ -28,10 +28,10 @@ def mono(pcm: Floats, factor: int) -> Floats:
 
 def magnitudes(sound: Floats, size: int, hop: int) -> Iterator[Floats]:
   """Batches of [frames, bins]. Frame n is centred on sample n * hop, and a sine's peak is its amplitude."""
-  window = (np.hanning(size) * 4 / size).astype(np.float32)
+  window = (4 * np.hanning(size)).astype(np.float32)
   frames = sliding_window_view(np.pad(sound, size // 2), size)[::hop]
   for start in range(0, len(frames), BATCH_SAMPLES // size):
-    yield np.abs(np.fft.rfft(frames[start : start + BATCH_SAMPLES // size] * window))
+    yield np.abs(np.fft.rfft(frames[start : start + BATCH_SAMPLES // size] * window, norm="forward"))
 
 
 def moving_mean(values: NDArray[np.floating], reach: int) -> Floats:

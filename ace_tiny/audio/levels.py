@@ -50,7 +50,12 @@ def _interpolators(band: float) -> NDArray[np.float64]:
 
 
 TAPS = np.vstack([_interpolators(1)[1:], _interpolators(CONVERTER_BAND)])  # The row left out gives the samples themselves.
-SAFE_LEVEL = CEILING * FIXED_POINT_ONE / np.abs(TAPS).sum(axis=1).max()
+
+# Two bounds on an interpolated point, each in units of the ceiling: by the largest sample, and by that and the largest step.
+_GAINS = TAPS / (0.999 * CEILING * FIXED_POINT_ONE)  # The margin is for the samples' rounding.
+MAX_GAIN, STEADY_GAIN = np.abs(_GAINS).sum(axis=1).max(), np.abs(_GAINS.sum(axis=1)).max()
+_SIDES = np.stack([_GAINS[:, :REACH_SAMPLES], _GAINS[:, :REACH_SAMPLES:-1]])  # each from its far end to the middle
+STEP_GAIN = np.abs(_SIDES.cumsum(axis=2)).sum(axis=(0, 2)).max()
 
 
 class Limiter:
@@ -106,7 +111,8 @@ def limited(blocks: Iterable[Floats]) -> Iterator[Floats]:
 def _needed_steps(pcm: Floats) -> Steps:
   """The attenuation that each sample calls for, but for REACH_SAMPLES at either end."""
   peak = np.zeros(len(pcm) - 2 * REACH_SAMPLES)
-  if np.abs(pcm).max() < SAFE_LEVEL:
+  level = np.abs(pcm).max()
+  if level * MAX_GAIN < 1 or level * STEADY_GAIN + np.abs(np.diff(pcm, axis=0)).max() * STEP_GAIN < 1:
     return peak.astype(np.int64)
   for channel in np.rint(np.ascontiguousarray(pcm.T, np.float64) * FIXED_POINT_ONE):
     np.maximum(peak, np.abs(channel[REACH_SAMPLES:-REACH_SAMPLES]) * FIXED_POINT_ONE, out=peak)

@@ -57,8 +57,10 @@ class BandPowers:
   @classmethod
   def of(cls, pcm: Floats) -> "BandPowers":
     hops = pcm[: len(pcm) // HOP_SAMPLES * HOP_SAMPLES].reshape(-1, HOP_SAMPLES, CHANNELS)
-    power = sum(np.abs(np.fft.rfft(hops[:, :, channel])).astype(np.float64) ** 2 for channel in range(CHANNELS))
-    return cls(np.add.reduceat(power * (2 * K_POWER / HOP_SAMPLES**2), BAND_BINS, axis=1))
+    # With no `norm`, NumPy transforms FP32 in FP64, at half the speed.
+    spectra = (np.fft.rfft(hops[:, :, channel], norm="forward") for channel in range(CHANNELS))
+    power = sum(np.square(np.abs(spectrum), dtype=np.float64) for spectrum in spectra)
+    return cls(np.add.reduceat(power * (2 * K_POWER), BAND_BINS, axis=1))
 
   @property
   def power(self) -> Doubles:

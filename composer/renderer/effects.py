@@ -41,6 +41,8 @@ class Fader:
   ramp_samples: int | None = None  # or else the whole block
 
   def __call__(self, pcm: Floats, level: float) -> Floats:
+    if level == self.level == 1:
+      return pcm
     gain = np.float32(level) if level == self.level else _ramp(self.level, level, len(pcm), self.ramp_samples)
     self.level = level
     return pcm * gain

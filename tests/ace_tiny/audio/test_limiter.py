@@ -27,10 +27,11 @@ def true_peak_db(pcm):
     1.6 * np.sin(2 * np.pi * 60 * TIME_S) * [1, 0.2],
     1.1 * np.sin(2 * np.pi * 12_000 * TIME_S + np.pi / 4) * [1, 1],  # every sample is under the ceiling
     np.sign(np.sin(2 * np.pi * 440 * TIME_S)) * [1.6, 1.6],
+    0.75 * np.sign(np.sin(2 * np.pi * 440 * TIME_S)) * [1, 1],  # as is every sample of this, which rings at each step
     0.5 * NOISE,
     0.05 * NOISE + 30 * (np.arange(len(NOISE)) % 9000 == 0)[:, None],
   ],
-  ids=["bass", "between samples", "square", "noise", "clicks"],
+  ids=["bass", "between samples", "square", "steps", "noise", "clicks"],
 )
 def test_the_true_peak_ends_just_under_minus_one_db(pcm):
   assert -2.5 < true_peak_db(through(pcm)) < -1.0
