@@ -15,7 +15,8 @@ WARMUP_STEPS = 40
 DECAY_SHARE = 0.5  # of the steps, over which the rate falls to zero
 MOMENTUM = 0.9
 WEIGHT_DECAY = 0.03
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+UPDATE_RMS = 0.2  # about AdamW's, so that both take one rate
+POLYNOMIAL = (3.4445, -4.775, 2.0315)  # Muon's p, from the constant term up
 
 
 def trained(train: Callable[[np.random.Generator], Any], seed: int) -> dict[str, Any]:
@@ -41,8 +42,9 @@ def fit(name: str, network: Any, loss_at: Callable[[int], Any], steps: int, rate
     adam.step()
     with torch.no_grad():
       for matrix, momentum in matrices.items():
-        update = _orthogonalized(matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - MOMENTUM), MOMENTUM))
-        matrix.mul_(1 - now * WEIGHT_DECAY).sub_(update, alpha=now * 0.2 * max(matrix.shape) ** 0.5)
+        momentum[:] = MOMENTUM * momentum + matrix.grad
+        direction = _orthogonalized(matrix.grad + MOMENTUM * momentum)  # Nesterov's
+        matrix[:] -= now * (WEIGHT_DECAY * matrix + UPDATE_RMS * max(matrix.shape) ** 0.5 * direction)
     network.zero_grad()
     losses.append(loss.item())
     if len(losses) == 50:
@@ -51,11 +53,15 @@ def fit(name: str, network: Any, loss_at: Callable[[int], Any], steps: int, rate
 
 
 def _orthogonalized(x: Any) -> Any:
-  """Newton-Schulz iteration. PyTorch's Muon does it in BF16, which takes most of a step on a CPU without BF16 instructions."""
+  """Takes each singular value s towards 1, by five rounds of s * p(s²).
+
+  PyTorch's Muon is not used, since it computes in BF16, which takes most of a step on a CPU without BF16 instructions.
+  """
   if x.shape[0] > x.shape[1]:
     return _orthogonalized(x.T).T
-  (a, b, c), x = NEWTON_SCHULZ, x / (x.norm() + 1e-9)
+  x, identity = x / (x.norm() + 1e-9), torch.eye(len(x))
   for _ in range(5):
-    gram = x @ x.T
-    x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    squares = x @ x.T
+    powers = identity, squares, squares @ squares
+    x = sum(factor * power for factor, power in zip(POLYNOMIAL, powers, strict=True)) @ x
   return x
