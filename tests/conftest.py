@@ -16,6 +16,19 @@ def pytest_collection_finish():
   gc.set_threshold(20_000)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+  """A file's tests go to one process, as do the files that share the Studio's server."""
+  from xdist.scheduler import LoadFileScheduling
+
+  class Scheduling(LoadFileScheduling):
+    def _split_scope(self, nodeid):
+      path = super()._split_scope(nodeid)
+      return "server" if path.rpartition("/")[0] == "tests/ace_tiny/server" else path
+
+  return Scheduling(config, log)
+
+
 def pytest_runtest_setup(item):
   if sys.platform == "win32" and item.get_closest_marker("posix"):
     pytest.skip("needs POSIX's signals, links, modes or limits. `python -m evidence.end_to_end` checks their like on Windows.")

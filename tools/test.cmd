@@ -22,5 +22,5 @@ if errorlevel 1 exit /b 1
 lint-imports
 if errorlevel 1 exit /b 1
 set "OPENBLAS_NUM_THREADS=1"
-pytest --numprocesses auto --dist loadfile
+pytest --numprocesses auto
 exit /b %errorlevel%

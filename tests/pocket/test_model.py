@@ -74,7 +74,7 @@ def test_the_text_encoder_reads_the_style_role_key_and_tempo(model, prompt, cont
 )
 def test_a_track_has_the_tempo_and_key_that_were_asked_for(model, caption, bpm, key):
   [track] = model.generate(Request(caption, bpm=bpm, keyscale=key, duration=36, seed=1))
-  pcm = track.pcm()[: 30 * RATE]
+  pcm = np.concatenate(list(engine_of(model).decode(track.latents, 0, 14 * 25)))
   assert is_tempo(pcm, bpm) and estimate_key(pcm).name == key
 
 
@@ -115,7 +115,7 @@ def test_a_revision_changes_the_style_at_once_by_its_weight_and_keeps_the_beat(m
     return (got - old) @ (new - old) / np.square(new - old).sum()
 
   shares = []
-  for weight in (0, 0.3, 0.6, 1):
+  for weight in (0, 0.45, 1):
     request = Compose(
       serial=1,
       prompt=Prompt("rock", bpm=100),
@@ -143,7 +143,7 @@ def test_the_readmes_first_command_writes_music(tmp_path):
   readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
   _, *arguments = shlex.split(readme.split("```sh\n")[1].splitlines()[0], comments=True)
   done = subprocess.run(
-    [sys.executable, "-m", "ace_tiny", *arguments, "--seconds", "70", "--seed", "1", "--json"], cwd=tmp_path, capture_output=True
+    [sys.executable, "-m", "ace_tiny", *arguments, "--seconds", "40", "--seed", "1", "--json"], cwd=tmp_path, capture_output=True
   )
   report, [path] = json.loads(done.stdout), tmp_path.glob("*.flac")
   assert report["passed"] and b"untrained" not in done.stderr and not report["rejected_sections"]

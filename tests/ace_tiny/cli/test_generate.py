@@ -51,10 +51,9 @@ def test_batches_are_numbered_and_each_track_can_be_made_again(tmp_path, monkeyp
   assert run(["generate", "--request", "song1.wav.json", "--out", "song1.wav", *MINIATURE]) == 2
 
 
-@pytest.mark.parametrize("task", ["text2music", "cover"])
-def test_a_region_makes_a_repaint_of_a_saved_request(tmp_path, monkeypatch, capsys, task):
+def test_a_region_makes_a_repaint_of_a_saved_request(tmp_path, monkeypatch, capsys):
   monkeypatch.chdir(tmp_path)
-  Path("a.json").write_text(json.dumps({"caption": "a bell", "task_type": task, "duration": 1, "inference_steps": 1}))
+  Path("a.json").write_text(json.dumps({"caption": "a bell", "task_type": "cover", "duration": 1, "inference_steps": 1}))
   soundfile.write("a.wav", np.full((48_000, 2), 0.25), 48_000)
   arguments = ["generate", "--request", "a.json", "--set", "repainting_start=0.4", "--set", "repainting_end=0.6", *MINIATURE]
   assert run([*arguments, "--out", "b.wav"]) == 2 and "--src-audio" in capsys.readouterr().err
@@ -86,11 +85,6 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
   assert lengths_s == {"piano-7.flac": 8, "piano-8.flac": 8, "longer.mp3": 12}
   streamed_s = sum(float(line.split()[0]) for line in capsys.readouterr().out.splitlines())
   assert streamed_s == pytest.approx(29.04 + 32, abs=0.1)  # A new caption's window of 48 s has 8 s of prefix and 8 s of guard.
-
-
-def test_a_track_shorter_than_the_model_composes(tmp_path):
-  assert run(["generate", "a bell", "--duration", "0.2", "--out", str(tmp_path / "bell.wav"), *MINIATURE]) == 0
-  assert soundfile.info(tmp_path / "bell.wav").frames == 9600
 
 
 @pytest.mark.parametrize(

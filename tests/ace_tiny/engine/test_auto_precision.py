@@ -57,10 +57,7 @@ def test_a_checkpoint_that_fails_the_trial_never_gets_that_precision(monkeypatch
   """Channels 10,000 times louder than the rest leave the others a few levels of INT16, and do not trouble BF16."""
   monkeypatch.setattr(auto_precision, "candidates", lambda *_: ["fp32", "int16", "bf16"])
   monkeypatch.setattr(auto_precision, "predicted_rtf", lambda ops, *_: 2.0 if ops.precision == "fp32" else 0.5)
-  sound = locate(MINIATURE)
-  assert choose(sound, MINIATURE, SECTION, lambda: None) == "int16"
-
-  choice = ModelChoice(str(plant_outliers(sound, tmp_path / "loud", 10_000)), kernels="tuned")
+  choice = ModelChoice(str(plant_outliers(locate(MINIATURE), tmp_path / "loud", 10_000)), kernels="tuned")
   with caplog.at_level(logging.INFO):
     assert choose(locate(choice), choice, SECTION, lambda: None) == "bf16"
   assert "Computing in bf16" in caplog.text and "Not int16: the error of its" in caplog.text

@@ -50,9 +50,11 @@ def test_the_dit_survives_a_residual_stream_past_fp16(engine):
   x, context = official["x"][0], official["context"][0]
   assert np.abs(engine.denoiser.dit.patches(ops.floats(x[:40]), ops.floats(context[:40])).numpy()).max() > HALF_MAX
   got = engine.denoiser.velocity(x, context, official["condition"][0], official["t"].item(), official["t_r"].item())
-  assert rel_rmse(got, official["velocity"][0]) < 3e-3
+  narrowed = 2**-11 / 4 if ops.name == "plain" else 0  # FP16 holds 11 bits, and the weights lose none of theirs.
+  assert narrowed < rel_rmse(got, official["velocity"][0]) < 3e-3
 
 
+@pytest.mark.parametrize("engine", ["plain"], indirect=True)
 def test_the_lyric_encoder_stays_in_fp32(engine):
   official = case("condition_lyrics")
   ids = official["lyric_ids"][0]

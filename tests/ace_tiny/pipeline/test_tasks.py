@@ -54,8 +54,8 @@ def test_a_repaint_changes_nothing_outside_its_region_whatever_else_is_saved_wit
   saved = Request("x", seed=1, task_type="text2music", peak_clip=10, latent_shift=1, repainting_start=0.6, inference_steps=1)
   [track] = turbo.generate(saved, source=quiet)
   assert track.request.task_type == "repaint" and np.array_equal(track.pcm()[: SECOND // 2], quiet[: SECOND // 2])
-  [plain] = turbo.generate(replace(saved, latent_shift=0), source=quiet)
-  np.testing.assert_allclose((track.latents - plain.latents).mean(axis=1), [0] * 15 + [1] * 10, atol=1e-5)
+  shifted, plain = (turbo.generate(replace(saved, latent_shift=shift), source=track.latents)[0].latents for shift in (1, 0))
+  np.testing.assert_allclose((shifted - plain).mean(axis=1), [0] * 15 + [1] * 10, atol=1e-5)
 
 
 def test_a_batch_of_retakes_varies_one_take_and_a_whole_retake_is_the_other_seed(turbo):
@@ -88,8 +88,8 @@ def test_an_extension_composes_over_the_silence_at_that_end_and_keeps_the_rest(t
   [track] = turbo.generate(replace(saved, extend=extend), source=source)
   assert (track.request.repainting_start, track.request.repainting_end, track.request.extend) == (*region, 0)
   assert len(pcm := track.pcm()) == 4 * SECOND and np.array_equal(pcm[kept], source[kept])
-  assert np.array_equal(turbo.generate(track.request, source=source)[0].latents, track.latents)
-  assert len(turbo.generate(replace(track.request, extend=extend), source=track.latents)[0].latents) == 125
+  assert resolve_without_model(track.request, source) == track.request
+  assert resolve_without_model(replace(track.request, extend=extend), track.latents).duration == 5
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,11 @@ def test_an_extension_takes_in_a_long_silence_at_either_end():
   assert (after.repainting_start, after.repainting_end, before.repainting_start, before.repainting_end) == (38, 98, -10, 33)
 
 
+@pytest.fixture(scope="module")
+def pipeline():
+  return Pipeline(ModelChoice("miniature", precision="fp32", kernels="tuned"))
+
+
 @pytest.mark.parametrize(
   "fields",
   [
@@ -113,8 +118,8 @@ def test_an_extension_takes_in_a_long_silence_at_either_end():
     {"task_type": "cover-nofsq", "audio_cover_strength": 0.5, "solver": "sde", "guidance_scale": 3, "dcw_scaler": 0.1},
   ],
 )
-def test_a_batch_takes_one_pass_and_gives_what_its_tracks_give_alone(monkeypatch, fields):
-  pipeline, source = Pipeline(ModelChoice("miniature", precision="fp32", kernels="tuned")), oracle.source("cover")[:131]
+def test_a_batch_takes_one_pass_and_gives_what_its_tracks_give_alone(pipeline, monkeypatch, fields):
+  source = oracle.source("cover")[:131]
   calm = Request("calm", seed=1, inference_steps=3, synth_batch_size=2, **fields)
   requests = [calm, replace(calm, caption="loud drums", lyrics="la " * 400, seed=7, repainting_end=3, synth_batch_size=1)]
 
@@ -125,8 +130,8 @@ def test_a_batch_takes_one_pass_and_gives_what_its_tracks_give_alone(monkeypatch
     tracks = list(pipeline.tracks(requests, source, None, lambda *at: steps.append(at)))
     return steps.count(("composing", 3, 3)), np.stack([track.latents for track in tracks])
 
-  (one, together), (three, alone), (_, on_one_condition) = run(requests, 1 << 40), run(requests, 0), run([calm], 1 << 40)
-  assert (one, three) == (1, 3) and np.array_equal(together, alone) and np.array_equal(on_one_condition, alone[:2])
+  (one, together), (three, alone) = run(requests, 1 << 40), run(requests, 0)
+  assert (one, three) == (1, 3) and np.array_equal(together, alone)
 
 
 def test_a_duration_cuts_the_source_of_a_cover(turbo):

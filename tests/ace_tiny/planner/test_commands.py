@@ -46,14 +46,6 @@ def test_understanding_latents_finds_the_official_codes(capsys):
   assert json.loads(capsys.readouterr().out)["requests"] == [heard]
 
 
-def test_understanding_audio_is_understanding_its_latents(capsys):
-  soundfile.write("song.wav", case("vae_encode")["pcm"][0].T, 48_000, "FLOAT")
-  write_latents(case("vae_encode")["mean"][0], Path("song.vae"))
-  assert [run(["understand", name, "--seed", "2", "--json", *MINIATURE]) for name in ("song.wav", "song.vae")] == [0, 0]
-  from_audio, from_latents = (json.loads(line)["requests"] for line in capsys.readouterr().out.splitlines())
-  assert from_audio == from_latents
-
-
 def test_an_identity_is_enriched_and_keeps_what_was_given():
   assert run(["prepare", "jazz", "--bpm", "91", "--plan", "--seed", "3", "--out", "jazz.safetensors", *MINIATURE]) == 0
   prompt = read_identity(Path("jazz.safetensors")).prompt

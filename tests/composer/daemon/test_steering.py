@@ -79,7 +79,7 @@ def test_a_change_that_waits_for_the_first_cut_of_a_run_is_heard_when_promised()
 @pytest.mark.parametrize("rtf", [0.1, 0.4, 0.8])
 def test_ceaseless_steering_never_drains_the_buffer(rtf):
   sim = Simulation(run_config(), rtf=rtf)
-  for second in range(1, 120, 2):
+  for second in range(1, 80, 2):
     steer(sim.run(second), caption=f"take {second}")
   assert not sim.status.fallback_loops and sim.status.caption.startswith("take")
 

@@ -26,12 +26,6 @@ def test_every_kind_of_case_passes_on_the_miniature(command):
     assert entry["rel_rmse"] < 1e-4 and entry["peak_rel"] < 4e-4 and entry["cosine"] > 0.999999
 
 
-def test_fp16_arithmetic_is_gated_on_a_cpu(command):
-  result = command("gate", "--precision", "fp16", "--kernels", "plain", "--only", "dit_t_r")
-  [entry] = result.report["cases"]
-  assert result.code == 0 and 2**-11 / 4 < entry["rel_rmse"] < 3e-3  # FP16 holds 11 bits, and the weights lose none of theirs.
-
-
 def test_a_back_ends_exception_is_a_failed_case_in_the_record(command, monkeypatch, tmp_path):
   def hang(*_):
     raise RuntimeError("Wait timeout: 30000 ms")

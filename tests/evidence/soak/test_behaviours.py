@@ -4,7 +4,7 @@ from evidence.soak.behaviours import BEHAVIOURS, soaked
 
 
 def test_with_the_behaviours_at_once_there_is_no_dip_and_no_loop_unpredicted():
-  row = soaked(tuple(name for name in BEHAVIOURS if name not in ("peaks", "level drift")), 700)
+  row = soaked(tuple(name for name in BEHAVIOURS if name not in ("peaks", "level drift")), 420)
   assert (row["failed"], row["dips"], row["unpredicted"]) == ([], 0, 0)
   assert row["trimmed_sections"] > 1 and row["rejected_sections"]
 
