@@ -6,8 +6,22 @@ from hypothesis import HealthCheck, settings
 
 from tests.material import SHARED
 
+QUICK = (
+  *(f"tests/ace_tiny/{name}" for name in ("analysis", "audio", "sampling", "system", "test_", "web")),
+  *(f"tests/composer/{name}" for name in ("bank", "drive", "music", "protocol", "renderer", "test_", "worker")),
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+  config.option.loadscopereorder = False  # xdist would start with the files that have the most tests, which are the quickest.
+
+
+def pytest_collection_modifyitems(items):
+  """The quick files go last, so that no process is still busy long after the others."""
+  items.sort(key=lambda item: (item.nodeid.startswith(QUICK), not item.nodeid.startswith("tests/pocket")))
 
 
 def pytest_collection_finish():

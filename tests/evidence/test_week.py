@@ -1,5 +1,6 @@
-import mmap
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from composer import events
@@ -48,10 +49,10 @@ def test_every_check_can_fail(tmp_path, monkeypatch):
 
   def leak(event, section):
     if isinstance(event, events.Spliced):
-      pages = mmap.mmap(-1, 1 << 20)  # The heap may have resident room left from other tests.
-      pages.write(bytes(len(pages)))
-      leaked.append(([object() for _ in range(200)], pages, (tmp_path / "radio.toml").open()))
+      leaked.append(([object() for _ in range(200)], (tmp_path / "radio.toml").open()))
 
+  # The real figure may fall meanwhile, by what other tests have left.
+  monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=(100 + len(leaked)) << 20))
   monkeypatch.setattr(week, "SCORE", week.SCORE.replace("18:30", "00:30"))
   monkeypatch.setattr(week, "RTF", 1.5)
   monkeypatch.setattr(writer, "_store_latents", lambda path, rows: None)
@@ -59,6 +60,6 @@ def test_every_check_can_fail(tmp_path, monkeypatch):
   station = week.Station(tmp_path, HOUR_S, None, [leak])
   station.play()
   report = week.judge(station)
-  for _, _, file in leaked:
+  for _, file in leaked:
     file.close()
   assert report["failed"] == [check["name"] for check in report["checks"]]

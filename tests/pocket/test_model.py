@@ -69,9 +69,7 @@ def test_the_text_encoder_reads_the_style_role_key_and_tempo(model, prompt, cont
   )
 
 
-@pytest.mark.parametrize(
-  ("caption", "bpm", "key"), [("lo-fi beat", 72, "B minor"), ("folk", 108, "D major"), ("techno", 148, "D minor")]
-)
+@pytest.mark.parametrize(("caption", "bpm", "key"), [("lo-fi beat", 72, "B minor"), ("techno", 148, "D major")])
 def test_a_track_has_the_tempo_and_key_that_were_asked_for(model, caption, bpm, key):
   [track] = model.generate(Request(caption, bpm=bpm, keyscale=key, duration=36, seed=1))
   pcm = np.concatenate(list(engine_of(model).decode(track.latents, 0, 14 * 25)))

@@ -7,25 +7,29 @@ import pytest
 
 from ace_tiny import Model, Request
 from ace_tiny.api import engine_of
+from ace_tiny.checkpoint.locate import open_folder
 from ace_tiny.checkpoint.published import MINIATURE_FOLDER
+from ace_tiny.pipeline.resolve import resolve
 from ace_tiny.prompt import Prompt
 from tests.material import rel_rmse
 
 
-@pytest.mark.parametrize(
-  ("dit", "published"),
-  [
-    ("turbo-shift1", {"inference_steps": 8, "shift": 1, "guidance_scale": 1}),
-    ("sft", {"inference_steps": 50, "shift": 1, "guidance_scale": 7}),
-  ],
-)
-def test_the_default_is_the_published_sampling(tmp_path, dit, published):
-  root = shutil.copytree(MINIATURE_FOLDER, tmp_path / "model")
+def miniature_named(dit, folder):
+  root = shutil.copytree(MINIATURE_FOLDER, folder / "model")
   config = (root / "acestep-v15-turbo").rename(root / f"acestep-v15-{dit}") / "config.json"
   config.write_text(json.dumps(json.loads(config.read_text()) | {"is_turbo": "turbo" in dit}))
-  model = Model(root, dit=dit, precision="fp32")
+  return root
+
+
+@pytest.mark.parametrize(("dit", "published"), [("turbo-shift1", (8, 1, 1)), ("sft", (50, 1, 7))])
+def test_the_default_is_the_published_sampling(tmp_path, dit, published):
+  request = resolve(Request("calm"), open_folder(miniature_named(dit, tmp_path), dit))
+  assert (request.inference_steps, request.shift, request.guidance_scale) == published
+
+
+def test_play_samples_as_generate_does(tmp_path):
+  model = Model(miniature_named("sft", tmp_path), dit="sft", precision="fp32")
   [default] = model.generate(Request("calm", duration=6, seed=3))
-  assert {name: getattr(default.request, name) for name in published} == published
   engine = engine_of(model)
   played = engine.compose(engine.condition(Prompt("calm"), "text2music", 6), 150, seed=3)
   assert rel_rmse(played, default.latents) < 1e-5

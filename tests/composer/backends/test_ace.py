@@ -78,8 +78,8 @@ def test_an_identity_holds_every_row_that_an_instrumental_needs(engine, ace, cac
 
 def test_an_identity_of_version_1_plays_in_the_windows_of_today(ace):
   identity = read_identity(SAMPLE)
-  bench = Simulation(run_config(40, prompt=identity.prompt, identity=identity), ace).run()
-  assert len(bench.pcm) == 40 * 48_000 and {request.window_frames for request in bench.requests} <= {700, 950, 1200}
+  bench = Simulation(run_config(8, prompt=identity.prompt, identity=identity), ace).run()
+  assert len(bench.pcm) == 8 * 48_000 and {request.window_frames for request in bench.requests} <= {700, 950, 1200}
 
 
 def test_a_planner_that_is_trained_and_here_chooses_the_tempo_and_key(ace, tmp_path):

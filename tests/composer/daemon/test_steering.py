@@ -76,6 +76,11 @@ def test_a_change_that_waits_for_the_first_cut_of_a_run_is_heard_when_promised()
   assert first_heard_s(sim.run(48).pcm, WILD) - 33 == pytest.approx(promised_s, abs=0.5)
 
 
+@pytest.fixture(scope="module")
+def undisturbed():
+  return Simulation(run_config(), rtf=0.05).run(5).pcm
+
+
 @pytest.mark.parametrize("rtf", [0.1, 0.4, 0.8])
 def test_ceaseless_steering_never_drains_the_buffer(rtf):
   sim = Simulation(run_config(), rtf=rtf)
@@ -179,11 +184,11 @@ def test_a_state_sets_the_music_and_plays_its_stinger_once():
     {"queue": True},
   ],
 )
-def test_a_refused_command_changes_nothing(bad):
+def test_a_refused_command_changes_nothing(bad, undisturbed):
   sim = Simulation(run_config(), rtf=0.05).run(1)
   with pytest.raises(BadInput):
     steer(sim, gain_db=-20, bpm=90, **bad)
-  assert np.array_equal(sim.run(5).pcm, Simulation(run_config(), rtf=0.05).run(5).pcm[: len(sim.pcm)])
+  assert np.array_equal(sim.run(5).pcm, undisturbed[: len(sim.pcm)])
   assert sim.scheduler.targets.wanted.prompt.bpm is None
 
 

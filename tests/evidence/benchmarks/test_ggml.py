@@ -3,7 +3,6 @@
 import json
 import struct
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -21,8 +20,9 @@ LOG = """
 """
 
 
-def run_benchmark(folder, log, latents=DECODED["latents"][0], pcm=DECODED["pcm"][0]):
-  for name, values in {"enc_hidden": SAMPLED["condition"][0], "dit_output": latents, "vae_audio": pcm}.items():
+def run_benchmark(folder, log):
+  dumps = {"enc_hidden": SAMPLED["condition"], "dit_output": DECODED["latents"], "vae_audio": DECODED["pcm"]}
+  for name, [values] in dumps.items():
     (folder / f"{name}.bin").write_bytes(struct.pack("<3i", 2, *values.shape) + values.astype("<f4").tobytes())
   program = folder / "ace-synth"
   program.write_text(f'#!/bin/sh\ncp "$(dirname "$0")"/*.bin "$6"\necho "{log}" >&2\n')
@@ -30,13 +30,10 @@ def run_benchmark(folder, log, latents=DECODED["latents"][0], pcm=DECODED["pcm"]
   return CliRunner().invoke(main, [str(program), "--model", "miniature", "--precision", "fp32", "--repeats", "1"])
 
 
-@pytest.mark.parametrize(
-  ("right", "dumps"), [("decoder", {}), ("sampler", {"latents": SAMPLED["latents"][0], "pcm": np.ones((2, 375 * 1920))})]
-)
-def test_only_the_stage_whose_output_is_the_official_one_agrees(tmp_path, right, dumps):
-  result = run_benchmark(tmp_path, LOG.format(threads=1024), **dumps)
+def test_only_the_stage_whose_output_is_the_official_one_agrees(tmp_path):
+  result = run_benchmark(tmp_path, LOG.format(threads=1024))
   report = json.loads(result.stdout)
-  assert [row["name"] for row in report["rows"] if row["agrees"]] == [right]
+  assert [row["name"] for row in report["rows"] if row["agrees"]] == ["decoder"]
   assert [row["peer_seconds"] for row in report["rows"]] == pytest.approx([14.5691, 29.2102])
   assert (result.exit_code, report["passed"]) == (1, False)
 

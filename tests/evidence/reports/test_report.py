@@ -115,7 +115,10 @@ def test_in_a_browser_text_stays_text_and_sound_waits_to_be_asked(archive, comma
     page.get_by_text("Each mark in words").click()
     assert page.get_by_text("0:08 fallback loop").is_visible()
     browser.assert_legible(page, "report-drive")
-    assert command("report", ROOT / "results", "--out", out).code == 0
+    (few := tmp_path / "few").mkdir()
+    for path in {path.name.split("-")[0]: path for path in sorted((ROOT / "results").iterdir())}.values():  # one of each kind
+      shutil.copy(path, few)
+    assert command("report", few, "--out", out).code == 0
     page.reload()
     browser.assert_legible(page, "report-results")
 
