@@ -257,13 +257,20 @@ class _StreamPart:
 
     if self._damaged and self.format in INDEXED and position < self._length:
       raise ValueError("It is cut off or damaged.")
-    lacking_s = (self._length - position) / self.rate
-    if lacking_s > MIN_LOSS_S and (self._damaged or self.format in ("aiff", "ogg")):  # These two lose sound with no error.
+    if (lacking_s := (self._samples_before_damage() - position) / self.rate) > MIN_LOSS_S:
       self.lost_s = lacking_s
     if held:
       rate, pcm = held
       is_padded = self._is_trimmed_here and 0 < position - self._length <= len(pcm)
       yield rate, pcm[: self._length - position] if is_padded else pcm
+
+  def _samples_before_damage(self) -> int:
+    """The length that the file had when it was whole, or 0 if it does not tell for sure. Ask once it is decoded."""
+    codec, start = self._stream.codec_context.name, self._samples(self._stream.start_time or 0)
+    if self.format == "ogg":  # Its demuxer skips a bad page with no error, and counts Opus from the start of a broadcast.
+      return {"vorbis": self._length, "opus": self._length - start}.get(codec, 0)
+    has_length_frame = self.format == "mp3" and start > 0  # Without it FFmpeg guesses the length, and knows of no delay.
+    return self._length if has_length_frame and self._damaged else 0
 
   def _decoded(self) -> Iterator[av.AudioFrame]:
     """A packet that cannot be decoded is skipped, as players do: it is often a tag, or the last of an unfinished file."""

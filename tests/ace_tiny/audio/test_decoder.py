@@ -197,6 +197,19 @@ def test_the_sound_that_a_hole_has_taken_is_told(caplog, kind):
   assert f"about {5 - kept_s:.1f} s of it cannot be read" in caplog.text
 
 
+@pytest.mark.parametrize(
+  ("name", "codec", "options", "trailer"),
+  [
+    ("radio.opus", "libopus", {"output_ts_offset": "600"}, b""),
+    ("old.mp3", "mp3", {"write_xing": "0"}, b"LYRICSBEGIN" + b"la " * 9000 + b"LYRICS200"),
+  ],
+  ids=["joined in the middle", "no length and a trailer"],
+)
+def test_a_whole_file_that_overstates_its_length_is_not_called_damaged(tmp_path, caplog, name, codec, options, trailer):
+  data = by_ffmpeg(tmp_path / name, sweep(2), codec, options).read_bytes() + trailer
+  assert len(decoded(data)) == pytest.approx(2 * RATE, rel=0.05) and not caplog.text
+
+
 @pytest.mark.parametrize("options", [{}, {"movflags": "faststart"}])
 def test_a_cut_m4a_is_refused(tmp_path, options):
   with pytest.raises(BadInput, match="cut off or damaged"):
