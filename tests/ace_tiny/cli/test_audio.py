@@ -1,6 +1,8 @@
 """`encode`, `decode` and `convert`."""
 
 import json
+import os
+import threading
 import tracemalloc
 
 import numpy as np
@@ -114,6 +116,15 @@ def test_convert_turns_down_what_would_clip(here, caplog):
   assert run(["convert", "in.wav", "--out", "out.flac"]) == 0
   np.testing.assert_allclose(soundfile.read("out.flac")[0], [0.25, 0.75, -1], atol=1e-6)
   assert "turned down by 6.02 dB" in caplog.text
+
+
+@pytest.mark.posix
+def test_convert_does_not_clip_a_pipe(here, capsys):
+  soundfile.write("in.wav", [[0.5], [1.5]], 8000, "FLOAT")
+  os.mkfifo("pipe")
+  threading.Thread(target=(here / "pipe").write_bytes, args=[(here / "in.wav").read_bytes()], daemon=True).start()
+  assert run(["convert", "pipe", "--out", "out.flac"]) == 2
+  assert "--format wav32" in capsys.readouterr().err and not list(here.glob("*.flac"))
 
 
 def test_convert_streams(here):

@@ -130,8 +130,8 @@ def test_a_batch_takes_one_pass_and_gives_what_its_tracks_give_alone(pipeline, m
     tracks = list(pipeline.tracks(requests, source, None, lambda *at: steps.append(at)))
     return steps.count(("composing", 3, 3)), np.stack([track.latents for track in tracks])
 
-  (one, together), (three, alone) = run(requests, 1 << 40), run(requests, 0)
-  assert (one, three) == (1, 3) and np.array_equal(together, alone)
+  (one, together), (three, alone), (_, on_one_condition) = run(requests, 1 << 40), run(requests, 0), run([calm], 1 << 40)
+  assert (one, three) == (1, 3) and np.array_equal(together, alone) and np.array_equal(on_one_condition, alone[:2])
 
 
 def test_a_duration_cuts_the_source_of_a_cover(turbo):

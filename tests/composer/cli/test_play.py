@@ -35,15 +35,15 @@ CONTRACT = {
 
 
 def test_two_fresh_processes_with_one_seed_give_one_hash_on_any_number_of_cores(tmp_path):
-  line = [sys.executable, "-m", "ace_tiny", "play", "--model", "miniature", "--kernels", "tuned", "--seconds", "8"]
+  line = [sys.executable, "-m", "ace_tiny", "play", "--model", "miniature", "--kernels", "tuned", "--seconds", "36"]
   line += ["--seed", "5", "--identity", SAMPLE, "--role", "plain", "--out"]
   one, three = (os.environ | {"NUM_CPU_THREADS": threads} for threads in "13")
   to_file = subprocess.Popen([*line, tmp_path / "out.flac", "--json"], stdout=subprocess.PIPE, env=one)
   piped = subprocess.run([*line, "-"], stdout=subprocess.PIPE, check=True, env=three).stdout
   report = json.loads(to_file.communicate()[0])
   assert report["pcm_sha256"] == hashlib.sha256(piped).hexdigest()
-  assert soundfile.read(tmp_path / "out.flac", dtype="float32")[0].tobytes() == piped and len(piped) == 8 * RATE * 8
-  assert report.keys() > CONTRACT and (report["passed"], report["sections"], report["modelled_rtf"]) == (True, 1, 0.77)
+  assert soundfile.read(tmp_path / "out.flac", dtype="float32")[0].tobytes() == piped and len(piped) == 36 * RATE * 8
+  assert report.keys() > CONTRACT and (report["passed"], report["sections"], report["modelled_rtf"]) == (True, 2, 0.77)
   assert min(report["rtf"], report["cold_start_s"], report["worker_peak_bytes"]) > 0
 
 
