@@ -34,6 +34,7 @@ LISTENING = re.compile(r"Listen and steer at http://\S+?:(\d+)/")
 ERROR_PREFIX = "ace-tiny: error: "
 START_S = 120.0  # until its page is served, which is before any model loads
 STOP_S = 2 * GRACE_S  # It fades, and then ends children of its own.
+MIN_LOOPED_S = 4.0  # A shorter take is not looped while the model loads.
 CARRIED_FIELDS = (
   "caption",
   "lyrics",
@@ -143,6 +144,8 @@ class PieceRoutes:
     choice = Pipeline(settings.choice, Path(settings.adapters)).choose_model(request)
 
     options = {"src-audio": take.audio_path, "http": self.listen.port, "host": self.listen.host}
+    if take.record.seconds >= MIN_LOOPED_S:  # A slow machine takes minutes to fill its buffer.
+      options["fallback"] = take.audio_path
     if take.record.reference and (self.library.folder / take.record.reference).exists():
       options["ref-audio"] = self.library.find(take.record.reference).audio_path
     with self._turn:

@@ -144,6 +144,17 @@ def test_bad_input_is_refused_and_changes_nothing(studio):
   assert studio.open(f"library/{A}/audio.html").headers["Content-Type"] == "application/octet-stream"
 
 
+def test_a_take_that_goes_live_is_looped_until_its_continuation_is_ready(studio):
+  take = studio.add("a" * 16, BELL, wav(np.sin(np.arange(32_000) / 9) / 4, 8000))
+  try:
+    assert studio.ask("live", {"take": take["id"]})[0] == 200
+    [arguments] = studio.scratch.rglob("live.json")
+    told = play.make_context("play", json.loads(arguments.read_bytes())[1:]).params
+  finally:
+    studio.ask("live", method="DELETE")
+  assert told["fallback"] == told["src_audio"] == studio.library / take["id"] / "audio.wav"
+
+
 def test_the_routes_and_the_live_piece_are_guarded_and_the_piece_ends_with_the_server(tmp_path):
   bearer = {"Authorization": f"Bearer {TOKEN}"}
   model = shutil.copytree(MINIATURE, tmp_path / "model", ignore=shutil.ignore_patterns("*-lm-*", "*-xl-*"))
