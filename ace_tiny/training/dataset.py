@@ -92,7 +92,7 @@ class ClipFolder:
 
   def edits_path(self, audio: Path) -> Path:
     """The file with what was typed and guessed for the clip, or where that would be."""
-    path = audio.with_name(audio.name + edits.ENDING)
+    path = edits.edits_path(audio)
     return self._files.get(_folded(path), path)
 
   def dataset(self, table: Path | None = None, only: Callable[[Path], bool] = lambda path: True) -> Dataset:

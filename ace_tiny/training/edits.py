@@ -13,6 +13,10 @@ ENDING = ".tags.json"
 FORMAT, VERSION = "ace-tiny tags", 1
 
 
+def edits_path(audio: Path) -> Path:
+  return audio.with_name(audio.name + ENDING)
+
+
 @dataclass(frozen=True)
 class Edits:
   """What was typed wins over the clip's other files, and they win over what was guessed."""

@@ -19,7 +19,7 @@ from ace_tiny.prompt import require_text
 from ace_tiny.server.training.folders import Trash, existing, without_folder
 from ace_tiny.training import metadata
 from ace_tiny.training.dataset import MIN_CLIP_S, TABLES, Clip, ClipFolder
-from ace_tiny.training.edits import ENDING, Edits
+from ace_tiny.training.edits import Edits, edits_path
 from ace_tiny.training.metadata import Tags
 from ace_tiny.units import SAMPLE_RATE
 
@@ -179,7 +179,7 @@ class SongSet:
         copy.hardlink_to(clip.path.resolve())
       except OSError:
         shutil.copyfile(clip.path, copy)
-      Edits(clip.tags | metadata.typed_tags({"custom_tag": trigger})).write(copy.with_name(copy.name + ENDING))
+      Edits(clip.tags | metadata.typed_tags({"custom_tag": trigger})).write(edits_path(copy))
 
   def _folder(self) -> ClipFolder:
     return ClipFolder(self.path, confined=True)
